@@ -17,7 +17,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 bench: .venv/ready
-	$(BIN)/bookcast bench
+	$(BIN)/python -m bookcast_ops.bench $(ONLY)
 
 drill: .venv/ready
 	$(BIN)/bookcast drill

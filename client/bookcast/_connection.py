@@ -20,7 +20,7 @@ from bookcast_core.wire import (
     Malformed,
     Record,
     pack,
-    unpack,
+    unpack_delivery,
 )
 
 _ACK_NS: Final = 75 * MS
@@ -167,7 +167,7 @@ class Connection:
 
     def _on_message(self, message: bytes, now_ns: int) -> None:
         try:
-            header, *records = unpack(message)
+            header, *records = unpack_delivery(message)
             match header:
                 case [kinds.DATA, int(seq), *_] if seq <= self._seq:
                     pass

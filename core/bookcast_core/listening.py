@@ -121,7 +121,8 @@ class SocketListener:
             received.append((peer, message))
         return received
 
-    def send(self, peer: bytes, message: bytes) -> bool:
+    def send(self, peer: bytes, *parts: bytes) -> bool:
+        message = b"".join(parts)
         try:
             self._send(peer[self._routing_id], _MORE)
         except zmq.ZMQError:

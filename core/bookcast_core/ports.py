@@ -44,8 +44,11 @@ class Listener(Protocol):
         """Pairs of peer and message."""
         ...
 
-    def send(self, peer: bytes, message: bytes) -> bool:
-        """False if the peer has gone, or has stopped reading for so long that its queue is full."""
+    def send(self, peer: bytes, *parts: bytes) -> bool:
+        """One message. Each part is whole records, and is the same object for all the peers that share it.
+
+        False if the peer has gone, or has stopped reading for so long that its queue is full.
+        """
         ...
 
     def publish(self, message: bytes) -> None: ...

@@ -106,6 +106,11 @@ def unpack(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> list[Any]:
     return [value for value, _ in split(data, items_max)]
 
 
+def unpack_delivery(message: bytes) -> list[Any]:
+    """Every record of a relay's message to a session."""
+    return unpack(message)
+
+
 def unpack_one(data: bytes) -> Any:
     """The only value in `data`."""
     return msgpack.unpackb(data, ext_hook=_unpack_extension)

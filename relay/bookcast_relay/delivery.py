@@ -63,7 +63,7 @@ class Delivery:
         if session.backlogs or not in_window:
             flags |= BEHIND
         outbox[0] = self._pack([kinds.DATA, window.seq, flags, now_ns + session.clock.offset_ns, ages])
-        if not self._listener.send(session.peer, b"".join(outbox)):
+        if not self._listener.send(session.peer, *outbox):
             self.unreachable.append(session)
         outbox[:] = (b"",)
         session.sent_ns = now_ns
