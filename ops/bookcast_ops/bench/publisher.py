@@ -1,16 +1,18 @@
-"""The open-loop publisher: a real handler, whose source plays prepared ticks."""
+"""Bookcast's open-loop publisher: a real handler, whose source plays prepared ticks."""
 
 import itertools
+import time
 from multiprocessing.connection import Connection
 from typing import Any
 
 from bookcast_core.address import Address
-from bookcast_core.freshness import FAR_FUTURE
+from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.listening import Door, SocketListener
 from bookcast_core.sockets import SocketNetwork
 from bookcast_handler.node import REQUEST_BYTES_MAX, Handler
 from bookcast_handler.publication import Publication
-from bookcast_ops.bench.workload import TICK_NS, Workload
+from bookcast_ops.bench.results import Latencies
+from bookcast_ops.bench.workload import TICK_NS, Spans, Workload
 from bookcast_ops.runner import new_id
 
 
@@ -23,7 +25,7 @@ class Prepared:
         self._workload = workload
         self._ticks = ticks
         self._played = 0
-        self._lateness_ns: list[int] = []
+        self._lateness = Latencies()
 
     def start(self, publication: Publication, now_ns: int) -> None:
         self._workload.open_books(publication)
@@ -36,26 +38,30 @@ class Prepared:
                 return due_ns
             self._publication.outbox.records.append(self._ticks[self._played])
             self._publication.writers.clear()  # their books are now out of date; the ticks carry the digests
-            self._lateness_ns.append(now_ns - due_ns)
+            self._lateness.add(now_ns - due_ns, 1)
             self._played += 1
         return FAR_FUTURE
 
     def status(self) -> dict[str, Any]:
-        ordered = sorted(self._lateness_ns) if self._played == len(self._ticks) else []
-        return {"lateness_p99_ns": ordered[len(ordered) * 99 // 100] if ordered else None}
+        return {"late_p99_ms": self._lateness.percentile_ms(0.99)}
 
 
 def publish(workload: Workload, parent: Connection) -> None:
     """Sends the parent its address and the measured spans, takes the start time, and runs until the parent goes."""
-    ticks, spans = workload.prepare()
+    play(workload, *workload.prepare(), Door(Address("127.0.0.1", 0)), parent)
+
+
+def play(workload: Workload, ticks: list[bytes], spans: Spans, door: Door, parent: Connection) -> None:
+    """The same, with ticks that the parent has prepared."""
     source, network = Prepared(workload, ticks), SocketNetwork()
-    listener = SocketListener(network, Door(Address("127.0.0.1", 0)), REQUEST_BYTES_MAX)
+    listener = SocketListener(network, door, REQUEST_BYTES_MAX)
     handler = Handler(network, listener, source, new_id(), log_bytes=64 << 20)
     parent.send((str(listener.address), spans))
     while not parent.poll():
         network.wait(handler.turn())
     source.start_ns = parent.recv()
     for turn in itertools.count():
-        network.wait(handler.turn())
+        # Not `network.wait`: it counts whole milliseconds, and would play each tick half of one late.
+        time.sleep(min(max(handler.turn() - network.now_ns(), 0), TICK_NS) / SECOND)
         if turn % 64 == 0 and parent.poll():
             return

@@ -1,20 +1,20 @@
-"""What the sinks kept, turned into figures once the clock has stopped."""
+"""Latencies and counts, gathered once the clock has stopped."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any, Final
 
-from bookcast_core import kinds
-from bookcast_core.book import Replica
-from bookcast_core.wire import unpack
-from bookcast_ops.bench.sinks import Sink
-from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS
+from bookcast_core.freshness import SECOND
+from bookcast_ops.bench.workload import BURST_TICKS, TICK_NS, WARM_UP_TICKS, Workload
 
-Spans = list[tuple[int, int]]
-_BUCKET_NS = 10_000
+_BUCKET_NS: Final = 10_000
+_SLOT_TICKS: Final = 100
 
 
 class Latencies:
-    def __init__(self) -> None:
+    def __init__(self, *parts: "Latencies") -> None:
         self._buckets: Counter[int] = Counter()
+        for part in parts:
+            self._buckets.update(part._buckets)
 
     def add(self, latency_ns: int, count: int) -> None:
         self._buckets[-(-latency_ns // _BUCKET_NS)] += count
@@ -28,32 +28,46 @@ class Latencies:
         return None
 
 
-def decode_sample(sink: Sink, start_ns: int, spans: Spans, latencies: Latencies) -> int:
-    """Folds every message, checks every digest, and times every update. Returns how many came unconflated."""
-    books: dict[int, Replica] = {}
-    delivered = 0
-    for received_ns, message in sink.kept:
-        for record in unpack(message)[1:]:
-            kind = record[0]
-            if kind == kinds.DIGEST:
-                books[record[1]].verify(record)
-            elif kind <= kinds.SNAPSHOT:
-                book = books.get(record[1]) or books.setdefault(record[1], Replica(record[1]))
-                before = book.seq
-                book.join(record) if kind == kinds.SNAPSHOT else book.apply(record)
-                if book.seq > spans[record[1]][0] and (kind == kinds.RUN or book.seq == before + 1):
-                    due_ns = start_ns + (record[4] - STAMP_BASE_NS) // TICK_NS * TICK_NS  # a run is of one tick
-                    latencies.add(received_ns - due_ns, book.seq - before)
-                    delivered += book.seq - before
-    return delivered
+class Tally:
+    """What the measured sessions got after the warm-up. Every server's run is scored by this."""
 
+    def __init__(self, workload: Workload, start_ns: int) -> None:
+        self.start_ns = start_ns
+        self.due = 0
+        self.delivered = 0  # unconflated
+        self.events_due = 0  # to the sampled sessions
+        self.events_delivered = 0
+        self.behind_until_ns = 0  # the last time that any session was being caught up
+        self._workload = workload
+        self._slots: defaultdict[int, Latencies] = defaultdict(Latencies)  # by when the updates were due
 
-def conflated_updates(sink: Sink, spans: Spans) -> int:
-    """From the catch-up messages of a session that was not sampled. A delta may start early, so this errs high."""
-    conflated = 0
-    for _, message in sink.kept:
-        for record in unpack(message)[1:]:
-            if kinds.DELTA <= record[0] <= kinds.SNAPSHOT:
-                measured = max(0, record[2] - spans[record[1]][0])
-                conflated += min(measured, record[3]) if record[0] == kinds.DELTA else measured
-    return conflated
+    def time(self, tick: int, received_ns: int, count: int) -> None:
+        """A sampled session got so many updates of that tick."""
+        if tick >= WARM_UP_TICKS:
+            self._slots[tick // _SLOT_TICKS].add(received_ns - self.start_ns - tick * TICK_NS, count)
+            self.delivered += count
+
+    def figures(self) -> dict[str, Any]:
+        latencies = Latencies(*self._slots.values())
+        figures = {
+            "p50_ms": latencies.percentile_ms(0.5),
+            "p99_ms": latencies.percentile_ms(0.99),
+            "max_ms": latencies.percentile_ms(1),
+            "delivered_ratio": self.delivered / self.due if self.due else 1.0,
+            "deliveries_per_second": round(self.delivered / self._workload.seconds),
+        }
+        if self._workload.burst_rate:
+            lost = self.events_due - self.events_delivered
+            figures |= {"events_due": self.events_due, "events_lost": lost, "recovery_s": self._recovery_seconds()}
+        return figures
+
+    def _recovery_seconds(self) -> float | None:
+        """From the burst's end until nobody is behind, and a slot's p99 is within twice what it was before."""
+        first, after = BURST_TICKS.start // _SLOT_TICKS, BURST_TICKS.stop // _SLOT_TICKS
+        normal_ms = Latencies(*(each for slot, each in self._slots.items() if slot < first)).percentile_ms(0.99) or 0
+        for slot in sorted(self._slots):
+            slot_ns = slot * _SLOT_TICKS * TICK_NS
+            calm = slot >= after and self.start_ns + slot_ns >= self.behind_until_ns
+            if calm and (self._slots[slot].percentile_ms(0.99) or 0) <= 2 * normal_ms:
+                return (slot_ns - BURST_TICKS.stop * TICK_NS) / SECOND
+        return None

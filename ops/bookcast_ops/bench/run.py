@@ -1,9 +1,8 @@
-"""One run: a relay alone on one core, and the publisher and the sinks on the rest."""
+"""One run: a server alone on one core, and the publisher and the sinks on the rest."""
 
-import os
-import sys
+import gc
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -15,19 +14,26 @@ from bookcast_core.address import Address
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.sockets import SocketNetwork, now_ns
 from bookcast_core.subscription import Want
-from bookcast_ops import Failure, probe
-from bookcast_ops.bench.publisher import publish
-from bookcast_ops.bench.results import Latencies, Spans, conflated_updates, decode_sample
+from bookcast_ops import Failure
+from bookcast_ops.bench.driver import Cores, Driver, Server
+from bookcast_ops.bench.peers import Peer
+from bookcast_ops.bench.relay_sinks import RelaySink
+from bookcast_ops.bench.relays import Relays
+from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.sinks import Sink, Sinks
 from bookcast_ops.bench.terminals import watch
-from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Workload
-from bookcast_ops.processes import NodeProcess, child
+from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Workload, record_tape
+from bookcast_ops.processes import child
 from bookcast_ops.runner import raise_descriptor_limit
 from bookcast_ops.tree import survey
 
-_SAMPLED: Final = 10
+BOOKCAST: Final = Server()
+
+_SAMPLED_MAX: Final = 10
 _SLOW_READ_NS: Final = 500 * MS
 _VIEW: Final = Want(depth=10, interval_ns=SECOND)
+_LOAD_CPU_MAX: Final = 0.9
+_PUBLISHER_LATE_MS_MAX: Final = 20
 
 
 @dataclass(frozen=True)
@@ -40,35 +46,45 @@ class Crowd:
     viewers: int = 0
     storm: int = 0
 
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
 
-def run(workload: Workload, crowd: Crowd, terminal: str | None = None, *, top: bool = False) -> dict[str, Any]:
+
+def run(
+    workload: Workload,
+    crowd: Crowd,
+    terminal: str | None = None,
+    *,
+    top: bool = False,
+    server: Server = BOOKCAST,
+    patience_ns: int = 5 * SECOND,
+) -> dict[str, Any]:
+    """What has not arrived `patience_ns` after the last tick counts as not delivered."""
     raise_descriptor_limit()
-    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
     with ExitStack() as stack:
-        stack.callback(_pin, cores)
-        _pin(cores[1:])
-        pipe, _ = stack.enter_context(child(publish, workload))
-        handler, spans = pipe.recv()
-        _pin(cores[:1])
-        total = sum(vars(crowd).values())
-        relay = stack.enter_context(NodeProcess("relay", "--upstream", handler, "--max-sessions", 2 * total + 2))
-        _pin(cores[1:])
-        sinks = Sinks(relay.address)
-        stack.callback(sinks.close)
-        measurement = _Run(workload, crowd, sinks, relay, handler)
+        gc.disable()  # a collection over the tape would stall the sinks
+        stack.callback(gc.enable)
+        cores = stack.enter_context(closing(Cores()))
+        driver: Driver[Any]
+        if server.name == "bookcast":
+            driver = Relays(stack, cores, workload, server, crowd.total)
+        else:
+            driver = Peer(stack, cores, workload, server)
+        measurement = _Run(workload, crowd, stack.enter_context(closing(Sinks())), driver, cores.for_load)
         if top:
-            stack.enter_context(child(_poll_as_top, Address.parse(relay.address)))
+            stack.enter_context(child(_poll_as_top, driver.address))
         if terminal is None:
-            return measurement.measure(pipe.send, spans)
+            return measurement.measure(driver.start, patience_ns)
         names = [workload.name(rank) for rank in workload.watchlists(1)[0]]
-        terminal_pipe, _ = stack.enter_context(child(watch, terminal, relay.address, names))
+        terminal_pipe, _ = stack.enter_context(child(watch, terminal, str(driver.address), names))
         terminal_pipe.recv()
 
         def start(start_ns: int) -> None:
-            pipe.send(start_ns)
+            driver.start(start_ns)
             terminal_pipe.send((start_ns, start_ns + WARM_UP_TICKS * TICK_NS, start_ns + workload.ticks * TICK_NS))
 
-        return measurement.measure(start, spans) | dict(terminal_pipe.recv())
+        return measurement.measure(start, patience_ns) | dict(terminal_pipe.recv())
 
 
 def _poll_as_top(relay: Address, parent: Connection) -> None:
@@ -77,58 +93,50 @@ def _poll_as_top(relay: Address, parent: Connection) -> None:
         survey(network, [relay], 50, SECOND)
 
 
-def _pin(cores: list[int]) -> None:
-    """Threads and children started afterwards inherit it."""
-    if cores and sys.platform == "linux":
-        os.sched_setaffinity(0, cores)
-
-
 class _Run:
-    def __init__(self, workload: Workload, crowd: Crowd, sinks: Sinks, relay: NodeProcess, handler: str) -> None:
+    def __init__(self, workload: Workload, crowd: Crowd, sinks: Sinks, driver: Driver[Any], load_cores: int) -> None:
         self._workload = workload
         self._sinks = sinks
-        self._relay = relay
-        self._handler = Address.parse(handler)
-        self._process = psutil.Process(relay.process.pid)
-        watchlists = iter(workload.watchlists(sum(vars(crowd).values())))
-        self._ranks: dict[Sink, list[int]] = {}
-        self._groups: dict[str, list[Sink]] = {}
-        for group, count in vars(crowd).items():
-            self._groups[group] = []
-            for ranks in (next(watchlists) for _ in range(count)):
-                sink = Sink([workload.name(rank) for rank in ranks], _VIEW if group == "viewers" else Want())
-                self._ranks[sink] = ranks
-                self._groups[group].append(sink)
-        measured = self._groups["sessions"]
-        for index in range(_SAMPLED):  # evenly over the order in which they are served, both ends included
-            measured[index * (len(measured) - 1) // (_SAMPLED - 1)].sampled = True
+        self._driver = driver
+        self._load_cores = load_cores
+        self._servers = [psutil.Process(pid) for pid in driver.pids]
+        watchlists = iter(workload.watchlists(crowd.total))
+        self._groups = {
+            group: [driver.sink(next(watchlists), _VIEW if group == "viewers" else Want()) for _ in range(count)]
+            for group, count in vars(crowd).items()
+        }
+        measured, sampled = self._groups["sessions"], min(max(crowd.sessions // 4, 2), _SAMPLED_MAX)
+        for index in range(sampled):  # evenly over the order in which they are served, both ends included
+            measured[index * (len(measured) - 1) // (sampled - 1)].sampled = True
 
-    def measure(self, start_publisher: Callable[[int], None], spans: Spans) -> dict[str, Any]:
-        sinks, measured = self._sinks, self._groups["sessions"]
-        self._connect(measured[:1])
-        bare_bytes = self._process.memory_info().rss
-        self._connect([sink for sink in self._ranks if sink is not measured[0]])
-        start_ns = now_ns() + 500 * MS
+    def measure(self, start_publisher: Callable[[int], None], patience_ns: int) -> dict[str, Any]:
+        workload, sinks, measured = self._workload, self._sinks, self._groups["sessions"]
+        everyone = [sink for group in self._groups.values() for sink in group]
+        self._connect(everyone[:1])
+        bare_bytes = self._servers[-1].memory_info().rss
+        self._connect(everyone[1:])
+        start_ns = now_ns() + 200 * MS
         start_publisher(start_ns)
-        warm_ns, end_ns = start_ns + WARM_UP_TICKS * TICK_NS, start_ns + self._workload.ticks * TICK_NS
+        warm_ns, end_ns = start_ns + WARM_UP_TICKS * TICK_NS, start_ns + workload.ticks * TICK_NS
         storm_ns = self._disturb(start_ns, warm_ns)
         sinks.run(warm_ns)
-        cpu_before = self._cpu_seconds()
+        before = self._meters()
         sinks.run(end_ns)
-        cpu = [(after - before) / self._workload.seconds for before, after in zip(cpu_before, self._cpu_seconds())]
-        sinks.run(end_ns + 5 * SECOND, lambda: all(sink.proved_ns >= end_ns for sink in measured))
-        rss_bytes = self._process.memory_info().rss
-        status = probe.status(Address.parse(self._relay.address))
-        late_ns = probe.status(self._handler)["counters"]["lateness_p99_ns"]
-        results = self._delivery(start_ns, end_ns, spans) | {
-            "relay_cpu": round(cpu[0], 3),
-            "load_cpu": round(cpu[1], 3),
-            "publisher_late_p99_ms": late_ns and round(late_ns / MS, 2),
+        server_cpu, load_cpu, carried = ((now - then) / workload.seconds for then, now in zip(before, self._meters()))
+        sinks.run(end_ns + patience_ns, lambda: all(sink.ended or sink.is_done(end_ns) for sink in measured))
+        rss_bytes, own = self._servers[-1].memory_info().rss, self._driver.figures()
+        late = (own["publisher_late_p99_ms"] or 0) > _PUBLISHER_LATE_MS_MAX
+        results = self._delivery(start_ns, end_ns) | {
+            "relay_cpu": round(server_cpu, 3),
+            "load_cpu": round(load_cpu, 3),
+            "load_limited": late or load_cpu > _LOAD_CPU_MAX * self._load_cores,
+            "mb_per_second": round(carried / 1e6, 1),
+            **own,
             "relay_rss_mb": round(rss_bytes / 1e6, 1),
-            "relay_log_mb": round(status["log_bytes"] / 1e6, 1),
-            "kb_per_session": round((rss_bytes - bare_bytes - status["log_bytes"]) / len(self._ranks) / 1e3, 1),
-            "conflations": status["counters"]["conflations"],
-            "closed_sessions": len(sinks.closes),
+            "kb_per_session": round(
+                (rss_bytes - bare_bytes - own.get("relay_log_mb", 0) * 1e6) / len(everyone) / 1e3, 1
+            ),
+            "closed_sessions": sum(sink.ended is not None for sink in everyone),
         }
         if storm := self._groups["storm"]:
             last_ns = max(sink.live_ns for sink in storm)
@@ -140,15 +148,13 @@ class _Run:
             batch = group[start : start + 250]
             for sink in batch:
                 self._sinks.connect(sink)
-            self._await_books(batch)
+            self._await_ready(batch)
 
-    def _await_books(self, batch: list[Sink]) -> None:
-        def all_live() -> bool:
-            return all(sink.live_ns < FAR_FUTURE and sink.proved_ns > 0 for sink in batch)
-
-        self._sinks.run(now_ns() + 60 * SECOND, lambda: all_live() or bool(self._sinks.closes))
-        if not all_live():
-            raise Failure(f"the sessions did not get their books: {[*self._sinks.closes, 'timed out'][0]}")
+    def _await_ready(self, batch: list[Sink]) -> None:
+        self._sinks.run(now_ns() + 60 * SECOND, lambda: all(sink.ended or sink.is_ready() for sink in batch))
+        for sink in batch:
+            if sink.ended or not sink.is_ready():
+                raise Failure(f"the sessions did not get their books: {sink.ended or 'timed out'}")
 
     def _disturb(self, start_ns: int, warm_ns: int) -> int:
         """Returns when the storm begins."""
@@ -156,40 +162,31 @@ class _Run:
         for sink in groups["stopped"] + groups["slow"]:
             sinks.stop_reading(sink)
         for index, sink in enumerate(groups["slow"]):
+            sink.away_ns = _SLOW_READ_NS
             self._read_slowly(sink, start_ns + index * _SLOW_READ_NS // len(groups["slow"]))
         storm_ns = warm_ns + SECOND
         for index, sink in enumerate(groups["storm"]):
             sinks.at(storm_ns + index * SECOND // len(groups["storm"]), partial(sinks.reconnect, sink))
         return storm_ns
 
-    def _read_slowly(self, sink: Sink, due_ns: int) -> None:
-        self._sinks.read(sink, _SLOW_READ_NS)
+    def _read_slowly(self, sink: RelaySink, due_ns: int) -> None:
+        sink.read()
         sink.kept.clear()
         self._sinks.at(due_ns, partial(self._read_slowly, sink, due_ns + _SLOW_READ_NS))
 
-    def _cpu_seconds(self) -> tuple[float, float]:
-        """The relay's, and that of the publisher and sinks together."""
+    def _meters(self) -> tuple[float, float, int]:
+        """The server's CPU seconds, those of the publisher and sinks together, and the measured sessions' bytes."""
         me = psutil.Process()
         everyone = sum(sum(process.cpu_times()[:2]) for process in (me, *me.children()))
-        relay = sum(self._process.cpu_times()[:2])
-        return relay, everyone - relay
+        server = sum(sum(process.cpu_times()[:2]) for process in self._servers)
+        return server, everyone - server, sum(sink.received for sink in self._groups["sessions"])
 
-    def _delivery(self, start_ns: int, end_ns: int, spans: Spans) -> dict[str, Any]:
-        """A session that the relay never had to catch up, and that reached the end, got every update."""
-        latencies = Latencies()
-        due = {
-            sink: sum(spans[rank][1] - spans[rank][0] for rank in self._ranks[sink])
-            for sink in self._groups["sessions"]
-        }
-        sampled = {sink: decode_sample(sink, start_ns, spans, latencies) for sink in due if sink.sampled}
-        delivered = sum(sampled.values())
-        for sink, count in due.items():
-            if not sink.sampled and sink.proved_ns >= end_ns:
-                delivered += count - conflated_updates(sink, spans)
-        return {
-            "p50_ms": latencies.percentile_ms(0.5),
-            "p99_ms": latencies.percentile_ms(0.99),
-            "max_ms": latencies.percentile_ms(1),
-            "delivered_ratio": delivered / sum(due.values()) if any(due.values()) else 1.0,
-            "deliveries_per_second": round(delivered / self._workload.seconds),
-        }
+    def _delivery(self, start_ns: int, end_ns: int) -> dict[str, Any]:
+        tally, counts = (
+            Tally(self._workload, start_ns),
+            [last - after for after, last in record_tape(self._workload).spans],
+        )
+        due = {sink: sum(map(counts.__getitem__, sink.ranks)) for sink in self._groups["sessions"]}
+        tally.due = sum(due.values())
+        self._driver.check(due, end_ns, tally)
+        return tally.figures()

@@ -1,100 +1,100 @@
-"""Light sessions: they speak the real protocol, but read only each message's header while the clock runs."""
+"""The crowd: plain sockets drained into one buffer by one loop, the same for every server."""
 
 import heapq
+import os
 import selectors
+import socket
+import ssl
 from collections.abc import Callable
 from typing import Final
 
-import zmq
-
-from bookcast_core import kinds
-from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_core.log import NEVER
+from bookcast_core.address import Address
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.sockets import now_ns
-from bookcast_core.subscription import Want
-from bookcast_core.wire import BEHIND, CATCH_UP, PAGE_BYTES, VERSION, new_packer, split, unpack
-from bookcast_ops import Failure
 
-_ACK_NS: Final = 75 * MS
-_DONTWAIT: Final = int(zmq.DONTWAIT)
-_EVENTS: Final = int(zmq.EVENTS)
+_BUFFER: Final = memoryview(bytearray(4 << 20))
+_CONNECT_SECONDS: Final = 30
+_TLS_RECORDS_PER_READ: Final = 256
+_ROUND_NS_PER_SINK: Final = 20_000
+_ROUND_NS_MIN: Final = 2 * MS
+_ROUND_NS_MAX: Final = 25 * MS
+_CHECK_NS: Final = 20 * MS
+_READS_PER_PAUSE: Final = 16
+
+
+def dial(address: Address) -> socket.socket:
+    connection = socket.create_connection(address, _CONNECT_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
 
 
 class Sink:
-    __slots__ = (
-        "acked_ns",
-        "caught_up",
-        "kept",
-        "live_ns",
-        "names",
-        "newest",
-        "sampled",
-        "seq",
-        "socket",
-        "unacked_bytes",
-        "want",
-    )
+    """One session. A subclass opens it and says what to do with its bytes."""
 
-    def __init__(self, names: list[str], want: Want) -> None:
-        self.names = names
-        self.want = want
-        self.sampled = False  # keep every message, to be decoded afterwards
-        self.kept: list[tuple[int, bytes]] = []  # otherwise only those that may be conflated
-        self.caught_up = False
-        self.live_ns = FAR_FUTURE
-        self.newest = b""
-        self.seq = self.acked_ns = self.unacked_bytes = 0
-        self.socket: zmq.Socket[bytes]
+    def __init__(self, ranks: list[int]) -> None:
+        self.ranks = ranks
+        self.sampled = False  # keep everything, to be decoded afterwards
+        self.kept: list[tuple[int, bytes]] = []  # with when it was read
+        self.received = 0  # bytes
+        self.ended: str | None = None  # why the server let it go
+        self.due_ns = FAR_FUTURE  # when to read it even if nothing has come
+        self.socket: socket.socket
 
-    @property
-    def proved_ns(self) -> int:
-        """Up to when it has had the feed. Raises if a message went missing."""
-        if not self.newest:
-            return NEVER
-        _, seq, _, sent_ns, ages = next(split(self.newest))[0]
-        if seq != self.seq:
-            raise Failure(f"a session has had {self.seq} of {seq} messages")
-        proved_ns: int = sent_ns - ages[0] if ages and ages[0] is not None else NEVER
-        return proved_ns
+    def open(self) -> int:
+        """Returns the descriptor to wait on."""
+        raise NotImplementedError
+
+    def take(self, data: memoryview) -> None:
+        raise NotImplementedError
+
+    def is_ready(self) -> bool:
+        """It is subscribed, and will get all that is published from now on."""
+        raise NotImplementedError
+
+    def is_done(self, end_ns: int) -> bool:
+        """It has had the feed to its end."""
+        raise NotImplementedError
+
+    def read(self) -> None:
+        try:
+            for _ in range(_TLS_RECORDS_PER_READ if type(self.socket) is ssl.SSLSocket else 1):
+                size = self.socket.recv_into(_BUFFER)
+                if not size:
+                    raise ConnectionError("the server closed the connection")
+                self.received += size
+                self.take(_BUFFER[:size])
+        except (BlockingIOError, ssl.SSLWantReadError):
+            pass
+        except OSError as error:
+            self.ended = self.ended or str(error)
+
+    def close(self) -> None:
+        self.socket.close()
 
 
 class Sinks:
-    def __init__(self, relay: str) -> None:
-        self.closes: list[str] = []
-        self._relay = relay
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context(io_threads=2)
-        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._selector = selectors.DefaultSelector()
+    """Real sessions have hosts of their own. So the timed ones are read at once, and the rest cheaply, in rounds."""
+
+    def __init__(self) -> None:
         self._sampled = selectors.DefaultSelector()
-        self._pack = new_packer()
-        self._unacked: dict[Sink, None] = {}
+        self._rest = selectors.DefaultSelector()
+        self._opened: set[Sink] = set()
+        self._reading: dict[Sink, int] = {}  # with its descriptor
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
         self._timer_count = 0
 
     def connect(self, sink: Sink) -> None:
-        sink.socket = self._context.socket(zmq.DEALER)
-        sink.socket.linger = 0
-        sink.socket.affinity = 2 if sink.sampled else 1
-        sink.socket.reconnect_ivl = -1
-        sink.socket.connect(f"tcp://{self._relay}")
-        sink.seq, sink.live_ns, sink.caught_up, sink.newest = 0, FAR_FUTURE, False, b""
-        subscriptions = [
-            [kinds.SUBSCRIBE, index, name, sink.want._asdict(), 0] for index, name in enumerate(sink.names)
-        ]
-        hello = [kinds.HELLO, VERSION, now_ns(), {"name": "bookcast bench"}]
-        sink.socket.send(b"".join(map(self._pack, [hello, *subscriptions])))
-        self._selector.register(sink.socket.fileno(), selectors.EVENT_READ, sink)
-        if sink.sampled:
-            self._sampled.register(sink.socket.fileno(), selectors.EVENT_READ, sink)
-        self.read(sink)
+        descriptor = self._reading[sink] = sink.open()
+        self._opened.add(sink)
+        (self._sampled if sink.sampled else self._rest).register(descriptor, selectors.EVENT_READ, sink)
 
     def stop_reading(self, sink: Sink) -> None:
-        self._selector.unregister(sink.socket.fileno())
-        self._unacked.pop(sink, None)
+        if sink in self._reading:
+            (self._sampled if sink.sampled else self._rest).unregister(self._reading.pop(sink))
 
     def reconnect(self, sink: Sink) -> None:
         self.stop_reading(sink)
-        sink.socket.close()
+        sink.close()
         self.connect(sink)
 
     def at(self, due_ns: int, action: Callable[[], None]) -> None:
@@ -102,60 +102,40 @@ class Sinks:
         heapq.heappush(self._timers, (due_ns, self._timer_count, action))
 
     def run(self, until_ns: int, done: Callable[[], bool] = lambda: False) -> None:
-        check_ns = 0
+        period_ns = min(max(len(self._reading) * _ROUND_NS_PER_SINK, _ROUND_NS_MIN), _ROUND_NS_MAX)
+        check_ns = round_ns = 0
         while (time_ns := now_ns()) < until_ns:
             while self._timers and self._timers[0][0] <= time_ns:
                 heapq.heappop(self._timers)[2]()
-                self._read_sampled()
+                self._read_sampled(0)
             if time_ns >= check_ns:
-                check_ns = time_ns + _ACK_NS // 4
+                check_ns = time_ns + _CHECK_NS
                 if done():
                     return
-                for sink in [each for each in self._unacked if time_ns - each.acked_ns >= _ACK_NS]:
-                    self.read(sink)
-            for count, (key, _) in enumerate(self._selector.select(0.002 if self._timers else 0.01), 1):
-                self.read(key.data)
-                if count % 64 == 0:
-                    self._read_sampled()
-
-    def read(self, sink: Sink, away_ns: int = 0) -> None:
-        socket, flags = sink.socket, 0
-        while True:
-            while socket.get(_EVENTS) & 1:  # type: ignore[operator]
-                flags = self._take(sink, socket.recv(_DONTWAIT))
-            time_ns = now_ns()
-            if not sink.unacked_bytes:
-                return
-            if not (flags & BEHIND or sink.unacked_bytes >= PAGE_BYTES or time_ns - sink.acked_ns >= _ACK_NS):
-                self._unacked[sink] = None
-                return
-            socket.send(self._pack([kinds.ACK, sink.seq, time_ns, away_ns]), _DONTWAIT)
-            sink.acked_ns, sink.unacked_bytes = time_ns, 0
-            self._unacked.pop(sink, None)
+                self._read_all([sink for sink in self._reading if sink.due_ns <= time_ns])
+            if time_ns >= round_ns:
+                round_ns = time_ns + period_ns
+                self._read_all([key.data for key, _ in self._rest.select(0)])
+            self._read_sampled(min(round_ns, self._timers[0][0] if self._timers else until_ns) - now_ns())
 
     def close(self) -> None:
-        self._selector.close()
         self._sampled.close()
-        self._context.destroy(0)
+        self._rest.close()
+        for sink in self._opened:
+            sink.close()
 
-    def _read_sampled(self) -> None:
-        """Real sessions are on hosts of their own, so the timed ones must not queue here behind all the others."""
-        for key, _ in self._sampled.select(0):
-            self.read(key.data)
+    def _read_all(self, sinks: list[Sink]) -> None:
+        for count, sink in enumerate(sinks, 1):
+            self._read(sink)
+            if count % _READS_PER_PAUSE == 0:
+                os.sched_yield()  # to the publisher, which may share this core
+                self._read_sampled(0)
 
-    def _take(self, sink: Sink, message: bytes) -> int:
-        time_ns = now_ns()
-        if message[1] != kinds.DATA:
-            self.closes.append(unpack(message)[0][2])
-            return 0
-        # The header is [DATA, seq, flags, ...], and msgpack gives a sequence one, two, three or five bytes.
-        seq = sink.seq = sink.seq + 1
-        flags = message[3 if seq < 1 << 7 else 4 if seq < 1 << 8 else 5 if seq < 1 << 16 else 7]
-        sink.unacked_bytes += len(message)
-        sink.newest = message
-        if sink.sampled or flags & CATCH_UP:
-            sink.kept.append((time_ns, message))
-            sink.caught_up |= bool(flags & CATCH_UP)
-        if sink.caught_up and not flags & BEHIND and sink.live_ns > time_ns:
-            sink.live_ns = time_ns
-        return flags
+    def _read_sampled(self, wait_ns: int) -> None:
+        for key, _ in self._sampled.select(wait_ns / SECOND):
+            self._read(key.data)
+
+    def _read(self, sink: Sink) -> None:
+        sink.read()
+        if sink.ended:
+            self.stop_reading(sink)

@@ -1,23 +1,58 @@
-"""The fan-out workload, encoded ahead of time by the handler's own writers."""
+"""The fan-out workload and its variations, encoded ahead of time by the handler's own writers."""
 
 import random
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import accumulate
-from typing import Final
+from typing import Final, NamedTuple
 
+from bookcast_core import kinds
 from bookcast_core.book import LIVE, BookState
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
+from bookcast_core.wire import Record, unpack
 from bookcast_handler.publication import Publication
+from bookcast_handler.writer import Writer
 
 TICK_NS: Final = MS
 WARM_UP_TICKS: Final = 1000
+BURST_TICKS: Final = range(WARM_UP_TICKS + 1000, WARM_UP_TICKS + 2000)
 STAMP_BASE_NS: Final = 1_800_000_000_000_000_000  # so that stamps are as long on the wire as real ones
 WATCHED: Final = 20
+WEIGHTS: Final = ("zipf", "equal", "hot")
 
-_LEVELS: Final = 50
-_DISTINCT_UPDATES: Final = 100_000
+_HOT_SHARE: Final = 0.9
+_TRADE_SHARE: Final = 0.02
+_FEED_LATENCY_NS: Final = 1_700_000
 _DIGEST_TICKS: Final = 200
+_CYCLE_TICKS_MIN: Final = 250
+_CYCLE_LEVELS_MIN: Final = 200_000
+
+Spans = list[tuple[int, int]]
+
+
+class Levels(NamedTuple):
+    depth: int  # of each side of a book
+    counts: list[int]  # an update changes one of these, drawn evenly
+
+    @property
+    def mean(self) -> float:
+        return sum(self.counts) / len(self.counts)
+
+
+LEVELS: Final = {
+    "small": Levels(50, [1, 2, 3]),
+    "binance": Levels(500, [round(30 * 20 ** (step / 99)) for step in range(100)]),  # 30 to 600, on a log scale
+}
+
+
+class Tape(NamedTuple):
+    """What is played, and by instrument, what a session must get."""
+
+    ticks: list[bytes]  # the records of each
+    spans: Spans  # the state sequences at the end of the warm-up and of the run
+    sums: list[int]  # of every key and size in its runs
+    events: list[int]  # the last event's sequence
 
 
 @dataclass(frozen=True)
@@ -26,16 +61,30 @@ class Workload:
     seconds: float
     instruments: int
     seed: int = 1
+    weights: str = "zipf"
+    levels: str = "small"
+    everything: bool = False  # each session watches every instrument
+    burst_rate: int = 0  # the rate during BURST_TICKS. With it, there are trades among the updates
 
     @property
     def ticks(self) -> int:
         return WARM_UP_TICKS + round(self.seconds * 1000)
 
+    @property
+    def updates(self) -> int:
+        return sum(map(self.count, range(self.ticks)))
+
+    def count(self, tick: int) -> int:
+        rate = self.burst_rate if self.burst_rate and tick in BURST_TICKS else self.rate
+        return rate * (tick + 1) // 1000 - rate * tick // 1000
+
     def name(self, rank: int) -> str:
         return f"bench:I{rank}"
 
     def watchlists(self, sessions: int) -> list[list[int]]:
-        rng, weights = random.Random(self.seed), self._cumulative_weights()
+        if self.everything:
+            return [list(range(self.instruments))] * sessions
+        rng, weights = random.Random(self.seed), self.cumulative_weights()
         watchlists = []
         for _ in range(sessions):
             ranks: dict[int, None] = {}
@@ -44,50 +93,111 @@ class Workload:
             watchlists.append(list(ranks))
         return watchlists
 
+    def cumulative_weights(self) -> list[float]:
+        weights = [1.0 if self.weights == "equal" else 1 / rank for rank in range(1, self.instruments + 1)]
+        if self.weights == "hot":
+            weights[0] = max(1, sum(weights[1:]) * _HOT_SHARE / (1 - _HOT_SHARE))
+        return list(accumulate(weights))
+
     def open_books(self, publication: Publication) -> None:
-        rng = random.Random(self.seed)
+        rng, keys = random.Random(self.seed), list(range(0, -2 * LEVELS[self.levels].depth, -1))
         for rank in range(self.instruments):
             writer = publication.define(self.name(rank), "0.01", "0.001")
-            bids, asks = (
-                [(f"{start + step * level}e-2", f"{_size(rng)}e-3") for level in range(_LEVELS)]
-                for start, step in ((1_000_000, -1), (1_000_001, 1))
-            )
-            writer.stage_snapshot(bids, asks)
+            writer.stage_snapshot([("10000.00", "0.001")], [])  # puts key 0 at this price
+            writer.stage_keys(keys, rng.choices(_sizes(), k=len(keys)))
             writer.commit(STAMP_BASE_NS, STAMP_BASE_NS, LIVE)
 
-    def prepare(self) -> tuple[list[bytes], list[tuple[int, int]]]:
+    def prepare(self) -> tuple[list[bytes], Spans]:
         """Each tick's records, and for each instrument the span of sequences that falls after the warm-up."""
-        feed: Feed[BookState] = Feed("bench", "sim", "", 0, 0)
-        publication = Publication(feed)
-        self.open_books(publication)
-        publication.outbox.take()
-        writers = list(publication.writers.values())
-        rng, weights = random.Random(self.seed), self._cumulative_weights()
-        updates = [_update(rng) for _ in range(min(_DISTINCT_UPDATES, self.rate * self.ticks // 1000 + 1))]
-        ticks, warm = [], []
-        for tick in range(self.ticks):
-            if tick == WARM_UP_TICKS:
-                warm = [writer.book.seq for writer in writers]
-            count = self.rate * (tick + 1) // 1000 - self.rate * tick // 1000
-            chosen = zip(rng.choices(writers, cum_weights=weights, k=count), rng.choices(updates, k=count))
-            for index, (writer, (keys, sizes)) in enumerate(chosen):
-                stamp = STAMP_BASE_NS + tick * TICK_NS + index * TICK_NS // count
+        return record_tape(self)[:2]
+
+
+@lru_cache(8)  # a suite takes turns among that many servers, each at its own rate
+def record_tape(workload: Workload) -> Tape:
+    """Drawing every update would take longer than the run, so a busy tape repeats itself under new numbers.
+
+    Its cycle is longer than any message that arrives in time, so no compressor gains by it.
+    """
+    market, cycle = _Market(workload), workload.ticks
+    if workload.rate and not workload.burst_rate:
+        levels_per_tick = workload.rate * LEVELS[workload.levels].mean / 1000
+        cycle = max(_CYCLE_TICKS_MIN, round(_CYCLE_LEVELS_MIN / levels_per_tick))
+    ticks, warm = [], []
+    drawn: list[list[tuple[Record, int]]] = []  # the first cycle, as runs with their sums
+    for tick in range(workload.ticks):
+        if tick == WARM_UP_TICKS:
+            warm = [writer.book.seq for writer in market.writers]
+        if tick < cycle:
+            market.draw(tick)
+        else:
+            market.repeat(drawn[tick % cycle], tick // cycle * cycle * TICK_NS)
+        if tick % _DIGEST_TICKS == 0:
+            market.publication.write_digests()
+        ticks.append(market.publication.outbox.take())
+        if tick < min(cycle, workload.ticks - cycle):
+            drawn.append([(run, sum(run[6]) + sum(run[7])) for run in unpack(ticks[-1]) if run[0] == kinds.RUN])
+    spans = [(after, writer.book.seq) for after, writer in zip(warm, market.writers)]
+    return Tape(ticks, spans, market.sums, [writer.instrument.events.head for writer in market.writers])
+
+
+class _Market:
+    def __init__(self, workload: Workload) -> None:
+        feed: Feed[BookState] = Feed("bench", "sim", "", 0, 1 << 50)
+        self.publication = Publication(feed)
+        workload.open_books(self.publication)
+        self.publication.outbox.take()
+        self.writers = list(self.publication.writers.values())
+        self.sums = [0] * workload.instruments
+        self._workload = workload
+        self._rng = random.Random(workload.seed)
+        self._weights = workload.cumulative_weights()
+        self._levels = LEVELS[workload.levels]
+        self._keys = list(range(0, -2 * self._levels.depth, -1))
+        self._sizes = _sizes() + [0] * (len(_sizes()) // 3)  # a quarter are deletes
+
+    def draw(self, tick: int) -> None:
+        rng, count, start_ns = self._rng, self._workload.count(tick), STAMP_BASE_NS + tick * TICK_NS
+        lengths = rng.choices(self._levels.counts, k=count)
+        all_keys, all_sizes = self._draw_keys(lengths), rng.choices(self._sizes, k=sum(lengths))
+        writers = rng.choices(self.writers, cum_weights=self._weights, k=count)
+        # Drawn apart, so that neither stamp predicts the other, and neither goes backwards.
+        stamps = (
+            sorted(rng.choices(range(ns, ns + TICK_NS), k=count)) for ns in (start_ns, start_ns + _FEED_LATENCY_NS)
+        )
+        trading, start = self._workload.burst_rate, 0
+        for writer, end, ts_event, ts_recv in zip(writers, accumulate(lengths), *stamps):
+            keys, sizes, start = all_keys[start:end], all_sizes[start:end], end
+            if trading and rng.random() < _TRADE_SHARE:
+                self._trade(writer, ts_event, ts_recv)
+            else:
                 writer.stage_keys(keys, sizes)
-                writer.commit(stamp, stamp, LIVE)
-            if tick % _DIGEST_TICKS == 0:
-                publication.write_digests()
-            ticks.append(publication.outbox.take())
-        return ticks, [(after, writer.book.seq) for after, writer in zip(warm, writers)]
+                writer.commit(ts_event, ts_recv, LIVE)
+                self.sums[writer.book.id] += sum(keys) + sum(sizes)
 
-    def _cumulative_weights(self) -> list[float]:
-        return list(accumulate(1 / rank for rank in range(1, self.instruments + 1)))
+    def repeat(self, runs: list[tuple[Record, int]], later_ns: int) -> None:
+        outbox = self.publication.outbox
+        for (kind, rank, _, count, ts_event, ts_recv, *rest), total in runs:
+            book = self.writers[rank].book
+            book.seq += count
+            book.levels.pending.update(zip(rest[0], rest[1]))
+            self.sums[rank] += total
+            run = [kind, rank, book.seq, count, ts_event + later_ns, ts_recv + later_ns, *rest]
+            outbox.records.append(outbox.pack(run))
+
+    def _draw_keys(self, lengths: list[int]) -> list[int]:
+        if self._workload.levels == "small":
+            return self._rng.choices(self._keys, k=sum(lengths))
+        # As a venue lists them: bids and then asks, each from the best price outwards.
+        updates = (sorted(self._rng.sample(self._keys, length), reverse=True) for length in lengths)
+        return [key for keys in updates for side in (0, 1) for key in keys if key & 1 == side]
+
+    def _trade(self, writer: Writer, ts_event: int, ts_recv: int) -> None:
+        rng, trade_id = self._rng, str(4_000_000_000 + writer.instrument.events.head)
+        price, size = (1_000_000 + rng.randint(-3, 4), -2), (rng.choice(_sizes()), -3)
+        writer.trade(trade_id, price, size, "buy" if price[0] > 1_000_000 else "sell", ts_event, ts_recv)
 
 
-def _size(rng: random.Random) -> int:
-    return 1 + int(rng.lognormvariate(8, 1.5))
-
-
-def _update(rng: random.Random) -> tuple[list[int], list[int]]:
-    """One to three levels, a quarter of them deletes."""
-    keys = [-2 * rng.randrange(_LEVELS) - rng.randrange(2) for _ in range(rng.randint(1, 3))]
-    return keys, [0 if rng.random() < 0.25 else _size(rng) for _ in keys]
+@cache
+def _sizes() -> list[int]:
+    rng = random.Random(0)
+    return [1 + int(rng.lognormvariate(8, 1.5)) for _ in range(30_000)]

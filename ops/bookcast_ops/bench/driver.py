@@ -1,0 +1,75 @@
+"""What a run needs of a server, and the sharing out of cores."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Final, Protocol, TypeVar
+
+from bookcast_core.address import Address
+from bookcast_core.subscription import Want
+from bookcast_ops.bench.results import Tally
+from bookcast_ops.bench.sinks import Sink
+
+LOOPBACK: Final = Address("127.0.0.1", 0)
+
+S = TypeVar("S", bound=Sink)
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str = "bookcast"
+    batched: bool = False  # a peer gets one message per instrument per tick, not one per update
+    encrypted: bool = False
+    tiers: int = 1  # relays in a chain, all on the one core
+
+    def __str__(self) -> str:
+        name = {"bookcast": "Bookcast", "redis": "Redis", "nats": "NATS", "xpub": "XPUB"}[self.name]
+        cipher = "CURVE" if self.name == "bookcast" else "TLS"
+        notes = ["batched"] * self.batched + [cipher] * self.encrypted + [f"{self.tiers} tiers"] * (self.tiers > 1)
+        return ", ".join([name, *notes])
+
+
+class Driver(Protocol[S]):
+    """A running server with its publisher."""
+
+    address: Address
+    pids: list[int]  # of the server, the one that has the sessions last
+
+    def sink(self, ranks: list[int], want: Want) -> S: ...
+
+    def start(self, start_ns: int) -> None: ...
+
+    def figures(self) -> dict[str, Any]:
+        """Its own, with `publisher_late_p99_ms`."""
+        ...
+
+    def check(self, sinks: dict[S, int], end_ns: int, tally: Tally) -> None:
+        """Each sink comes with how many updates it was due. Raises `Failure` if one got anything wrong."""
+        ...
+
+
+class Cores:
+    """The server has the first core to itself. Threads and children inherit the cores of the moment."""
+
+    def __init__(self) -> None:
+        self._all = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+        self.for_load = max(1, len(self._all) - 1)
+        _pin(self._all[1:])
+
+    @contextmanager
+    def of_server(self) -> Iterator[None]:
+        _pin(self._all[:1])
+        try:
+            yield
+        finally:
+            _pin(self._all[1:])
+
+    def close(self) -> None:
+        _pin(self._all)
+
+
+def _pin(cores: list[int]) -> None:
+    if cores and sys.platform == "linux":
+        os.sched_setaffinity(0, cores)

@@ -1,0 +1,196 @@
+"""A peer under test: the tape as its messages, an open-loop publisher of them, and the check of what arrived."""
+
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import accumulate
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Final, NamedTuple
+
+from bookcast_core import kinds
+from bookcast_core.address import Address
+from bookcast_core.book import updates_of
+from bookcast_core.freshness import SECOND
+from bookcast_core.sockets import now_ns
+from bookcast_core.subscription import Want
+from bookcast_core.wire import new_packer, split
+from bookcast_ops import Failure
+from bookcast_ops.bench.brokers import BROKERS, Broker, Exchange, Nats
+from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
+from bookcast_ops.bench.results import Latencies, Tally
+from bookcast_ops.bench.sinks import Sink, dial
+from bookcast_ops.bench.workload import TICK_NS, Workload, record_tape
+from bookcast_ops.processes import child
+
+_pack: Final = new_packer()
+
+
+class Message(NamedTuple):
+    payload: bytes
+    tick: int
+    updates: int  # none in an event
+
+
+def payloads(tick: bytes, batched: bool) -> Iterator[tuple[int, bytes, int]]:
+    """Each message's instrument, bytes and count of updates. Peers are spared the digests."""
+    for record, data in split(tick):
+        if record[0] == kinds.RUN and not batched:
+            for _, rank, seq, _, *update in updates_of(record):
+                yield rank, _pack([seq, *update]), 1
+        elif record[0] < kinds.FIRST_UNSEQUENCED:
+            yield record[1], data, record[3] if record[0] < kinds.FIRST_EVENT else 0
+
+
+class Script:
+    """What the publisher writes in each tick, and what each instrument's subscribers must then read."""
+
+    def __init__(self, broker: Broker, workload: Workload, batched: bool) -> None:
+        self.broker = broker
+        self.writes: list[list[bytes]] = []  # by tick and connection
+        self.messages: list[list[Message]] = [[] for _ in range(workload.instruments)]
+        self.delivered_bytes = [0] * workload.instruments
+        for tick, records in enumerate(record_tape(workload).ticks):
+            parts: list[list[bytes]] = [[] for _ in range(broker.connections)]
+            for rank, payload, updates in payloads(records, batched):
+                parts[rank % broker.connections].append(broker.published(rank, payload))
+                self.messages[rank].append(Message(payload, tick, updates))
+                self.delivered_bytes[rank] += len(broker.delivered(rank, payload))
+            self.writes.append([b"".join(part) for part in parts])
+
+    def check_sampled(self, ranks: list[int], kept: list[tuple[int, bytes]], tally: Tally) -> None:
+        """Each instrument's messages must be those published, byte for byte and in order."""
+        awaited = {rank: iter(self.messages[rank]) for rank in ranks}
+        reads = zip(accumulate(len(data) for _, data in kept), (received_ns for received_ns, _ in kept))
+        read_to = received_ns = 0
+        for rank, payload, end in self.broker.parse(b"".join(data for _, data in kept)):
+            while read_to < end:
+                read_to, received_ns = next(reads)
+            message = next(awaited[rank], None) if rank in awaited else None
+            if message is None or message.payload != payload:
+                raise Failure(f"the messages of instrument {rank} are not those that were published")
+            tally.time(message.tick, received_ns, message.updates)
+            tally.events_delivered += not message.updates
+        tally.events_due += sum(not message.updates for rank in ranks for message in self.messages[rank])
+
+
+class PeerSink(Sink):
+    def __init__(self, ranks: list[int], script: Script, address: Address, tls: ssl.SSLContext | None) -> None:
+        super().__init__(ranks)
+        self.due_bytes = sum(script.delivered_bytes[rank] for rank in ranks)
+        self._broker = script.broker
+        self._address = address
+        self._tls = tls
+
+    def open(self) -> int:
+        self.socket = _connect(self._broker, self._address, self._tls, self.ranks)
+        self.socket.setblocking(False)
+        return self.socket.fileno()
+
+    def take(self, data: memoryview) -> None:
+        if self.sampled:
+            self.kept.append((now_ns(), bytes(data)))
+
+    def is_ready(self) -> bool:
+        return True
+
+    def is_done(self, end_ns: int) -> bool:
+        """No message is as short as the chatter, so one cannot pass for the other."""
+        return self.received - self.due_bytes in (0, len(self._broker.chatter))
+
+
+class Peer:
+    def __init__(self, stack: ExitStack, cores: Cores, workload: Workload, server: Server) -> None:
+        broker = BROKERS[server.name]
+        certificate, authority = _certify(stack) if server.encrypted else (None, None)
+        with cores.of_server():
+            running = stack.enter_context(broker.serve(certificate))
+        self.address, self.pids = running.address, [running.pid]
+        self._script = Script(broker, workload, server.batched)
+        self._tls = _trusting(authority)
+        self._pipe, _ = stack.enter_context(child(_publish, broker, running.inlet, authority, self._script.writes))
+        self._pipe.recv()
+
+    def sink(self, ranks: list[int], want: Want) -> PeerSink:
+        return PeerSink(ranks, self._script, self.address, self._tls)
+
+    def start(self, start_ns: int) -> None:
+        self._pipe.send(start_ns)
+
+    def figures(self) -> dict[str, Any]:
+        """A publisher that the server still holds back has no figure."""
+        return {"publisher_late_p99_ms": self._pipe.recv() if self._pipe.poll(0.1) else None}
+
+    def check(self, sinks: dict[PeerSink, int], end_ns: int, tally: Tally) -> None:
+        for sink, due in sinks.items():
+            if sink.sampled:
+                self._script.check_sampled(sink.ranks, sink.kept, tally)
+            elif sink.is_done(end_ns):
+                tally.delivered += due
+            if not sink.is_done(end_ns):
+                tally.behind_until_ns = end_ns
+
+
+def _publish(
+    broker: Broker, inlet: Address, authority: str | None, writes: list[list[bytes]], parent: Connection
+) -> None:
+    tls, lateness, free_ns = _trusting(authority), Latencies(), 0
+    connections = [_connect(broker, inlet, tls, None) for _ in range(broker.connections)]
+    parent.send(None)
+    start_ns = parent.recv()
+    for tick, parts in enumerate(writes):
+        due_ns = start_ns + tick * TICK_NS
+        if (early_ns := due_ns - now_ns()) > 0:
+            time.sleep(early_ns / SECOND)
+        lateness.add(now_ns() - max(due_ns, free_ns), 1)  # a write that blocked is the server's doing
+        for connection, part in zip(connections, parts):
+            if part:
+                connection.sendall(part)
+        free_ns = now_ns()
+    parent.send(lateness.percentile_ms(0.99))
+    parent.recv()  # closing now could reset the connections, with ticks unread
+
+
+def _connect(broker: Broker, address: Address, tls: ssl.SSLContext | None, ranks: list[int] | None) -> socket.socket:
+    """A subscriber, or with no ranks a publisher."""
+    try:
+        connection = dial(address)
+        port = connection.getsockname()[1]
+        opening = broker.publisher_opening() if ranks is None else broker.subscriber_opening(ranks, port)
+        in_clear = isinstance(broker, Nats)  # it introduces itself before TLS
+        _exchange(connection, opening[:in_clear])
+        if tls:
+            connection = tls.wrap_socket(connection, server_hostname=address.host)
+        _exchange(connection, opening[in_clear:])
+    except OSError as error:
+        raise Failure(f"cannot connect to the server at {address}: {error}") from None
+    return connection
+
+
+def _exchange(connection: socket.socket, exchange: Exchange) -> None:
+    for request, awaited in exchange:
+        connection.sendall(request)
+        reply = b""
+        while awaited not in reply:
+            data = connection.recv(1 << 16)
+            if not data:
+                raise ConnectionError(f"it hung up after {reply[-100:]!r}")
+            reply += data
+
+
+def _certify(stack: ExitStack) -> tuple[Path, str]:
+    """A file with the server's key and certificate, and the authority that signed it."""
+    try:
+        import trustme
+    except ImportError:
+        raise Failure("a peer's TLS needs the bench extra: pip install 'bookcast[bench]'") from None
+    authority, path = trustme.CA(), Path(stack.enter_context(TemporaryDirectory()), "server.pem")
+    authority.issue_cert(LOOPBACK.host).private_key_and_cert_chain_pem.write_to_path(path)
+    return path, authority.cert_pem.bytes().decode()
+
+
+def _trusting(authority: str | None) -> ssl.SSLContext | None:
+    return ssl.create_default_context(cadata=authority) if authority else None

@@ -1,0 +1,82 @@
+"""Bookcast under test: a real handler, and one relay or a chain of them."""
+
+import io
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import zmq
+
+from bookcast_core.address import Address
+from bookcast_core.credentials import Credentials
+from bookcast_core.listening import Door
+from bookcast_core.sockets import Socket
+from bookcast_core.subscription import Want
+from bookcast_ops import probe
+from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
+from bookcast_ops.bench.publisher import play
+from bookcast_ops.bench.relay_check import RelayCheck
+from bookcast_ops.bench.relay_sinks import CurveSink, RelaySink
+from bookcast_ops.bench.results import Tally
+from bookcast_ops.bench.workload import Workload, record_tape
+from bookcast_ops.commands import keys
+from bookcast_ops.processes import NodeProcess, child
+
+
+class Relays:
+    def __init__(self, stack: ExitStack, cores: Cores, workload: Workload, server: Server, sessions: int) -> None:
+        self.pids: list[int] = []
+        self._workload = workload
+        self._tape = record_tape(workload)
+        self._key: Credentials | None = None
+        door = self._secure(stack) if server.encrypted else Door(LOOPBACK)
+        self._pipe, _ = stack.enter_context(child(play, workload, *self._tape[:2], door))
+        self.address = self._handler = Address.parse(self._pipe.recv()[0])
+        options = ["--max-sessions", 2 * sessions + 2, *["--key", door.key, "--grants", door.grants] * server.encrypted]
+        for _ in range(server.tiers):
+            with cores.of_server():
+                relay = stack.enter_context(NodeProcess("relay", "--upstream", self.address, *options))
+            self.address = Address.parse(relay.address)
+            self.pids.append(relay.process.pid)
+
+    def sink(self, ranks: list[int], want: Want) -> RelaySink:
+        patterns = ["*"] if self._workload.everything else [self._workload.name(rank) for rank in ranks]
+        if self._key is None:
+            return RelaySink(ranks, self.address, patterns, want)
+        sink = CurveSink(ranks, self.address, patterns, want)
+        sink.context, sink.key = self._context, self._key
+        return sink
+
+    def start(self, start_ns: int) -> None:
+        self._pipe.send(start_ns)
+
+    def figures(self) -> dict[str, Any]:
+        status = probe.status(self.address)
+        return {
+            "publisher_late_p99_ms": probe.status(self._handler)["counters"]["late_p99_ms"],
+            "relay_log_mb": round(status["log_bytes"] / 1e6, 1),
+            "conflations": status["counters"]["conflations"],
+        }
+
+    def check(self, sinks: dict[RelaySink, int], end_ns: int, tally: Tally) -> None:
+        check = RelayCheck(self._tape, tally)
+        for sink, due in sinks.items():
+            if sink.sampled:
+                check.sampled(sink.ranks, sink.kept)
+            elif sink.is_done(end_ns):
+                check.unsampled(due, sink.kept)
+            if not sink.is_done(end_ns):
+                tally.behind_until_ns = end_ns
+
+    def _secure(self, stack: ExitStack) -> Door:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        with redirect_stdout(io.StringIO()):
+            for words in (["init"], ["new", "node", "--node"], ["new", "crowd", "--allow", "bench:*", "--admin"]):
+                keys.command.main([*words, "--dir", str(folder)], standalone_mode=False)
+        self._key = Credentials.load(folder / "crowd.key")
+        stack.callback(probe.KEY.reset, probe.KEY.set(self._key))
+        self._context: zmq.Context[Socket] = zmq.Context(io_threads=2)
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        stack.callback(self._context.destroy, 0)
+        return Door(LOOPBACK, key=folder / "node.key", grants=folder / "grants.toml")
