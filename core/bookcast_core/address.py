@@ -4,6 +4,7 @@ from typing import Final, NamedTuple
 
 HANDLER_DEFAULT: Final = "127.0.0.1:7300"
 RELAY_DEFAULT: Final = "127.0.0.1:7400"
+GATEWAY_DEFAULT: Final = "127.0.0.1:7500"
 
 
 class Address(NamedTuple):

@@ -1,6 +1,7 @@
-"""What each key may do."""
+"""What each key or token may do."""
 
 import fnmatch
+import hashlib
 import re
 import zlib
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from typing import Final
 from bookcast_core.credentials import BadFile, is_key, read_toml
 from bookcast_core.subscription import check_pattern, fold, suggest
 
-_FIELDS: Final = ("key", "instruments", "follow", "admin")
+_FIELDS: Final = ("key", "token", "instruments", "follow", "admin")
+_TOKEN_HASH: Final = re.compile("sha256:[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,13 @@ class Grant:
 EVERYTHING: Final = Grant("", ("*",), follow=True, admin=True)  # on a network with no keys
 
 
+def hash_token(token: str) -> str:
+    """A token is 256 random bits, so a fast hash is enough. What a file or a paste adds around it is ignored."""
+    return "sha256:" + hashlib.sha256(token.lstrip("\ufeff").strip().encode(errors="replace")).hexdigest()
+
+
 def load_grants(path: Path) -> dict[str, Grant]:
-    """By public key."""
+    """By public key, and by the hash of a token."""
     grants: dict[str, Grant] = {}
     for name, fields in read_toml(path).items():
         where = f"{path}, [{name}]"
@@ -41,19 +48,22 @@ def load_grants(path: Path) -> dict[str, Grant]:
             raise BadFile(f"{path}: {name} must be a [section], with a key and its rights")
         for unknown in fields.keys() - _FIELDS:
             raise BadFile(f"{where}: unknown setting {unknown!r}; {suggest(unknown, _FIELDS)}")
-        key, patterns = fields.get("key"), fields.get("instruments", [])
+        key, token, patterns = fields.get("key"), fields.get("token"), fields.get("instruments", [])
         follow, admin = fields.get("follow", False), fields.get("admin", False)
-        if not (isinstance(key, str) and is_key(key)):
+        if token is not None and not (isinstance(token, str) and _TOKEN_HASH.fullmatch(token)):
+            raise BadFile(f"{where}: token must be the hash that `bookcast keys token` writes, never the token itself")
+        if not (is_key(key) or (key is None and token)):
             raise BadFile(f"{where}: key must be a public key of 40 characters")
-        if key in grants:
-            raise BadFile(f"{where} has the same key as [{grants[key].name}]")
+        for what, value in ("key", key), ("token", token):
+            if value in grants:
+                raise BadFile(f"{where} has the same {what} as [{grants[value].name}]")
         if not (isinstance(follow, bool) and isinstance(admin, bool)):
             raise BadFile(f"{where}: follow and admin must be true or false")
         try:
             folded = {fold(check_pattern(each)) for each in (patterns if isinstance(patterns, list) else [patterns])}
         except ValueError as error:
             raise BadFile(f"{where}: {error}") from None
-        grants[key] = Grant(name, tuple(sorted(folded)), follow, admin)
+        grants |= dict.fromkeys(filter(None, (key, token)), Grant(name, tuple(sorted(folded)), follow, admin))
     return grants
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import click
 
-from bookcast_core.address import HANDLER_DEFAULT, RELAY_DEFAULT, Address
+from bookcast_core.address import Address
 from bookcast_core.credentials import Credentials
 from bookcast_core.freshness import SECOND
 from bookcast_core.listening import Door
 from bookcast_core.sockets import SocketNetwork
 from bookcast_ops import probe, settings, tree
 from bookcast_ops.runner import NodeSettings
+from bookcast_relay.limits import Limits
 
 
 class AddressType(click.ParamType[Address]):
@@ -39,7 +40,6 @@ class Finite(click.FloatRange):
 ADDRESS = AddressType()
 SECONDS = Finite(0, 1e7)
 Survey = Callable[[int], list[tree.Report]]
-_LOCAL_NODES = [Address.parse(RELAY_DEFAULT), Address.parse(HANDLER_DEFAULT)]
 
 
 def _use_key(ctx: click.Context, param: click.Parameter, path: Path | None) -> None:
@@ -52,16 +52,14 @@ key_option = click.option(
 )
 
 
-def node_options(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def node_options(default: str, *, stream: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives the command `node`, a `NodeSettings`."""
+    stream_port = click.option(
+        "--stream-port", type=click.IntRange(0, 65535), metavar="PORT", help="The PUB port.  [default: the next one up]"
+    )
     options = [
         click.option("--listen", type=ADDRESS, default=default, help="Where to serve. Port 0 picks a free one."),
-        click.option(
-            "--stream-port",
-            type=click.IntRange(0, 65535),
-            metavar="PORT",
-            help="The PUB port.  [default: the next one up]",
-        ),
+        *[stream_port] * stream,
         click.option("--advertise", type=ADDRESS, help="Where others reach this node.  [default: where it listens]"),
         click.option("--key", type=FILE, metavar="FILE", help="From `bookcast keys new NAME --node`."),
         click.option("--grants", type=FILE, metavar="FILE", help="What each key may do. Reloaded when it changes."),
@@ -72,12 +70,26 @@ def node_options(default: str) -> Callable[[Callable[..., None]], Callable[..., 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def with_node(metrics: Address | None, **given: Any) -> None:
-            door = Door(**{field.name: given.pop(field.name) for field in dataclasses.fields(Door)})
+            door = Door(**{field.name: given.pop(field.name, None) for field in dataclasses.fields(Door)})
             command(node=NodeSettings(door, metrics), **given)
 
         return functools.reduce(lambda inner, option: option(inner), reversed(options), with_node)
 
     return decorate
+
+
+def limit_options(limits: type[Limits]) -> list[click.Option]:
+    """A `--max-` option for each field."""
+    return [
+        click.Option(
+            [f"--max-{limit.name.replace('_', '-')}", limit.name],
+            type=click.IntRange(limit.metadata["least"], 1 << 60),
+            default=limit.default,
+            metavar="N",
+            help=limit.metadata["meaning"],
+        )
+        for limit in dataclasses.fields(limits)
+    ]
 
 
 def tree_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -86,16 +98,9 @@ def tree_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_survey(addresses: tuple[Address, ...], timeout: float, **given: Any) -> None:
         starts = [*addresses, *settings.expected_nodes(click.get_current_context())]
-        network, known = SocketNetwork(probe.KEY.get()), dict.fromkeys(starts)
+        command(survey=tree.Surveyor(SocketNetwork(probe.KEY.get()), starts, round(timeout * SECOND)).survey, **given)
 
-        def survey(sessions: int) -> list[tree.Report]:
-            """It remembers what it has found, so that a node that dies does not take its branch out of sight."""
-            reports = tree.survey(network, known or _LOCAL_NODES, sessions, round(timeout * SECOND))
-            guessed = not known
-            known.update((Address.parse(each["reached_at"]), None) for each in reports if not each["down"])
-            return survey(sessions) if guessed and known else reports  # a wrong guess is no missing node
-
-        command(survey=survey, **given)
-
-    timeout = click.option("--timeout", type=Finite(0.01, 600), default=0.8, metavar="SECONDS", help="For each node.")
+    timeout = click.option(
+        "--timeout", type=Finite(0.01, 600), default=tree.TIMEOUT_SECONDS, metavar="SECONDS", help="For each node."
+    )
     return click.argument("addresses", type=ADDRESS, nargs=-1, metavar="[ADDR]...")(timeout(key_option(with_survey)))

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Any, Final, NamedTuple
 
 from bookcast_core import kinds
-from bookcast_core.address import Address
+from bookcast_core.address import HANDLER_DEFAULT, RELAY_DEFAULT, Address
 from bookcast_core.freshness import MS
 from bookcast_core.ports import Link, Network
 from bookcast_core.sockets import SocketNetwork
@@ -14,7 +14,27 @@ from bookcast_core.wire import BAD_RECORD, VERSION, pack, unpack
 
 Report = dict[str, Any]
 
+TIMEOUT_SECONDS: Final = 0.8
+SESSIONS_SHOWN: Final = 50
+
 _NODES_MAX: Final = 1000
+_LOCAL_NODES: Final = Address.parse(RELAY_DEFAULT), Address.parse(HANDLER_DEFAULT)
+
+
+class Surveyor:
+    """It remembers what it has found, so that a node that dies does not take its branch out of sight."""
+
+    def __init__(self, network: SocketNetwork, starts: Iterable[Address], timeout_ns: int) -> None:
+        self._network = network
+        self._known = dict.fromkeys(starts)
+        self._timeout_ns = timeout_ns
+
+    def survey(self, sessions: int) -> list[Report]:
+        known = self._known
+        reports = survey(self._network, known or _LOCAL_NODES, sessions, self._timeout_ns)
+        guessed = not known
+        known.update((Address.parse(each["reached_at"]), None) for each in reports if not each["down"])
+        return self.survey(sessions) if guessed and known else reports  # a wrong guess is no missing node
 
 
 def survey(network: SocketNetwork, starts: Iterable[Address], sessions: int, timeout_ns: int) -> list[Report]:
@@ -147,7 +167,7 @@ def _node_problems(report: Report, reports: list[Report], thresholds: Thresholds
             severity = Severity.CRITICAL if feed["lag_ms"] >= thresholds.critical_lag_ms else Severity.WARNING
             yield severity, f"{who}: {feed['name']} lags by {feed['lag_ms']:.0f} ms"
         if feed["stale"]:
-            dark = report["role"] == "relay" and feed["stale"] == feed["instruments"]
+            dark = report["role"] != "handler" and feed["stale"] == feed["instruments"]
             name, reason = next(iter(feed["stale_examples"].items()))
             count = f"{feed['stale']} of {feed['instruments']} books of {feed['name']} are stale"
             yield Severity.CRITICAL if dark else Severity.WARNING, f"{who}: {count}, such as {name} ({reason})"

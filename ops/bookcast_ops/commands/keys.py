@@ -1,6 +1,7 @@
 import fcntl
 import os
 import re
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ import tomlkit
 import zmq
 
 from bookcast_core.credentials import Credentials, read_text
-from bookcast_core.grants import load_grants
+from bookcast_core.grants import hash_token, load_grants
 from bookcast_core.subscription import check_pattern, fold, suggest
 from bookcast_ops import Failure
 from bookcast_ops.logs import printable
@@ -59,7 +60,7 @@ def _rights(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group("keys")
 def command() -> None:
-    """Make keys, and grant and revoke their rights."""
+    """Make keys and tokens, and grant and revoke their rights."""
 
 
 @command.command()
@@ -73,24 +74,41 @@ def init(folder: Path) -> None:
 
 
 @command.command()
-@click.option("--node", is_flag=True, help="For a handler or a relay. It may follow, and holds the network's secret.")
+@click.option("--node", is_flag=True, help="For a handler, relay or gateway. It follows, and has the network's secret.")
+@click.option("--token", "as_token", is_flag=True, help="Make NAME.token instead, for a client of a gateway.")
 @_rights
-def new(name: str, patterns: list[str], follow: bool, admin: bool, folder: Path, node: bool) -> None:
+def new(name: str, patterns: list[str], follow: bool, admin: bool, folder: Path, node: bool, as_token: bool) -> None:
     """Make NAME.key: the one file that a client, an operator or a node needs."""
     if not (patterns or follow or admin or node):
         raise click.UsageError("say what the key is for: --allow PATTERN, --follow, --admin or --node")
+    if as_token and (node or follow):
+        raise click.UsageError("a token opens only a gateway's sessions and its tree: --node and --follow need a key")
+    path = folder / f"{name}.{'token' if as_token else 'key'}"
     with _editing(folder) as grants:
-        network = Credentials.load(folder / f"{_NETWORK}.key")
         if _find(grants, name):
             raise Failure(f"{name} is already in {folder / _GRANTS}")
-        public, secret = (key.decode() for key in zmq.curve_keypair())
-        _write_key(
-            folder / f"{name}.key",
-            Credentials(public, secret, network.public_key, network.secret_key if node else None),
-        )
-        grants[name] = {"key": public}
+        if as_token:
+            grants[name] = {"token": _write_token(path)}
+        else:
+            network = Credentials.load(folder / f"{_NETWORK}.key")
+            public, secret = (key.decode() for key in zmq.curve_keypair())
+            _write_key(path, Credentials(public, secret, network.public_key, network.secret_key if node else None))
+            grants[name] = {"key": public}
         _add_rights(grants[name], patterns, follow or node, admin)
-    click.echo(f"Made {folder / name}.key. Copy {folder / _GRANTS} to every node.")
+    click.echo(f"Made {path}. Copy {folder / _GRANTS} to every node.")
+
+
+@command.command()
+@click.argument("name", callback=_name)
+@_folder_option
+def token(name: str, folder: Path) -> None:
+    """Make NAME.token, with the rights that NAME has. Any token that it had is revoked."""
+    path = folder / f"{name}.token"
+    with _editing(folder) as grants:
+        entry = grants[_require(grants, name)]
+        path.unlink(missing_ok=True)
+        entry["token"] = _write_token(path)
+    click.echo(f"Made {path}. Copy {folder / _GRANTS} to every node.")
 
 
 @command.command()
@@ -107,7 +125,7 @@ def grant(name: str, patterns: list[str], follow: bool, admin: bool, folder: Pat
 @command.command()
 @_rights
 def revoke(name: str, patterns: list[str], follow: bool, admin: bool, folder: Path) -> None:
-    """Take away the rights given, or with none given, the whole key."""
+    """Take away the rights given, or with none given, the whole key and its token."""
     with _editing(folder) as grants:
         section = _require(grants, name)
         entry = grants[section]
@@ -128,17 +146,28 @@ def revoke(name: str, patterns: list[str], follow: bool, admin: bool, folder: Pa
 @_folder_option
 def list_keys(folder: Path) -> None:
     """Show each key's rights."""
-    for each in load_grants(folder / _GRANTS).values():
+    for each in dict.fromkeys(load_grants(folder / _GRANTS).values()):
         rights = ["follow"] * each.follow + ["admin"] * each.admin + list(each.instruments)
         click.echo(printable(f"{each.name:<24}{', '.join(rights) or 'nothing'}"))
 
 
 def _write_key(path: Path, credentials: Credentials) -> None:
     fields = {name: value for name, value in vars(credentials).items() if value}
+    _write_secret(path, "# A Bookcast key. Keep it secret.\n" + tomlkit.dumps(fields))
+
+
+def _write_token(path: Path) -> str:
+    """Returns its hash, which is all that the grants hold."""
+    secret = f"bookcast_{secrets.token_hex(32)}"
+    _write_secret(path, f"{secret}\n")
+    return hash_token(secret)
+
+
+def _write_secret(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write("# A Bookcast key. Keep it secret.\n" + tomlkit.dumps(fields))
+            file.write(text)
     except OSError as error:
         raise Failure(f"cannot create {path}: {error.strerror}") from None
 

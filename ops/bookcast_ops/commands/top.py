@@ -11,6 +11,7 @@ from bookcast_ops import Failure
 from bookcast_ops.options import Survey, tree_options
 from bookcast_ops.runner import StopFlag
 from bookcast_ops.top import render
+from bookcast_ops.tree import SESSIONS_SHOWN
 
 _REFRESH_SECONDS = 1
 
@@ -19,7 +20,10 @@ _REFRESH_SECONDS = 1
 @click.option("--once", is_flag=True, help="Print it once, and exit.")
 @click.option("--json", "as_json", is_flag=True, help='Print {"nodes": [...]}, a line each time.')
 @click.option(
-    "--sessions", type=click.IntRange(0, 1 << 20), default=50, help="How many of each relay's worst to fetch."
+    "--sessions",
+    type=click.IntRange(0, 1 << 20),
+    default=SESSIONS_SHOWN,
+    help="How many of each relay's worst to fetch.",
 )
 @tree_options
 def command(survey: Survey, once: bool, as_json: bool, sessions: int) -> None:

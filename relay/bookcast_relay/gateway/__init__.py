@@ -1,0 +1,1 @@
+"""The relay behind WebSockets, for browsers and for scripts in any language."""

@@ -1,0 +1,39 @@
+"""The gateway's ROUTER, by which `top`, `check` and `drain` reach it as they do any node."""
+
+from dataclasses import replace
+from typing import Final
+
+from bookcast_core import kinds
+from bookcast_core.listening import Door, SocketListener
+from bookcast_core.sockets import SocketNetwork
+from bookcast_core.wire import BAD_RECORD, REQUEST_ITEMS_MAX, CloseReason, close_record, unpack
+
+_REQUEST_BYTES_MAX: Final = 64 << 10
+_REFUSAL: Final = close_record(CloseReason.WRONG_ROLE, "that is a gateway, which serves only WebSockets: use a relay")
+
+
+class Control(SocketListener):
+    """It serves no session and no follower, so it keeps no stream."""
+
+    def __init__(self, network: SocketNetwork, door: Door) -> None:
+        super().__init__(network, replace(door, stream_port=0), _REQUEST_BYTES_MAX)
+        self._stream.close(0)
+
+    def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
+        requests = []
+        for peer, message in super().receive(limit):
+            if _is_an_operators(message):
+                requests.append((peer, message))
+            else:
+                self.send(peer, _REFUSAL)
+        return requests
+
+    def _cut_followers(self) -> None:
+        pass
+
+
+def _is_an_operators(message: bytes) -> bool:
+    try:
+        return unpack(message, REQUEST_ITEMS_MAX)[0][0] in (kinds.INSPECT, kinds.DRAIN)
+    except BAD_RECORD:
+        return False

@@ -1,0 +1,62 @@
+"""How a connection's frames become the relay's requests, and the relay's messages its frames."""
+
+from collections.abc import Sequence
+from typing import Final, Protocol
+
+from bookcast_core import kinds
+from bookcast_core.wire import REQUEST_ITEMS_MAX, CloseReason, Malformed, optional, split
+from bookcast_relay.session import Close
+
+_TRUNK_KINDS: Final = {bytes([kind]) for kind in range(kinds.POLL, kinds.REPORT + 1)}
+
+
+class Ends(Protocol):
+    """The two ends that a form stands between."""
+
+    def to_relay(self, message: bytes) -> None: ...
+
+    def to_client(self, frame: bytes) -> None: ...
+
+
+class Form(Protocol):
+    """`greet` and `on_frame` raise `Close`, or one of `BAD_RECORD`, to end the connection."""
+
+    def greet(self, frame: bytes, now_ns: int) -> str | None:
+        """Returns the token in the first frame, which then goes to `on_frame` like any other."""
+        ...
+
+    def on_frame(self, frame: bytes, now_ns: int) -> None: ...
+
+    def on_message(self, parts: Sequence[bytes], now_ns: int) -> None: ...
+
+    def on_close(self, record: bytes) -> None: ...
+
+    def tick(self, now_ns: int) -> None: ...
+
+
+class BinaryForm:
+    """The session protocol as it is."""
+
+    def __init__(self, ends: Ends) -> None:
+        self._ends = ends
+
+    def greet(self, frame: bytes, now_ns: int) -> str | None:
+        match next(split(frame, REQUEST_ITEMS_MAX), None):
+            case [kinds.HELLO, _, _, dict(fields), *_], _:
+                return optional(fields, "token", str)
+        raise Malformed("a session must begin with a hello")
+
+    def on_frame(self, frame: bytes, now_ns: int) -> None:
+        # Only for a clearer word: however such a request is spelt, no WebSocket's grant allows it.
+        if frame[1:2] in _TRUNK_KINDS:
+            raise Close(CloseReason.UNAUTHORIZED, "a WebSocket carries sessions only, and no request of the trunk")
+        self._ends.to_relay(frame)
+
+    def on_message(self, parts: Sequence[bytes], now_ns: int) -> None:
+        self._ends.to_client(b"".join(parts))
+
+    def on_close(self, record: bytes) -> None:
+        self._ends.to_client(record)
+
+    def tick(self, now_ns: int) -> None:
+        pass

@@ -1,0 +1,119 @@
+"""WebSockets, and the control port, as the one `Listener` that the relay knows."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Final
+
+from aiohttp import WSMsgType, web
+
+from bookcast_core import kinds
+from bookcast_core.grants import EVERYTHING, Grant, hash_token
+from bookcast_core.sockets import now_ns
+from bookcast_core.wire import BAD_RECORD, CloseReason, pack, unpack_one
+from bookcast_relay.gateway.connection import Connection, Traffic
+from bookcast_relay.gateway.control import Control
+from bookcast_relay.gateway.forms import BinaryForm
+from bookcast_relay.gateway.limits import GatewayLimits
+from bookcast_relay.session import Close
+
+NO_TOKEN: Final = "this gateway needs a token: `bookcast keys new NAME --token` makes one"
+BAD_TOKEN: Final = "the token is not in the grants, or has been revoked"
+
+_WEB: Final = b"w"
+_CONTROL: Final = b"c"  # a ZeroMQ peer chooses its own id, and must not be able to pass for a WebSocket
+_CLOSE: Final = pack([kinds.CLOSE, "", "", 0])[:2]
+
+
+class WebListener:
+    def __init__(self, control: Control, limits: GatewayLimits) -> None:
+        self.address = control.address
+        self.stream_ports = 0, 0
+        self.connections: dict[bytes, Connection] = {}
+        self.traffic = Traffic()
+        self.more_facts: Callable[[], dict[str, Any]] = dict
+        self._control = control
+        self._limits = limits
+        self._numbers = itertools.count()
+
+    @property
+    def grants_version(self) -> int:
+        return self._control.grants_version
+
+    def grant(self, peer: bytes) -> Grant | None:
+        if peer.startswith(_CONTROL):
+            return self._control.grant(peer[1:])
+        connection = self.connections.get(peer)
+        grant = self._by_hash(connection.token_hash) if connection else None
+        return grant and replace(grant, follow=False, admin=False)  # which shuts it out of the trunk
+
+    def admit(self, token: str | None) -> Grant:
+        """Raises `Close` if it opens nothing."""
+        if grant := self._by_hash(hash_token(token or "")):
+            return grant
+        if self._control.gate:
+            self._control.gate.refused += 1
+        raise Close(CloseReason.UNAUTHORIZED, BAD_TOKEN if token else NO_TOKEN)
+
+    def facts(self) -> dict[str, Any]:
+        return self._control.facts() | self.more_facts()
+
+    def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
+        waiting = self.traffic.requests
+        requests = (waiting.popleft() for _ in range(min(limit, len(waiting))))
+        received = [(connection.peer, message) for connection, message in requests if not connection.ended]
+        return received + [(_CONTROL + peer, message) for peer, message in self._control.receive(limit)]
+
+    def send(self, peer: bytes, *parts: bytes) -> bool:
+        connection = self.connections.get(peer)
+        if connection is None:
+            return peer.startswith(_CONTROL) and self._control.send(peer[1:], *parts)
+        if parts[0].startswith(_CLOSE):
+            self._say_goodbye(connection, parts[0])
+        elif connection.form and not connection.ended:
+            connection.form.on_message(parts, now_ns())
+        return True
+
+    def publish(self, message: bytes) -> None:
+        """Nothing follows a gateway."""
+
+    def connect(self, socket: web.WebSocketResponse, transport: asyncio.Transport) -> Connection:
+        peer = b"%b%d" % (_WEB, next(self._numbers))
+        self.connections[peer] = Connection(peer, socket, transport, self.traffic, self._limits)
+        return self.connections[peer]
+
+    def on_frame(self, connection: Connection, opcode: WSMsgType, frame: bytes) -> None:
+        arrived_ns = now_ns()
+        try:
+            connection.count_request(len(frame), arrived_ns)
+            if opcode is WSMsgType.PING or opcode is WSMsgType.PONG:
+                return
+            if connection.form is None:
+                connection.opcode = opcode
+                connection.form = BinaryForm(connection)
+                token = connection.form.greet(frame, arrived_ns)
+                self.admit(token)
+                connection.token_hash = hash_token(token or "")
+            elif opcode is not connection.opcode:
+                raise ValueError(f"the first frame was {connection.opcode.name.lower()}, so all must be")
+            connection.form.on_frame(frame, arrived_ns)
+        except Close as close:
+            connection.end(close)
+        except BAD_RECORD as error:
+            connection.end(Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}"))
+        self.traffic.arrived.set()
+
+    def _by_hash(self, token_hash: str) -> Grant | None:
+        gate = self._control.gate
+        return gate.grants.get(token_hash) if gate else EVERYTHING
+
+    def _say_goodbye(self, connection: Connection, record: bytes) -> None:
+        if connection.told:
+            return
+        _, reason, detail, _ = unpack_one(record)
+        connection.end(Close(CloseReason(reason), detail))  # a refused request of the trunk leaves the session open
+        connection.told = True
+        if connection.form:
+            connection.form.on_close(record)
+        self.traffic.goodbyes.append((connection, reason, detail))

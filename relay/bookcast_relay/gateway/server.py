@@ -1,0 +1,194 @@
+"""The gateway: a relay's turns and a web server, on one event loop."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Final
+
+from aiohttp import web
+from yarl import URL
+
+from bookcast_core.address import Address
+from bookcast_core.credentials import BadFile, read_text
+from bookcast_core.freshness import MS, SECOND
+from bookcast_core.listening import Door, ListenError, _resolve
+from bookcast_core.sockets import Socket, SocketNetwork, now_ns
+from bookcast_core.wire import CloseReason
+from bookcast_relay.gateway.connection import GOODBYE_SECONDS
+from bookcast_relay.gateway.control import Control
+from bookcast_relay.gateway.limits import GatewayLimits
+from bookcast_relay.gateway.listener import WebListener
+from bookcast_relay.gateway.origins import Origins
+from bookcast_relay.gateway.site import Site, Survey
+from bookcast_relay.gateway.strangers import Strangers
+from bookcast_relay.node import Relay
+
+_TICK_NS: Final = 100 * MS
+_BACKLOG: Final = 4096
+_GONE: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED)
+
+
+@dataclass(frozen=True)
+class Front:
+    """What a gateway has beyond a node's `Door`."""
+
+    control: Address | None = None  # None for the next port up
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    origins: Sequence[URL] = ()
+
+
+class Gateway:
+    def __init__(
+        self, door: Door, front: Front, upstreams: Sequence[Address], node_id: str, limits: GatewayLimits
+    ) -> None:
+        self.bound = door.listen
+        self._door = door
+        self._front = front
+        self._limits = limits
+        self._host = _resolve(door.listen).host
+        self._tls = _load_tls(front)
+        if not (door.insecure or ipaddress.ip_address(self._host).is_loopback or (door.key and self._tls)):
+            raise ListenError(
+                f"will not listen on {door.listen} without both tokens and TLS, as anyone who reaches it could read it:"
+                " give --key and --grants (see `bookcast keys`) with --tls-cert and --tls-key, or --insecure"
+            )
+        if front.control is None and door.listen.port == 65535:
+            raise ListenError("there is no port above 65535 to be the control port: give --control")
+        self.network = SocketNetwork()
+        next_up = door.listen._replace(port=door.listen.port and door.listen.port + 1)
+        self.control = Control(self.network, replace(door, listen=front.control or next_up))
+        self._listener = WebListener(self.control, limits)
+        self._strangers = Strangers(limits)
+        self.relay = Relay(self.network, self._listener, upstreams, node_id, limits)
+        self._watched: dict[Socket, int] = {}
+        self._hanging_up: set[asyncio.Task[None]] = set()
+        self._tick_ns = 0
+
+    @property
+    def url(self) -> str:
+        everywhere = ipaddress.ip_address(self._host).is_unspecified
+        address = self.bound._replace(host=socket.gethostname()) if everywhere else self.bound
+        return f"{'https' if self._tls else 'http'}://{address}/"
+
+    @asynccontextmanager
+    async def serving(self, survey: Survey) -> AsyncIterator[None]:
+        door, limits = self._door, self._limits
+        names = [door.listen.host, self.control.address.host]
+        origins = Origins(self._front.origins, names, secured=self.control.gate is not None)
+        site = Site(self._listener, self._strangers, origins, survey, limits)
+        self._listener.more_facts = lambda: {"role": "gateway", "url": self.url}
+        # What aiohttp logs of a bad request quotes it, and it may hold a token.
+        runner = web.AppRunner(site.application, access_log=None, logger=_Discreet("http"), shutdown_timeout=0.1)
+        await runner.setup()
+
+        def accept() -> web.RequestHandler:
+            assert runner.server
+            protocol = runner.server()
+            self._strangers.renew(protocol)
+            return protocol
+
+        try:
+            server = await asyncio.get_running_loop().create_server(
+                accept,
+                self._host,
+                door.listen.port,
+                backlog=_BACKLOG,
+                ssl=self._tls,
+                ssl_handshake_timeout=limits.hello_seconds if self._tls else None,
+            )
+        except OSError as error:
+            raise ListenError(f"cannot listen on {door.listen}: {os.strerror(error.errno or 0).lower()}") from None
+        self.bound = door.listen._replace(port=server.sockets[0].getsockname()[1])
+        with closing(server):
+            yield
+        self._watch([])
+        if self._hanging_up:
+            await asyncio.wait(self._hanging_up, timeout=GOODBYE_SECONDS)
+        await runner.cleanup()
+
+    def reload_tls(self) -> None:
+        """For connections from now on. Raises `BadFile`, and keeps the old certificate, if the new one is bad."""
+        if self._tls and self._front.tls_cert and _load_tls(self._front):
+            self._tls.load_cert_chain(self._front.tls_cert, self._front.tls_key)
+
+    async def turn(self) -> None:
+        """One turn of the relay, its writes, and the wait for the next."""
+        traffic, loop = self._listener.traffic, asyncio.get_running_loop()
+        traffic.arrived.clear()
+        wake_ns = self.relay.turn()
+        self._watch([*self.network.watched])
+        if now_ns() >= self._tick_ns:
+            self._tick(now_ns())
+        self._end_sessions()
+        frames, traffic.frames = traffic.frames, []
+        for connection, frame in frames:
+            await connection.write(frame)
+        while traffic.goodbyes:
+            connection, reason, detail = traffic.goodbyes.pop()
+            task = loop.create_task(connection.hang_up(reason, detail))
+            self._hanging_up.add(task)
+            task.add_done_callback(self._hanging_up.discard)
+        if traffic.requests or traffic.endings or wake_ns <= now_ns() or self.network.descriptors() is None:
+            await asyncio.sleep(0)
+        else:
+            timer = loop.call_later((wake_ns - now_ns()) / SECOND, traffic.arrived.set)
+            await traffic.arrived.wait()
+            timer.cancel()
+
+    def _tick(self, tick_ns: int) -> None:
+        self._tick_ns = tick_ns + _TICK_NS
+        self._strangers.expire()
+        for connection in self._listener.connections.values():
+            if connection.form and not connection.ended:
+                connection.form.tick(tick_ns)
+
+    def _end_sessions(self) -> None:
+        sessions, endings = self.relay.sessions, self._listener.traffic.endings
+        while endings:
+            connection, close = endings.popitem()
+            if connection.peer in sessions.by_peer or not (connection.told or close.reason in _GONE):
+                sessions.close(connection.peer, close, now_ns())
+            del self._listener.connections[connection.peer]
+            connection.form = None  # they refer to each other, and a node all but never collects cycles
+
+    def _watch(self, sockets: list[Socket]) -> None:
+        """Before the event loop runs again, and can give a closed socket's descriptor to a client."""
+        if sockets != [*self._watched]:
+            loop = asyncio.get_running_loop()
+            for descriptor in self._watched.values():
+                loop.remove_reader(descriptor)
+            self._watched = {each: each.fileno() for each in sockets}
+            for descriptor in self._watched.values():
+                loop.add_reader(descriptor, self._listener.traffic.arrived.set)
+
+
+class _Discreet(logging.Logger):
+    def handle(self, record: logging.LogRecord) -> None:
+        error: Any = record.exc_info[1] if record.exc_info else None
+        if record.levelno >= logging.ERROR and not hasattr(error, "code"):  # a client's mistake has an HTTP status
+            logging.getLogger("bookcast.gateway").error("a request failed", exc_info=error)
+
+
+def _load_tls(front: Front) -> ssl.SSLContext | None:
+    if front.tls_cert is None:
+        if front.tls_key:
+            raise BadFile("--tls-key needs --tls-cert")
+        return None
+    files = [path for path in (front.tls_cert, front.tls_key) if path]
+    for path in files:
+        read_text(path)  # OpenSSL does not say which file it cannot read
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(front.tls_cert, front.tls_key, password="")
+    except OSError:
+        names = " and ".join(map(str, files))
+        raise BadFile(f"{names} must hold a certificate and its own private key, in PEM, with no password") from None
+    return context

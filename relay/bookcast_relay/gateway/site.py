@@ -1,0 +1,160 @@
+"""What a gateway serves over HTTP: the stream, the page and the tree."""
+
+import asyncio
+import json
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final
+
+from aiohttp import WebSocketError, WSCloseCode, WSMsgType, hdrs, web
+from aiohttp.typedefs import Handler
+
+from bookcast_core.freshness import SECOND
+from bookcast_core.sockets import now_ns
+from bookcast_core.wire import CloseReason
+from bookcast_relay.gateway.connection import GOODBYE_SECONDS, Connection
+from bookcast_relay.gateway.limits import GatewayLimits
+from bookcast_relay.gateway.listener import WebListener
+from bookcast_relay.gateway.origins import Origins
+from bookcast_relay.gateway.strangers import Strangers
+from bookcast_relay.session import Close
+
+STATIC: Final = Path(__file__).with_name("static")
+
+_SURVEY_NS: Final = SECOND
+_TYPES: Final = {
+    ".html": "text/html; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".mjs": "text/javascript; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".json": "application/json",
+    ".svg": "image/svg+xml",
+    ".png": "image/png",
+    ".woff2": "font/woff2",
+}
+_HEADERS: Final = {
+    "Content-Security-Policy": (
+        "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; object-src 'none';"
+        " base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Server": "bookcast",
+}
+
+Survey = Callable[[], list[dict[str, Any]]]
+
+log = logging.getLogger("bookcast.gateway")
+
+
+class Site:
+    def __init__(
+        self, listener: WebListener, strangers: Strangers, origins: Origins, survey: Survey, limits: GatewayLimits
+    ) -> None:
+        """`survey` may block, and is called on another thread."""
+        self.origins_refused = 0
+        self._listener = listener
+        self._strangers = strangers
+        self._origins = origins
+        self._survey = survey
+        self._limits = limits
+        self._files = {path.relative_to(STATIC).as_posix(): path for path in STATIC.rglob("*") if path.is_file()}
+        self._tree: asyncio.Future[str] | None = None
+        self._tree_ns = 0
+        self.application = web.Application(middlewares=[self._guard])
+        self.application.on_response_prepare.append(_add_headers)
+        self.application.add_routes(
+            [
+                web.get("/", self._file),
+                web.get("/static/{name:.+}", self._file),
+                web.get("/stream", self._stream),
+                web.get("/tree", self._show_tree),
+            ]
+        )
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._strangers.renew(request.protocol)
+        origin = request.headers.get(hdrs.ORIGIN)
+        if refusal := self._origins.refusal(request.scheme, request.headers.get(hdrs.HOST, "localhost"), origin):
+            self.origins_refused += 1
+            if self.origins_refused.bit_count() == 1:  # ever more rarely
+                log.warning("refused a request: %s (%d so far)", refusal, self.origins_refused)
+            return _error(403, refusal)
+        response = await handler(request)
+        if origin and not response.prepared:  # so that a page elsewhere can import the client
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
+        return response
+
+    async def _file(self, request: web.Request) -> web.StreamResponse:
+        path = self._files.get(request.match_info.get("name", "index.html"))
+        if path is None:
+            return _error(404, "there is no such file")
+        kind = _TYPES.get(path.suffix, "text/plain; charset=utf-8")
+        return web.FileResponse(path, headers={hdrs.CONTENT_TYPE: kind, hdrs.CACHE_CONTROL: "no-cache"})
+
+    async def _show_tree(self, request: web.Request) -> web.StreamResponse:
+        scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+        try:
+            grant = self._listener.admit(token if scheme.lower() == "bearer" else None)
+        except Close as refusal:
+            return _error(401, str(refusal), {hdrs.WWW_AUTHENTICATE: "Bearer"})
+        if not grant.admin:
+            return _error(403, f"{grant.name} lacks the admin right: `bookcast keys grant {grant.name} --admin`")
+        if self._tree is None or (self._tree.done() and now_ns() - self._tree_ns > _SURVEY_NS):
+            self._tree = asyncio.create_task(asyncio.to_thread(lambda: json.dumps({"nodes": self._survey()})))
+            self._tree_ns = now_ns()
+        return web.json_response(text=await asyncio.shield(self._tree))
+
+    async def _stream(self, request: web.Request) -> web.StreamResponse:
+        socket = web.WebSocketResponse(
+            timeout=GOODBYE_SECONDS,
+            autoping=False,  # pings count towards the rate
+            compress=False,  # it would run per session
+            max_msg_size=self._limits.request_bytes + 1,
+            writer_limit=sys.maxsize,  # a write must never wait
+        )
+        transport = request.transport
+        if transport is None or not socket.can_prepare(request):
+            return _error(400, "/stream is a WebSocket")
+        await socket.prepare(request)
+        connection = self._listener.connect(socket, transport)
+        self._strangers.renew(request.protocol, connection)
+        try:
+            await self._read(connection, request.protocol)
+        finally:
+            connection.end(Close(CloseReason.DISCONNECTED, "the connection was lost"))
+        return socket
+
+    async def _read(self, connection: Connection, protocol: web.RequestHandler) -> None:
+        socket, on_frame = connection.socket, self._listener.on_frame
+        while True:
+            opcode, data, _ = await socket.receive()
+            if opcode is WSMsgType.CLOSE:
+                connection.end(Close(CloseReason.CLIENT_CLOSED, "the client said goodbye"))
+            elif isinstance(data, WebSocketError) and data.code == WSCloseCode.MESSAGE_TOO_BIG:
+                detail = f"a message may have {self._limits.request_bytes:,} bytes (the gateway's --max-request-bytes)"
+                connection.end(Close(CloseReason.LIMIT_EXCEEDED, detail))
+            if not isinstance(data, bytes | bytearray | str):
+                return
+            if not connection.ended:
+                greeting, frame = connection.form is None, data.encode() if isinstance(data, str) else bytes(data)
+                on_frame(connection, opcode, frame)
+                if greeting and connection.form:
+                    self._strangers.forget(protocol)
+                if opcode is WSMsgType.PING:
+                    with suppress(ConnectionError):
+                        await socket.pong(frame)
+
+
+def _error(status: int, text: str, headers: dict[Any, str] | None = None) -> web.Response:
+    return web.json_response({"error": text}, status=status, headers=headers)
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault(hdrs.CACHE_CONTROL, "no-store")
+    response.headers[hdrs.VARY] = hdrs.ORIGIN
