@@ -32,7 +32,6 @@ class Traffic:
 
     requests: deque[tuple["Connection", bytes]] = field(default_factory=deque)
     frames: list[tuple["Connection", bytes]] = field(default_factory=list)
-    goodbyes: list[tuple["Connection", str, str]] = field(default_factory=list)  # with the reason and its detail
     endings: dict["Connection", Close] = field(default_factory=dict)  # of which the relay has yet to hear
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -52,7 +51,8 @@ class Connection:
         self.opcode = WSMsgType.BINARY
         self.token_hash = ""
         self.ended = False  # nothing more that it says counts
-        self.told = False  # why
+        self.told: tuple[str, str] | None = None  # the reason that it was given, and its detail
+        self.released = asyncio.Event()  # the relay has forgotten it, and its last frame is written
         self._transport = transport
         self._traffic = traffic
         self._limits = limits
@@ -84,7 +84,7 @@ class Connection:
     async def write(self, frame: bytes) -> None:
         """Never waits: a socket that is full fills a bounded buffer."""
         most = self._limits.unread_bytes
-        if self._transport.get_write_buffer_size() > most and not self.told:
+        if self._transport.get_write_buffer_size() > most:
             detail = f"the client acknowledges without reading: {most:,} bytes wait (the gateway's --max-unread-bytes)"
             self.end(Close(CloseReason.TOO_SLOW, detail))
         try:
@@ -92,7 +92,9 @@ class Connection:
         except ConnectionError:
             self.end(Close(CloseReason.DISCONNECTED, "the connection was lost"))
 
-    async def hang_up(self, reason: str, detail: str) -> None:
+    async def hang_up(self) -> None:
+        """It waits for the client's own close, as a reset could overtake the reason."""
+        reason, detail = self.told or (CloseReason.CLIENT_CLOSED, "")
         text = f"{reason}: {detail}".encode()[:_CLOSE_TEXT_BYTES_MAX].decode(errors="ignore").encode()
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):

@@ -15,6 +15,8 @@ from bookcast_core.wire import BAD_RECORD, CloseReason, pack, unpack_one
 from bookcast_relay.gateway.connection import Connection, Traffic
 from bookcast_relay.gateway.control import Control
 from bookcast_relay.gateway.forms import BinaryForm
+from bookcast_relay.gateway.json_form import JsonForm
+from bookcast_relay.gateway.json_records import Translator
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.session import Close
 
@@ -36,6 +38,7 @@ class WebListener:
         self._control = control
         self._limits = limits
         self._numbers = itertools.count()
+        self._translator = Translator()
 
     @property
     def grants_version(self) -> int:
@@ -91,7 +94,8 @@ class WebListener:
                 return
             if connection.form is None:
                 connection.opcode = opcode
-                connection.form = BinaryForm(connection)
+                is_text = opcode is WSMsgType.TEXT
+                connection.form = JsonForm(connection, self._translator) if is_text else BinaryForm(connection)
                 token = connection.form.greet(frame, arrived_ns)
                 self.admit(token)
                 connection.token_hash = hash_token(token or "")
@@ -113,7 +117,6 @@ class WebListener:
             return
         _, reason, detail, _ = unpack_one(record)
         connection.end(Close(CloseReason(reason), detail))  # a refused request of the trunk leaves the session open
-        connection.told = True
+        connection.told = reason, detail
         if connection.form:
             connection.form.on_close(record)
-        self.traffic.goodbyes.append((connection, reason, detail))

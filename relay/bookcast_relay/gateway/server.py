@@ -21,7 +21,6 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.listening import Door, ListenError, _resolve
 from bookcast_core.sockets import Socket, SocketNetwork, now_ns
 from bookcast_core.wire import CloseReason
-from bookcast_relay.gateway.connection import GOODBYE_SECONDS
 from bookcast_relay.gateway.control import Control
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
@@ -29,6 +28,7 @@ from bookcast_relay.gateway.origins import Origins
 from bookcast_relay.gateway.site import Site, Survey
 from bookcast_relay.gateway.strangers import Strangers
 from bookcast_relay.node import Relay
+from bookcast_relay.session import Close
 
 _TICK_NS: Final = 100 * MS
 _BACKLOG: Final = 4096
@@ -69,7 +69,6 @@ class Gateway:
         self._strangers = Strangers(limits)
         self.relay = Relay(self.network, self._listener, upstreams, node_id, limits)
         self._watched: dict[Socket, int] = {}
-        self._hanging_up: set[asyncio.Task[None]] = set()
         self._tick_ns = 0
 
     @property
@@ -110,8 +109,10 @@ class Gateway:
         with closing(server):
             yield
         self._watch([])
-        if self._hanging_up:
-            await asyncio.wait(self._hanging_up, timeout=GOODBYE_SECONDS)
+        for connection in self._listener.connections.values():
+            connection.end(Close(CloseReason.DRAINING, "the gateway is stopping"))
+        await self._write()
+        await site.finish()
         await runner.cleanup()
 
     def reload_tls(self) -> None:
@@ -127,15 +128,7 @@ class Gateway:
         self._watch([*self.network.watched])
         if now_ns() >= self._tick_ns:
             self._tick(now_ns())
-        self._end_sessions()
-        frames, traffic.frames = traffic.frames, []
-        for connection, frame in frames:
-            await connection.write(frame)
-        while traffic.goodbyes:
-            connection, reason, detail = traffic.goodbyes.pop()
-            task = loop.create_task(connection.hang_up(reason, detail))
-            self._hanging_up.add(task)
-            task.add_done_callback(self._hanging_up.discard)
+        await self._write()
         if traffic.requests or traffic.endings or wake_ns <= now_ns() or self.network.descriptors() is None:
             await asyncio.sleep(0)
         else:
@@ -150,14 +143,19 @@ class Gateway:
             if connection.form and not connection.ended:
                 connection.form.tick(tick_ns)
 
-    def _end_sessions(self) -> None:
-        sessions, endings = self.relay.sessions, self._listener.traffic.endings
-        while endings:
-            connection, close = endings.popitem()
+    async def _write(self) -> None:
+        """It never gives way to the event loop."""
+        sessions, traffic = self.relay.sessions, self._listener.traffic
+        while traffic.endings:
+            connection, close = traffic.endings.popitem()
             if connection.peer in sessions.by_peer or not (connection.told or close.reason in _GONE):
                 sessions.close(connection.peer, close, now_ns())
             del self._listener.connections[connection.peer]
             connection.form = None  # they refer to each other, and a node all but never collects cycles
+            connection.released.set()
+        frames, traffic.frames = traffic.frames, []
+        for connection, frame in frames:
+            await connection.write(frame)
 
     def _watch(self, sockets: list[Socket]) -> None:
         """Before the event loop runs again, and can give a closed socket's descriptor to a client."""

@@ -50,6 +50,12 @@ Survey = Callable[[], list[dict[str, Any]]]
 log = logging.getLogger("bookcast.gateway")
 
 
+class _Socket(web.WebSocketResponse):
+    async def close(self, *, code: int = WSCloseCode.OK, message: bytes = b"", drain: bool = True) -> bool:
+        """aiohttp would hang up on too large a message before the client has been told the limit."""
+        return code != WSCloseCode.MESSAGE_TOO_BIG and await super().close(code=code, message=message, drain=drain)
+
+
 class Site:
     def __init__(
         self, listener: WebListener, strangers: Strangers, origins: Origins, survey: Survey, limits: GatewayLimits
@@ -64,6 +70,7 @@ class Site:
         self._files = {path.relative_to(STATIC).as_posix(): path for path in STATIC.rglob("*") if path.is_file()}
         self._tree: asyncio.Future[str] | None = None
         self._tree_ns = 0
+        self._streams: set[asyncio.Task[None]] = set()
         self.application = web.Application(middlewares=[self._guard])
         self.application.on_response_prepare.append(_add_headers)
         self.application.add_routes(
@@ -74,6 +81,11 @@ class Site:
                 web.get("/tree", self._show_tree),
             ]
         )
+
+    async def finish(self) -> None:
+        """Wait for the goodbyes to be said."""
+        if self._streams:
+            await asyncio.wait(self._streams, timeout=GOODBYE_SECONDS)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -110,7 +122,7 @@ class Site:
         return web.json_response(text=await asyncio.shield(self._tree))
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
-        socket = web.WebSocketResponse(
+        socket = _Socket(
             timeout=GOODBYE_SECONDS,
             autoping=False,  # pings count towards the rate
             compress=False,  # it would run per session
@@ -123,10 +135,16 @@ class Site:
         await socket.prepare(request)
         connection = self._listener.connect(socket, transport)
         self._strangers.renew(request.protocol, connection)
-        try:
-            await self._read(connection, request.protocol)
-        finally:
-            connection.end(Close(CloseReason.DISCONNECTED, "the connection was lost"))
+        self._streams.add(request.task)
+        request.task.add_done_callback(self._streams.discard)
+        reader = asyncio.create_task(self._read(connection, request.protocol))
+        reader.add_done_callback(lambda _: connection.end(Close(CloseReason.DISCONNECTED, "the connection was lost")))
+        await connection.released.wait()
+        reader.cancel()
+        with suppress(asyncio.CancelledError):
+            await reader
+        await connection.hang_up()
+        self._strangers.forget(request.protocol)
         return socket
 
     async def _read(self, connection: Connection, protocol: web.RequestHandler) -> None:

@@ -1,0 +1,231 @@
+"""A script's subscriptions and tapes: the part of the SDK that a ten-line script does not have."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Final
+
+from bookcast_core import kinds
+from bookcast_core.events import TradeMark
+from bookcast_core.subscription import Cursor, Want, fold, is_glob, matching
+from bookcast_core.wire import CloseReason, Record
+from bookcast_relay.gateway import json_resume
+from bookcast_relay.gateway.json_books import Books, Source
+from bookcast_relay.gateway.json_records import Piece, Translator, decimal, encode, gap
+from bookcast_relay.gateway.json_requests import Request
+from bookcast_relay.gateway.json_resume import Entry, Live, Since, Tape
+from bookcast_relay.session import Close
+
+_GLOBS_MAX: Final = 64
+_LISTINGS_MAX: Final = 16
+_RESUMED_MAX: Final = 200_000
+_LONG_AGO_NS: Final = 1 << 59
+
+
+@dataclass(slots=True)
+class _Followed:
+    name: str
+    trades: bool
+    epoch: str = ""  # of its place in the events
+    event_seq: int = 0
+    trade: TradeMark | None = None
+
+
+class JsonSession:
+    def __init__(self, translator: Translator, ask: Callable[[Record], None]) -> None:
+        self.books = Books()
+        self.events: list[bytes] = []  # for the next message
+        self.translations = translator.at({})
+        self._translator = translator
+        self._ask = ask
+        self._numbers = itertools.count()
+        self._subscriptions: dict[str, tuple[int, Since | None]] = {}  # by folded pattern
+        self._globs: set[str] = set()
+        self._unconfirmed: dict[int, str] = {}  # patterns as typed, by number
+        self._listings: dict[int, str] = {}  # patterns, by query
+        self._unanswered: list[int] = []  # queries that came before there was a directory
+        self._followed: dict[str, _Followed] = {}  # by folded name
+        self._resumed: dict[str, Any] = {}  # entries that the script handed back, by label
+        self._resume: dict[str, Entry | None] = {}  # those that have changed since the last message
+
+    def request(self, request: Request) -> None:
+        for entry in request.resume:
+            self._restore(entry)
+        if unknown := [pattern for pattern in request.unsubscribe if not self._unsubscribe(fold(pattern))]:
+            self.events.append(notice(f"there is no subscription to {unknown[0]!r} to end"))
+        for pattern in request.subscribe:
+            self._subscribe(pattern, request.want)
+        if request.listing is not None:
+            if len(self._listings) >= _LISTINGS_MAX:
+                raise Close(CloseReason.LIMIT_EXCEEDED, f"a script may have {_LISTINGS_MAX} lists under way")
+            self._listings[query := next(self._numbers)] = request.listing
+            self._ask([kinds.LIST, query, request.listing, ""])
+
+    def ask_again(self) -> None:
+        while self._unanswered:
+            query = self._unanswered.pop()
+            self._ask([kinds.LIST, query, self._listings[query], ""])
+
+    def take_resume(self) -> bytes:
+        if not self._resume:
+            return b"{}"
+        changed, self._resume = self._resume, {}
+        return encode({label: entry and json_resume.encode(entry) for label, entry in changed.items()})
+
+    def receive(self, piece: Piece) -> None:
+        record, key = piece.record, piece.key
+        kind = record[0]
+        if kind == kinds.FEED:
+            self._on_feed(record[1], record[2])
+        elif kind == kinds.SUBSCRIBED:
+            self._on_subscribed(*record[1:4])
+        elif kind == kinds.ANSWER:
+            self._on_listing(record[1], record[2])
+        elif not key or (source := self.books.sources[piece.feed]).barred:
+            pass
+        elif kind == kinds.OPEN:
+            self._open(key, record[2], source, Want.from_fields(record[3]))
+        elif (followed := self._followed.get(key)) is None:
+            pass
+        elif kind == kinds.VIEW:
+            self.books.due[key] = piece.json
+        elif kind < kinds.FIRST_EVENT:
+            if not self.books.apply(piece):
+                self._ask([kinds.RESYNC, key])
+        elif kind < kinds.FIRST_UNSEQUENCED:
+            self._on_event(followed, piece)
+        elif kind == kinds.SYNC:
+            self.books.sync(key, record[2])
+        else:
+            self._place_tape(key, followed, source.epoch, record)
+
+    def _restore(self, entry: Entry) -> None:
+        self._resumed[json_resume.label(type(entry), entry.key)] = entry
+        if len(self._resumed) > _RESUMED_MAX:
+            raise Close(CloseReason.LIMIT_EXCEEDED, f'"resume" may have {_RESUMED_MAX:,} entries')
+        if isinstance(entry, Tape):
+            # Nothing says how long the script was away, so the relay assumes the worst.
+            cursor = Cursor(entry.epoch, None, False, entry.event_seq, True, entry.trade, 0)
+            self._ask([kinds.CURSOR, entry.key, cursor.to_fields(_LONG_AGO_NS)])
+
+    def _subscribe(self, pattern: str, want: Want) -> None:
+        key, number, wall_ns = fold(pattern), next(self._numbers), time.time_ns()
+        if is_glob(key):
+            self._globs.add(key)
+            if len(self._globs) > _GLOBS_MAX:
+                raise Close(CloseReason.LIMIT_EXCEEDED, f"a script may have {_GLOBS_MAX} patterns with wildcards")
+        label = json_resume.label(Since, key)
+        old_number, since = self._subscriptions.get(key, (None, self._resumed.pop(label, None)))
+        since = self._resume[label] = (since or Since(key, wall_ns)) if want.trades else None
+        self._subscriptions[key], self._unconfirmed[number] = (number, since), pattern
+        age_ns = min(max(wall_ns - since.wall_ns, 0), _LONG_AGO_NS) if since else 0
+        self._ask([kinds.SUBSCRIBE, number, key, want.to_fields(), age_ns])
+        if old_number is not None:  # only now, so that its instruments keep their places
+            self._end(old_number)
+
+    def _unsubscribe(self, key: str) -> bool:
+        if key not in self._subscriptions:
+            return False
+        self._end(self._subscriptions.pop(key)[0])
+        self._globs.discard(key)
+        self._resume[json_resume.label(Since, key)] = None
+        for name in matching(key, self._followed):
+            if not self._is_wanted(name):
+                del self._followed[name]
+                self.books.forget(name)
+                self._resume[name] = None
+        return True
+
+    def _end(self, number: int) -> None:
+        self._ask([kinds.UNSUBSCRIBE, number])
+        self._unconfirmed.pop(number, None)
+
+    def _is_wanted(self, key: str) -> bool:
+        return key in self._subscriptions or any(fnmatchcase(key, glob) for glob in self._globs)
+
+    def _open(self, key: str, name: str, source: Source, want: Want) -> None:
+        if not self._is_wanted(key):
+            return
+        followed = self._followed.setdefault(key, _Followed(name, want.trades))
+        followed.name, followed.trades = name, want.trades
+        if isinstance(tape := self._resumed.pop(key, None), Tape):
+            followed.epoch, followed.event_seq, followed.trade = tape.epoch, tape.event_seq, tape.trade
+        if not want.trades:
+            self._resume[key] = None
+        self.books.open(key, name, source, want)
+
+    def _place_tape(self, key: str, followed: _Followed, epoch: str, record: Record) -> None:
+        _, _, event_seq, mark, reason, before_id = record[:6]
+        if reason and followed.trades:
+            self.events.append(gap(followed.name, followed.trade and followed.trade.id, before_id, reason))
+        if epoch != followed.epoch or event_seq > followed.event_seq:
+            followed.epoch, followed.event_seq = epoch, event_seq
+            followed.trade = TradeMark(*mark[:2]) if mark else followed.trade
+        self._mark(key, followed)
+
+    def _on_event(self, followed: _Followed, piece: Piece) -> None:
+        record = piece.record
+        if record[2] <= followed.event_seq:
+            return
+        if record[2] - record[3] > followed.event_seq and followed.trades:
+            after_id = followed.trade and followed.trade.id
+            self.events.append(gap(followed.name, after_id, None, "the relay skipped events"))
+        followed.event_seq = record[2]
+        if record[0] == kinds.TRADE:
+            followed.trade = TradeMark(record[7], record[5])
+        if piece.json:
+            self.events.append(piece.json)
+            self._mark(piece.key, followed)
+
+    def _mark(self, key: str, followed: _Followed) -> None:
+        if followed.trades:
+            self._resume[key] = Tape(key, followed.epoch, followed.event_seq, followed.trade)
+
+    def _on_feed(self, number: int | None, fields: dict[str, Any]) -> None:
+        if number is None:
+            self.events.append(notice(fields["fault"]))
+            return
+        name, kind, epoch = fields["name"], fields["source"], fields["epoch"]
+        source, label = self.books.sources.get(number), json_resume.label(Live, name)
+        if source is None or source.epoch != epoch:
+            source = Source(epoch, barred=kind != "live" and label in self._resumed)
+            self.books.change_epoch(number, source)
+            self.translations = self._translator.at(self.translations.epochs | {number: epoch})
+            if kind == "live":
+                self._resume[label] = Live(name)
+        barred = f"gateway: its {name} is a {kind}, and cannot stand in for live"
+        source.fault = barred if source.barred else fields["fault"]
+        self.events.append(
+            encode({"type": "feed", "feed": name, "source": kind, "epoch": epoch, "fault": source.fault})
+        )
+
+    def _on_subscribed(self, number: int, matches: int, entitled: list[str] | None) -> None:
+        if (pattern := self._unconfirmed.pop(number, None)) is None:
+            return
+        self.events.append(encode({"type": "subscribed", "pattern": pattern, "matches": matches}))
+        if entitled is not None:
+            self.events.append(notice(f"{pattern!r} is outside what the token allows: {', '.join(entitled)}"))
+        elif not matches:
+            self.events.append(notice(f'{pattern!r} matches no instrument yet; {{"list": "*"}} gives their names'))
+
+    def _on_listing(self, query: int, answer: dict[str, Any] | None) -> None:
+        if answer is None:
+            self._unanswered.append(query)
+            return
+        pattern, more = self._listings[query], answer["more"]
+        listed = [
+            {"instrument": each["name"], "feed": each["feed"], "source": each["source"]}
+            | {size: decimal(each.get(size)) for size in ("tick", "lot")}
+            for each in answer["items"]
+        ]
+        self.events.append(encode({"type": "instruments", "pattern": pattern, "instruments": listed, "more": more}))
+        if more:
+            self._ask([kinds.LIST, query, pattern, listed[-1]["instrument"]])
+        else:
+            del self._listings[query]
+
+
+def notice(text: str) -> bytes:
+    return encode({"type": "notice", "text": text})
