@@ -37,7 +37,6 @@ class Running(NamedTuple):
 class Broker:
     """`with Nats().serve() as running` gives a server on a free loopback port."""
 
-    connections = 1  # the publisher's. Each instrument keeps to one
     chatter = b""  # what the server may add to a subscriber's stream, once
     _HEAD: re.Pattern[bytes]  # of a delivery, with its topic and its payload's length
 
@@ -45,6 +44,10 @@ class Broker:
     def serve(self, certificate: Path | None = None) -> Iterator[Running]:
         """`certificate` turns TLS on. It is a PEM file that holds the key too."""
         raise NotImplementedError
+
+    def connections(self, share: float) -> int:
+        """How many the publisher should use, if a session gets that share of the feed."""
+        return 1
 
     def publisher_opening(self) -> Exchange:
         raise NotImplementedError
@@ -70,7 +73,6 @@ class Broker:
 
 
 class Redis(Broker):
-    connections = 8  # it reads 16 kB from each, then writes to every subscriber: more make for larger writes
     _HEAD = re.compile(rb"\*3\r\n\$7\r\nmessage\r\n\$\d+\r\n([0-9a-f]+)\r\n\$(\d+)\r\n")
 
     @contextmanager
@@ -100,6 +102,10 @@ class Redis(Broker):
         with _daemon(["redis-server"], settings, address, {}) as running:
             yield running
 
+    def connections(self, share: float) -> int:
+        """Its loop reads 16 kB from each, and then writes to every subscriber. It is fastest at some 24 kB a write."""
+        return min(round(1.5 / share), 16)
+
     def publisher_opening(self) -> Exchange:
         return [(_array(b"PING") + _array(b"CLIENT", b"REPLY", b"OFF"), b"PONG\r\n")]
 
@@ -116,7 +122,6 @@ class Redis(Broker):
 
 
 class Nats(Broker):
-    connections = 1
     chatter = b"PING\r\n"  # about 2 s in, whatever the interval
     _HEAD = re.compile(rb"(?:PING\r\n)?MSG ([0-9a-f]+) \1 (\d+)\r\n")
     _CONNECT = b'CONNECT {"verbose":false,"pedantic":false}\r\n'

@@ -9,7 +9,7 @@ from itertools import accumulate
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from bookcast_core import kinds
 from bookcast_core.address import Address
@@ -28,19 +28,15 @@ from bookcast_ops.processes import child
 
 _pack: Final = new_packer()
 
-
-class Message(NamedTuple):
-    payload: bytes
-    tick: int
-    updates: int  # none in an event
+Message = tuple[bytes, int, int]  # its payload, its tick, and how many updates it has: none in an event
 
 
 def payloads(tick: bytes, batched: bool) -> Iterator[tuple[int, bytes, int]]:
     """Each message's instrument, bytes and count of updates. Peers are spared the digests."""
     for record, data in split(tick):
         if record[0] == kinds.RUN and not batched:
-            for _, rank, seq, _, *update in updates_of(record):
-                yield rank, _pack([seq, *update]), 1
+            for _, rank, seq, _, ts_event, ts_recv, keys, sizes in updates_of(record):
+                yield rank, _pack((seq, ts_event, ts_recv, keys, sizes)), 1
         elif record[0] < kinds.FIRST_UNSEQUENCED:
             yield record[1], data, record[3] if record[0] < kinds.FIRST_EVENT else 0
 
@@ -50,16 +46,20 @@ class Script:
 
     def __init__(self, broker: Broker, workload: Workload, batched: bool) -> None:
         self.broker = broker
-        self.writes: list[list[bytes]] = []  # by tick and connection
+        self.writes: list[list[bytes]] = []  # by tick and connection. An instrument keeps to one, for its order
         self.messages: list[list[Message]] = [[] for _ in range(workload.instruments)]
-        self.delivered_bytes = [0] * workload.instruments
+        connections, sizes = broker.connections(workload.watched_share()), [0] * workload.instruments
         for tick, records in enumerate(record_tape(workload).ticks):
-            parts: list[list[bytes]] = [[] for _ in range(broker.connections)]
+            parts: list[list[bytes]] = [[] for _ in range(connections)]
             for rank, payload, updates in payloads(records, batched):
-                parts[rank % broker.connections].append(broker.published(rank, payload))
-                self.messages[rank].append(Message(payload, tick, updates))
-                self.delivered_bytes[rank] += len(broker.delivered(rank, payload))
+                parts[rank % connections].append(data := broker.published(rank, payload))
+                self.messages[rank].append((payload, tick, updates))
+                sizes[rank] += len(data)
             self.writes.append([b"".join(part) for part in parts])
+        self.delivered_bytes = [
+            size + len(messages) * (len(broker.delivered(rank, b"")) - len(broker.published(rank, b"")))
+            for rank, (size, messages) in enumerate(zip(sizes, self.messages))
+        ]
 
     def check_sampled(self, ranks: list[int], kept: list[tuple[int, bytes]], tally: Tally) -> None:
         """Each instrument's messages must be those published, byte for byte and in order."""
@@ -70,11 +70,12 @@ class Script:
             while read_to < end:
                 read_to, received_ns = next(reads)
             message = next(awaited[rank], None) if rank in awaited else None
-            if message is None or message.payload != payload:
+            if message is None or message[0] != payload:
                 raise Failure(f"the messages of instrument {rank} are not those that were published")
-            tally.time(message.tick, received_ns, message.updates)
-            tally.events_delivered += not message.updates
-        tally.events_due += sum(not message.updates for rank in ranks for message in self.messages[rank])
+            _, tick, updates = message
+            tally.time(tick, received_ns, updates)
+            tally.events_delivered += not updates
+        tally.events_due += sum(not updates for rank in ranks for _, _, updates in self.messages[rank])
 
 
 class PeerSink(Sink):
@@ -138,7 +139,7 @@ def _publish(
     broker: Broker, inlet: Address, authority: str | None, writes: list[list[bytes]], parent: Connection
 ) -> None:
     tls, lateness, free_ns = _trusting(authority), Latencies(), 0
-    connections = [_connect(broker, inlet, tls, None) for _ in range(broker.connections)]
+    connections = [_connect(broker, inlet, tls, None) for _ in writes[0]]
     parent.send(None)
     start_ns = parent.recv()
     for tick, parts in enumerate(writes):

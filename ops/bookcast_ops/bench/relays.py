@@ -1,7 +1,7 @@
 """Bookcast under test: a real handler, and one relay or a chain of them."""
 
 import io
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -52,12 +52,12 @@ class Relays:
         self._pipe.send(start_ns)
 
     def figures(self) -> dict[str, Any]:
-        status = probe.status(self.address)
-        return {
-            "publisher_late_p99_ms": probe.status(self._handler)["counters"]["late_p99_ms"],
-            "relay_log_mb": round(status["log_bytes"] / 1e6, 1),
-            "conflations": status["counters"]["conflations"],
-        }
+        figures = {"publisher_late_p99_ms": probe.status(self._handler)["counters"]["late_p99_ms"]}
+        with suppress(probe.Silent):  # far beyond its capacity, which the other figures show
+            status = probe.status(self.address)
+            figures["relay_log_mb"] = round(status["log_bytes"] / 1e6, 1)
+            figures["conflations"] = status["counters"]["conflations"]
+        return figures
 
     def check(self, sinks: dict[RelaySink, int], end_ns: int, tally: Tally) -> None:
         check = RelayCheck(self._tape, tally)

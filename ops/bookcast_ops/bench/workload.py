@@ -25,7 +25,7 @@ _HOT_SHARE: Final = 0.9
 _TRADE_SHARE: Final = 0.02
 _FEED_LATENCY_NS: Final = 1_700_000
 _DIGEST_TICKS: Final = 200
-_CYCLE_TICKS_MIN: Final = 250
+_CYCLE_TICKS_MIN: Final = 150
 _CYCLE_LEVELS_MIN: Final = 200_000
 
 Spans = list[tuple[int, int]]
@@ -92,6 +92,11 @@ class Workload:
                 ranks[rng.choices(range(self.instruments), cum_weights=weights)[0]] = None
             watchlists.append(list(ranks))
         return watchlists
+
+    def watched_share(self) -> float:
+        """How much of the feed a typical session gets."""
+        edges, watchlists = [0, *self.cumulative_weights()], self.watchlists(50)
+        return sum(edges[rank + 1] - edges[rank] for ranks in watchlists for rank in ranks) / edges[-1] / 50
 
     def cumulative_weights(self) -> list[float]:
         weights = [1.0 if self.weights == "equal" else 1 / rank for rank in range(1, self.instruments + 1)]

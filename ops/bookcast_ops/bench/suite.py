@@ -1,0 +1,120 @@
+"""The suite's parts, by name. A hint is a capacity seen on a 2-core Arm VM: it only says where a search starts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Final
+
+from bookcast_ops.bench.driver import Server
+from bookcast_ops.bench.parts import Capacities, Contender, Repeats, fan_out
+from bookcast_ops.bench.run import BOOKCAST, Crowd
+from bookcast_ops.bench.search import Figures
+from bookcast_ops.bench.workload import Workload
+
+REDIS, NATS, XPUB = PLAIN = [Server(name) for name in ("redis", "nats", "xpub")]
+REDIS_BATCHED, NATS_BATCHED, XPUB_BATCHED = BATCHED = [replace(server, batched=True) for server in PLAIN]
+CURVE, REDIS_TLS, NATS_TLS = (replace(server, encrypted=True) for server in (BOOKCAST, REDIS, NATS))
+THREE_TIERS: Final = Server(tiers=3)
+
+_FAN_OUT: Final = Workload(0, 2, 500)
+_HINTS: Final = {
+    BOOKCAST: 400_000,
+    REDIS: 39_000,
+    NATS: 26_000,
+    XPUB: 28_000,
+    REDIS_BATCHED: 145_000,
+    NATS_BATCHED: 50_000,
+    XPUB_BATCHED: 70_000,
+}
+_LATENCY: Final = ("p50_ms", "p99_ms", "max_ms", "delivered_ratio", "relay_cpu", "load_cpu", "load_limited")
+
+
+def _at(
+    rate: int, sessions: int, server: Server = BOOKCAST, seconds: float = 2, viewers: int = 0
+) -> Callable[[], Figures]:
+    workload = replace(_FAN_OUT, rate=rate, seconds=seconds)
+    return partial(fan_out, server, workload, Crowd(sessions, viewers=viewers))
+
+
+def _roughly(title: str, workload: Workload, sessions: int, hints: dict[Server, int]) -> Capacities:
+    contenders = [Contender(server, hint, rough=True) for server, hint in hints.items()]
+    return Capacities(f"{title}: capacity, to within about 20%", workload, sessions, contenders)
+
+
+PARTS: Final[dict[str, Capacities | Repeats]] = {
+    "capacity": Capacities("Capacity with 500 sessions", _FAN_OUT, 500, [Contender(*each) for each in _HINTS.items()]),
+    "encrypted": Capacities(
+        "Capacity with 500 sessions, encrypted",
+        _FAN_OUT,
+        500,
+        [Contender(CURVE, 60_000), Contender(REDIS_TLS, 20_000), Contender(NATS_TLS, 18_000)],
+    ),
+    # There is hardly anything to batch: an instrument seldom has two updates in a millisecond.
+    "equal": Capacities(
+        "Capacity on 8,000 instruments of equal weight",
+        Workload(0, 2, 8000, weights="equal"),
+        500,
+        [
+            Contender(BOOKCAST, 200_000),
+            Contender(REDIS, 800_000),
+            Contender(NATS, 250_000, rough=True),
+            Contender(XPUB, 250_000, rough=True),
+        ],
+    ),
+    "hot": _roughly(
+        "90% of the feed on one instrument",
+        replace(_FAN_OUT, weights="hot"),
+        500,
+        {BOOKCAST: 150_000, REDIS_BATCHED: 100_000},
+    ),
+    "everything": _roughly(
+        "100 sessions, each on all 500 instruments",
+        replace(_FAN_OUT, everything=True),
+        100,
+        {BOOKCAST: 300_000, REDIS_BATCHED: 100_000},
+    ),
+    "binance": _roughly(
+        "Updates of 30 to 600 levels, on 100 instruments",
+        Workload(0, 2, 100, levels="binance"),
+        500,
+        {BOOKCAST: 3000, REDIS_BATCHED: 3000},
+    ),
+    "sessions-10": _roughly("10 sessions", _FAN_OUT, 10, {BOOKCAST: 1_500_000, REDIS_BATCHED: 3_000_000}),
+    "sessions-100": _roughly("100 sessions", _FAN_OUT, 100, {BOOKCAST: 800_000, REDIS_BATCHED: 800_000}),
+    "sessions-5000": _roughly("5,000 sessions", _FAN_OUT, 5000, {BOOKCAST: 5000, REDIS_BATCHED: 3000}),
+    "latency-100": Repeats(
+        "100 sessions at 20,000 updates/s", {str(server): _at(20_000, 100, server, 1) for server in _HINTS}, _LATENCY
+    ),
+    "latency-500": Repeats(
+        "500 sessions at 33,000 updates/s",
+        {str(server): _at(33_000, 500, server) for server in (BOOKCAST, REDIS, REDIS_BATCHED)},
+        _LATENCY,
+    ),
+    "burst": Repeats(
+        "500 sessions, and 1 s at 500,000 updates/s amid 20,000",
+        {str(BOOKCAST): partial(fan_out, BOOKCAST, Workload(20_000, 3.5, 500, burst_rate=500_000), Crowd(500))},
+        ("events_due", "events_lost", "recovery_s", "closed_sessions", *_LATENCY),
+    ),
+    "tiers": Repeats(
+        "Three tiers of relays on one core, with 100 sessions at 20,000 updates/s",
+        {str(THREE_TIERS): _at(20_000, 100, THREE_TIERS)},
+        _LATENCY,
+    ),
+    "views": Repeats(
+        "100 sessions at 20,000 updates/s, beside 5,000 at depth=10, interval=1",
+        {str(BOOKCAST): _at(20_000, 100, viewers=5000)},
+        (*_LATENCY, "kb_per_session"),
+        times=1,
+    ),
+    "idle": Repeats("An idle relay with 1,000 sessions", {str(BOOKCAST): _at(0, 1000, seconds=4)}, ("relay_cpu",)),
+    "load": Repeats(
+        "Latency against load, with 500 sessions",
+        {
+            f"{server} at {rate:,}": _at(rate, 500, server, 1)
+            for server, hint in _HINTS.items()
+            for rate in (2000, hint // 4000 * 1000, hint * 6 // 10_000 * 1000)
+        },
+        _LATENCY,
+        times=1,
+    ),
+}
