@@ -16,6 +16,8 @@ STALE: Final = "stale"
 NO_SNAPSHOT_YET: Final = "handler: waiting for the venue's snapshot"
 REMOVED: Final = "the symbol was removed"  # stale by the operator's wish, and so no fault
 
+_SHORT_RUN_LEVELS: Final = 6
+
 
 class BookState:
     """Levels, and `fields`: state, reason, phase, last price and volume."""
@@ -112,15 +114,25 @@ class Replica(BookState):
         return True
 
     def _fold(self, record: Record) -> None:
-        kind = record[0]
-        if kind <= kinds.VIEW:
-            seq, _, ts_event, ts_recv, keys, sizes = record[2:8]
-            # One sum in C proves that every element is an integer.
-            if len(keys) != len(sizes) or type(sum(keys, sum(sizes, seq + ts_event + ts_recv))) is not int:
-                raise Malformed("a state record's columns must be integers, and of one length")
-            if kind:
+        """A bad record may be left half applied."""
+        if record[0] <= kinds.VIEW:
+            ts_event, ts_recv, keys, sizes = record[4], record[5], record[6], record[7]
+            count = len(keys)
+            if count != len(sizes) or not (type(ts_event) is type(ts_recv) is int):
+                raise Malformed("a state record needs integer times, and columns of one length")
+            if record[0]:
                 self._fold_fields(record)
-            self.levels.pending.update(zip(keys, sizes))
+            pending = self.levels.pending
+            # `| 0` and the sum both prove that every element is an integer. Each is the faster at its lengths.
+            if count <= _SHORT_RUN_LEVELS:
+                index = 0
+                for key in keys:
+                    pending[key | 0] = sizes[index] | 0
+                    index += 1  # noqa: SIM113 (enumerate costs more than it saves here)
+            elif type(sum(keys, sum(sizes))) is int:
+                pending.update(zip(keys, sizes))
+            else:
+                raise Malformed("a state record's columns must be integers")
             self.ts_event, self.ts_recv = ts_event, ts_recv
         self.seq = record[2]
 

@@ -1,14 +1,17 @@
 """Both sides of a book, by key, and their digest."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain, compress
+from operator import countOf
 from typing import Final
 
 _DIGEST_OFFSET: Final = 506_952_113
 _DIGEST_MODULUS: Final = 4_294_967_291
 _PICTURE_TOP: Final = 32
 _JOURNAL_ENTRY_LEVELS: Final = 4
+_FEW_LEVELS: Final = 16
 
 Side = tuple[list[int], list[int]]  # keys and sizes, worst price first
 
@@ -37,7 +40,7 @@ class Levels:
         pending, sides = self.pending, self._sides
         if not pending:
             return sides
-        if len(pending) > len(sides[0][0]) + len(sides[1][0]) + 16:
+        if len(pending) > len(sides[0][0]) + len(sides[1][0]) + _FEW_LEVELS:
             self._sort_afresh()
         else:
             for key, size in pending.items():
@@ -71,14 +74,6 @@ class Levels:
             self.top(_PICTURE_TOP), lengths, partial(_rebuild, self._base, self._journal, len(self._journal), depth)
         )
 
-    def _sort_afresh(self) -> None:
-        bids, asks = self._sides
-        merged = dict(zip(bids[0] + asks[0], bids[1] + asks[1])) | self.pending
-        ordered = sorted(key for key, size in merged.items() if size)
-        for side, (keys, sizes) in enumerate(self._sides):
-            keys[:] = [key for key in ordered if key & 1 == side]
-            sizes[:] = map(merged.__getitem__, keys)
-
     def top(self, depth: int | None) -> tuple[Side, Side]:
         """A copy of the best `depth` levels of each side, or of all."""
         start = -depth if depth else 0
@@ -91,12 +86,40 @@ class Levels:
         return bids[0] + asks[0], bids[1] + asks[1]
 
     def digest(self) -> int:
+        """It needs no order, so a book that changes much and is seldom read stays unsorted."""
+        bids, asks = self._sides
+        levels: Iterable[tuple[int, int]]
+        if len(self.pending) > (len(bids[0]) + len(asks[0])) // 4 + _FEW_LEVELS:
+            self._unsort()
+            levels = self.pending.items()
+        else:
+            bids, asks = self.sides()
+            levels = chain(zip(*bids), zip(*asks))
         total = 0
-        for keys, sizes in self.sides():
-            for key, size in zip(keys, sizes):
+        for key, size in levels:
+            if size:
                 term = (key + _DIGEST_OFFSET) * size
                 total += term * term
         return total % _DIGEST_MODULUS
+
+    def _unsort(self) -> None:
+        """Leave the whole book in `pending`, and few deleted levels with it."""
+        bids, asks = self._sides
+        if bids[0] or asks[0]:
+            self.pending = dict(zip(bids[0] + asks[0], bids[1] + asks[1])) | self.pending
+            for column in (*bids, *asks):
+                column.clear()
+        if 2 * countOf(self.pending.values(), 0) > len(self.pending):
+            self.pending = {key: size for key, size in self.pending.items() if size}
+        self._base, self._journal = None, []
+
+    def _sort_afresh(self) -> None:
+        self._unsort()
+        levels = self.pending
+        ordered = sorted(compress(levels, levels.values()))
+        for side, (keys, sizes) in enumerate(self._sides):
+            keys += [key for key in ordered if key & 1 == side]
+            sizes += map(levels.__getitem__, keys)
 
 
 class Picture:

@@ -30,6 +30,7 @@ from bookcast_core.sockets import (
 )
 
 _MORE: Final = int(zmq.DONTWAIT | zmq.SNDMORE)
+_CACHE_BYTES: Final = 512 << 10
 _REQUESTS: Final = "requests"
 _STREAM: Final = "stream"
 
@@ -77,6 +78,7 @@ class SocketListener:
         self._router.rcvhwm = 64
         self._stream = self._open_stream()
         self._send = partial(zmq.backend.Socket.send, self._router)
+        self._unwritten_bytes = 0
         try:
             port = _bind(self._router, self._bound, "")
             stream_port = door.listen.port and port + 1 if door.stream_port is None else door.stream_port
@@ -109,14 +111,12 @@ class SocketListener:
             self._cut_followers()
         received: list[tuple[bytes, bytes]] = []
         while len(received) < limit and is_readable(router):
-            peer = router.recv(DONTWAIT)
+            peer, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, False)
+            message = frame.bytes
             if self.gate:
-                frame = router.recv(DONTWAIT, copy=False)
-                peer, message = peer + str(frame.get("User-Id")).encode(), frame.bytes
-            else:
-                message = router.recv(DONTWAIT)
-            while router.get(zmq.RCVMORE):
-                router.recv(DONTWAIT)
+                peer += str(frame.get("User-Id")).encode()
+            while frame.more:
+                frame = router.recv(DONTWAIT, False)
                 message = b""  # several frames are never the protocol, and neither is nothing
             received.append((peer, message))
         return received
@@ -128,6 +128,10 @@ class SocketListener:
         except zmq.ZMQError:
             return False
         self._send(message, DONTWAIT)
+        self._unwritten_bytes += len(message)
+        if self._unwritten_bytes > _CACHE_BYTES:  # let ZeroMQ's thread write them while they are still in the cache
+            self._unwritten_bytes = 0
+            os.sched_yield()
         return True
 
     def publish(self, message: bytes) -> None:

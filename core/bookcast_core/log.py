@@ -9,7 +9,7 @@ NEVER: Final = -(1 << 62)
 
 _ENTRY_OVERHEAD: Final = 72  # the bytes object, its allocator's rounding and three slots
 _MARKS: Final = 512
-_MARKS_PER_TRIM: Final = 16
+_MARKS_PER_ROUND: Final = 96
 
 
 class Lost(NamedTuple):
@@ -27,7 +27,7 @@ class LogPool:
     A quarter of the budget is shared out equally, so a busy instrument cannot erase a quiet one's history.
     """
 
-    __slots__ = ("_marks", "budget", "evicted", "logs", "next_mark", "used")
+    __slots__ = ("_horizon", "_marks", "_share", "_untrimmed", "budget", "evicted", "logs", "next_mark", "used")
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -36,16 +36,21 @@ class LogPool:
         self.logs: list[Log] = []
         self.next_mark = 0
         self._marks: list[int] = []  # a sample of stamps, one per slice of the budget
+        self._untrimmed = self._horizon = self._share = 0  # of this round: logs to go, and what they may keep
 
     def mark(self, stamp: int) -> None:
+        """Makes room for one more slice. The logs are trimmed in turn, so that no append pays for them all."""
         heappush(self._marks, stamp)
-        while self.used > self.budget:
-            marks = [heappop(self._marks) for _ in range(min(_MARKS_PER_TRIM, len(self._marks)))]
-            share = self.budget // (4 * len(self.logs))
-            for log in self.logs:
-                if log.size > share:
-                    log.evict(marks[-1] if marks else -NEVER, share if marks else 0)
-        self.next_mark = min(self.used + self.budget // _MARKS, self.budget)
+        slice_bytes, logs = self.budget // _MARKS, self.logs
+        while self.used > self.budget - slice_bytes:
+            if not self._untrimmed:
+                marks = [heappop(self._marks) for _ in range(min(_MARKS_PER_ROUND, len(self._marks)))]
+                self._horizon, self._share = (marks[-1], self.budget // (4 * len(logs))) if marks else (-NEVER, 0)
+                self._untrimmed = len(logs)
+            self._untrimmed -= 1
+            if (log := logs[self._untrimmed]).size > self._share:
+                log.evict(self._horizon, self._share)
+        self.next_mark = self.used + slice_bytes
 
 
 class Log:

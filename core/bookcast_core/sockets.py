@@ -10,7 +10,6 @@ from functools import cache, partial
 from typing import Any, Final
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from bookcast_core.address import Address
 from bookcast_core.credentials import Credentials
@@ -18,7 +17,6 @@ from bookcast_core.freshness import MS
 from bookcast_core.wire import MESSAGE_BYTES_MAX
 
 DONTWAIT: Final = int(zmq.DONTWAIT)
-_EVENTS: Final = int(zmq.EVENTS)
 _POLLIN: Final = int(zmq.POLLIN)
 GOODBYE_LINGER_MS: Final = 100
 _LOSSES: Final[dict[int, str]] = {zmq.EVENT_CLOSED: "is unreachable", zmq.EVENT_DISCONNECTED: "closed the connection"}
@@ -53,9 +51,8 @@ def open_socket(kind: int, address: Address | None = None) -> Socket:
     return opened
 
 
-def is_readable(source: Socket) -> int:
-    events: int = source.get(_EVENTS)  # type: ignore[assignment]
-    return events & _POLLIN
+def is_readable(source: Socket) -> bool:
+    return bool(zmq.zmq_poll([(source, _POLLIN)], 0))  # pyzmq makes asking for EVENTS slower than this
 
 
 class SocketLink:
@@ -87,11 +84,12 @@ class SocketLink:
 
     def receive(self, limit: int) -> list[bytes]:
         messages: list[bytes] = []
-        ended = is_readable(self._monitor)  # asked first, or a peer's last words could come between the two
-        while len(messages) < limit and is_readable(self._socket):
-            messages.append(self._socket.recv(DONTWAIT))
-        if ended and not messages:
-            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
+        source = self._socket
+        while len(messages) < limit and is_readable(source):
+            messages.append(source.recv(DONTWAIT))
+        # The socket is asked again, as a peer's last words may have come since.
+        if not messages and is_readable(self._monitor) and not is_readable(source):
+            event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
             if not self.refused:
                 self.failure, self.refused = _LOSSES.get(event) or self._refusal(event), event not in _LOSSES
         return messages
@@ -127,7 +125,9 @@ class SocketNetwork:
         return SocketLink(self, address, topic)
 
     def wait(self, until_ns: int) -> None:
-        timeout_ms = min(max(0, -((now_ns() - until_ns) // MS)), 60_000)
+        timeout_ms = min(-((now_ns() - until_ns) // MS), 60_000)
+        if timeout_ms <= 0:
+            return
         if self.watched:
             sources: list[Any] = [*self.watched, *self.bells]
             zmq.zmq_poll([(source, _POLLIN) for source in sources], timeout_ms)

@@ -1,5 +1,6 @@
 """Bytes to records and back. A message is one frame of msgpack arrays, end to end."""
 
+import threading
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import Any, Final, TypeVar
@@ -18,6 +19,7 @@ PAGE_BYTES: Final = 256 << 10
 BEHIND: Final = 1
 CATCH_UP: Final = 2
 
+_TINY_BYTES: Final = 40
 _BIG_INTEGER: Final = 1
 _BIG_INTEGER_BYTES_MAX: Final = 128
 
@@ -67,8 +69,16 @@ def new_packer() -> Callable[[object], bytes]:
     return packer
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.pack = new_packer()
+
+
+_per_thread: Final = _PerThread()
+
+
 def pack(value: object) -> bytes:
-    return new_packer()(value)
+    return _per_thread.pack(value)
 
 
 def _unpacker(data: bytes, items_max: int) -> Any:
@@ -103,6 +113,11 @@ def split(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> Iterator[tuple[Any
 
 def unpack(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> list[Any]:
     """Every value in `data`."""
+    if len(data) <= _TINY_BYTES:  # an acknowledgement or a heartbeat: nearly always one record, and harmless
+        try:
+            return [unpack_one(data)]
+        except BAD_RECORD:
+            pass
     return [value for value, _ in split(data, items_max)]
 
 

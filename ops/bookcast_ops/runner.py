@@ -20,12 +20,12 @@ from bookcast_core.address import Address
 from bookcast_core.freshness import MS
 from bookcast_core.listening import Door, SocketListener
 from bookcast_core.ports import Node
-from bookcast_core.sockets import SocketNetwork, flush_and_close_all
+from bookcast_core.sockets import SocketNetwork, flush_and_close_all, now_ns
 from bookcast_ops.vitals import Vitals
 
-_LARGE_TURN_NS: Final = 2 * MS
+_DRAIN_EVERY_NS: Final = 10 * MS  # of this thread's own work
 _DRAIN_NS_MAX: Final = 100 * MS
-_DRAIN_STEP_SECONDS: Final = 0.0003
+_DRAIN_STEP_SECONDS: Final = 0.00005
 _M_TRIM_THRESHOLD: Final = -1
 _M_MMAP_THRESHOLD: Final = -3
 
@@ -91,8 +91,8 @@ def serve(
             exporter = stack.enter_context(closing(Exporter(settings.metrics)))
         log.info("%s listening on %s (stream port %d)", role, listener.bound, listener.stream_ports[0])
         gc.freeze()
+        writer = SocketThread()
         while not node.finished and stop.count < 2:  # a second signal cuts the drain short
-            started_ns = time.thread_time_ns()
             if stop.count:
                 node.stop()
             if hangups:
@@ -101,8 +101,7 @@ def serve(
             wake_ns = node.turn()
             if exporter:
                 exporter.refresh(node)
-            if time.thread_time_ns() - started_ns > _LARGE_TURN_NS:
-                _let_sockets_drain(network)
+            writer.let_finish()
             network.wait(0 if node.finished else wake_ns)
     log.info("%s stopped", role)
 
@@ -127,11 +126,22 @@ def tune_process() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
-def _let_sockets_drain(network: SocketNetwork) -> None:
-    """A sweep started while ZeroMQ's thread still writes the last only queues behind it, and ages there."""
-    until_ns = network.now_ns() + _DRAIN_NS_MAX
-    while network.now_ns() < until_ns:
-        started_ns, worked_ns = network.now_ns(), time.process_time_ns() - time.thread_time_ns()
+class SocketThread:
+    """ZeroMQ's thread. What is sent while it still writes the last turn's only queues behind that, and ages there."""
+
+    def __init__(self) -> None:
+        self._check_ns = 0
+
+    def let_finish(self) -> None:
+        os.sched_yield()
+        # A yield is only a hint, and means nothing to a thread on another core. So now and then, make sure.
+        if time.thread_time_ns() >= self._check_ns:
+            until_ns = now_ns() + _DRAIN_NS_MAX
+            while now_ns() < until_ns and self._is_busy():
+                pass
+            self._check_ns = time.thread_time_ns() + _DRAIN_EVERY_NS
+
+    def _is_busy(self) -> bool:
+        started_ns, worked_ns = now_ns(), time.process_time_ns() - time.thread_time_ns()
         time.sleep(_DRAIN_STEP_SECONDS)
-        if time.process_time_ns() - time.thread_time_ns() - worked_ns < (network.now_ns() - started_ns) // 2:
-            return
+        return time.process_time_ns() - time.thread_time_ns() - worked_ns >= (now_ns() - started_ns) // 2

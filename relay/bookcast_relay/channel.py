@@ -15,7 +15,7 @@ Outboxes = dict[Session, list[bytes]]
 def deliver(chunk: bytes, outboxes: Outboxes, to_send: Outboxes) -> None:
     for outbox in outboxes.values():
         outbox.append(chunk)
-    to_send.update(outboxes)
+    to_send |= outboxes
 
 
 class View:
@@ -52,7 +52,6 @@ class View:
 class Channel:
     __slots__ = (
         "_splices",
-        "_status_seq",
         "ahead",
         "attachments",
         "bars",
@@ -82,21 +81,21 @@ class Channel:
         self.views: dict[tuple[int | None, int], View] = {}
         self.splicing: dict[Attachment, None] = {}  # swept, but still looking for their place in the tape
         self.ahead: list[Attachment] = []  # parked until the book reaches theirs
-        self._status_seq = instrument.book.status_seq
         self._splices: tuple[int, dict[TradeMark, Splice | None]] = -1, {}
 
-    def sweep_state(self, chunk: bytes, verified: bool, to_send: Outboxes) -> None:
-        book = self.instrument.book
-        if verified:
-            self.deltas.release_if_unused()
+    def note_digest(self) -> None:
+        self.deltas.release_if_unused()
+        for view in self.views.values():
+            view.restate = True
+
+    def sweep_state(self, chunk: bytes, to_send: Outboxes) -> None:
         if self.stream:
             deliver(self.prefix + chunk, self.stream, to_send)
         if self.views:
+            status_seq = self.instrument.book.status_seq
             for view in self.views.values():
-                view.restate |= verified
-                if not view.interval_ns or book.status_seq != self._status_seq:
+                if not view.interval_ns or status_seq > view.seq:
                     view.publish(to_send)
-        self._status_seq = book.status_seq
 
     def sweep_events(self, events: list[tuple[int, bytes]], to_send: Outboxes) -> None:
         if self.trades:

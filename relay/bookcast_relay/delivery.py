@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import islice
 from typing import Final
 
 from bookcast_core import kinds
@@ -17,12 +18,14 @@ from bookcast_relay.session import Attachment, Backlog, Place, Proof, Session, o
 _NEWCOMER_NS: Final = 3 * SECOND
 _STORM_PACE_NS: Final = 100 * MS
 _HEADER_BYTES: Final = 32
+_TURNS_PER_ROUND: Final = 4
+_SENDS_PER_TURN_MIN: Final = 34
 _ATTACHMENTS_PER_PAGE: Final = 256
 
 
 class Delivery:
     def __init__(self, listener: Listener, counters: RelayCounters) -> None:
-        self.urgent: Outboxes = {}  # sent this turn
+        self.urgent: Outboxes = {}  # sent as soon as can be, longest waiting first
         self.unhurried: Outboxes = {}  # timed views and heartbeats: spread over turns
         self.needy: dict[Session, None] = {}  # in window, with requests or a backlog
         self.unreachable: list[Session] = []
@@ -39,19 +42,23 @@ class Delivery:
         if not session.paused:
             self.urgent[session] = session.outbox
 
-    def send_urgent(self, now_ns: int, *, storm: bool) -> None:
-        """In a storm, those who have just joined are sent less often, to leave time for the rest to join."""
-        urgent, self.urgent = self.urgent, {}
+    def send_urgent(self, now_ns: int, sessions: int, *, storm: bool) -> None:
+        """Serves those who have waited longest, up to a share of all `sessions`.
+
+        The trunk is read again before the next share, so an update waits for one round of sessions and not two.
+        In a storm, those who have just joined are sent less often, to leave time for the rest to join.
+        """
+        urgent = self.urgent
+        due: Iterable[Session] = urgent
         if storm:
-            self.urgent = {
-                session: outbox
-                for session, outbox in urgent.items()
-                if now_ns - session.opened_ns < _NEWCOMER_NS and now_ns - session.sent_ns < _STORM_PACE_NS
-            }
-            urgent = {session: outbox for session, outbox in urgent.items() if session not in self.urgent}
+            due = (
+                session
+                for session in urgent
+                if now_ns - session.opened_ns >= _NEWCOMER_NS or now_ns - session.sent_ns >= _STORM_PACE_NS
+            )
         ages = _ages(self.proof, now_ns)
-        for session, outbox in urgent.items():
-            if len(outbox) > 1:
+        for session in list(islice(due, max(-(-sessions // _TURNS_PER_ROUND), _SENDS_PER_TURN_MIN))):
+            if len(urgent.pop(session)) > 1:
                 self.send(session, now_ns, ages)
 
     def send(self, session: Session, now_ns: int, ages: list[int | None] | None = None, flags: int = 0) -> None:

@@ -74,7 +74,7 @@ class Relay:
         now_ns = clock()
         wake_ns = min(wake_ns, delivery.cadences.schedule(delivery.proof, now_ns))
         self._announce(now_ns)
-        delivery.send_urgent(now_ns, storm=self.sessions.in_storm)
+        delivery.send_urgent(now_ns, len(self.sessions.by_peer), storm=self.sessions.in_storm)
         if now_ns >= self._tick_ns:
             self._tick_ns = now_ns + _TICK_NS
             self.sessions.tick(now_ns)
@@ -139,9 +139,12 @@ class Relay:
         if slot.serving:
             mirror, channels = slot.serving.mirror, self._channels[slot.number]
             to_send, with_next_heartbeat = delivery.urgent, Outboxes()
+            for copy in mirror.verified:
+                if channel := channels.get(copy):
+                    channel.note_digest()
             for copy, chunk, advanced in mirror.log_changes():
                 if channel := channels.get(copy):
-                    channel.sweep_state(chunk, copy in mirror.verified, to_send if advanced else with_next_heartbeat)
+                    channel.sweep_state(chunk, to_send if advanced else with_next_heartbeat)
                     while channel.ahead:
                         delivery.queue(channel.ahead.pop())
             for copy, events in mirror.happened.items():
