@@ -49,16 +49,21 @@ class JsonForm:
         return request.token
 
     def on_frame(self, frame: bytes, now_ns: int) -> None:
+        if (seq := json_requests.bare_ack(frame)) is not None:
+            self._on_ack(seq, now_ns)
+            return
         request = json_requests.parse(frame)
         if self._greeted and (request.token is not None or request.name is not None):
             raise ValueError('"token" and "name" belong in the first request only')
         self._greeted = True
         self._session.request(request)
-        if request.ack is None:
-            return
-        if not 0 < request.ack <= self._seq:
+        if request.ack is not None:
+            self._on_ack(request.ack, now_ns)
+
+    def _on_ack(self, seq: int, now_ns: int) -> None:
+        if not 0 < seq <= self._seq:
             raise ValueError(f'"ack" must be the "seq" of a message, and the last sent was {self._seq}')
-        if request.ack == self._seq and self._ready_ns is None:
+        if seq == self._seq and self._ready_ns is None:
             self._acknowledge(now_ns)
             self._ready_ns = now_ns
             if self._held and not self._behind:
@@ -67,13 +72,7 @@ class JsonForm:
     def on_message(self, parts: Sequence[bytes], now_ns: int) -> None:
         session = self._session
         _, self._relay_seq, flags, sent_ns, ages = unpack_one(parts[0])
-        for chunk in parts[1:]:
-            key, translated = session.translations[chunk]
-            if key:
-                session.books.due[key] = translated
-            else:
-                for piece in translated:
-                    session.receive(piece)
+        session.receive(parts[1:])
         for number, source in session.books.sources.items():
             if number < len(ages) and ages[number] is not None:
                 source.proved_ns = max(source.proved_ns, sent_ns - ages[number])

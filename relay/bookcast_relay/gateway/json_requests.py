@@ -1,5 +1,6 @@
 """What a script may ask in JSON. Every mistake raises `ValueError`, with words that say how to put it right."""
 
+import re
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -12,6 +13,7 @@ from bookcast_relay.gateway import json_resume
 _DEPTH_DEFAULT: Final = 10
 _OPTIONS: Final = ("depth", "interval", "books", "trades")
 _FIELDS: Final = ("subscribe", "unsubscribe", "list", "ack", "resume", "token", "name", *_OPTIONS)
+_BARE_ACK: Final = re.compile(rb'\{"ack": ?([1-9][0-9]{0,15})\}')
 _EXAMPLE: Final = '{"subscribe": "binance:BTC*"}'
 
 
@@ -26,6 +28,12 @@ class Request(NamedTuple):
     listing: str | None = None
 
 
+def bare_ack(frame: bytes) -> int | None:
+    """Nearly every request is one, so it is spared `parse`."""
+    match = _BARE_ACK.fullmatch(frame)
+    return int(match[1]) if match else None
+
+
 def parse(frame: bytes) -> Request:
     try:
         given = msgspec.json.decode(frame.removeprefix(b"\xef\xbb\xbf"))
@@ -33,8 +41,6 @@ def parse(frame: bytes) -> Request:
         raise ValueError(f"a request is one JSON object, such as {_EXAMPLE} ({error})") from None
     if not isinstance(given, dict):
         raise ValueError(f"a request is one JSON object, such as {_EXAMPLE}")
-    if len(given) == 1 and type(given.get("ack")) is int:  # nearly every request
-        return Request(given["ack"])
     for name in given:
         if name not in _FIELDS:
             raise ValueError(f"unknown field {name[:20]!r}; {suggest(name[:20], _FIELDS)}")

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Final
@@ -74,7 +74,16 @@ class JsonSession:
         changed, self._resume = self._resume, {}
         return encode({label: entry and json_resume.encode(entry) for label, entry in changed.items()})
 
-    def receive(self, piece: Piece) -> None:
+    def receive(self, chunks: Sequence[bytes]) -> None:
+        for chunk in chunks:
+            key, translated = self.translations[chunk]
+            if key:
+                self.books.due[key] = translated
+            else:
+                for piece in translated:
+                    self._on_piece(piece)
+
+    def _on_piece(self, piece: Piece) -> None:
         record, key = piece.record, piece.key
         kind = record[0]
         if kind == kinds.FEED:

@@ -31,6 +31,7 @@ from bookcast_relay.node import Relay
 from bookcast_relay.session import Close
 
 _TICK_NS: Final = 100 * MS
+_SPELL_NS: Final = 30 * MS  # well inside what a window allows for the delay of an acknowledgement
 _BACKLOG: Final = 4096
 _GONE: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED)
 
@@ -121,14 +122,22 @@ class Gateway:
             self._tls.load_cert_chain(self._front.tls_cert, self._front.tls_key)
 
     async def turn(self) -> None:
-        """One turn of the relay, its writes, and the wait for the next."""
+        """The relay's turns and their writes, and then the wait for more to do.
+
+        While it has work left it keeps the event loop for a spell, so that a round of views is out before the
+        acknowledgements of its first part are read.
+        """
         traffic, loop = self._listener.traffic, asyncio.get_running_loop()
         traffic.arrived.clear()
-        wake_ns = self.relay.turn()
-        self._watch([*self.network.watched])
         if now_ns() >= self._tick_ns:
             self._tick(now_ns())
-        await self._write()
+        until_ns = now_ns() + _SPELL_NS
+        while True:
+            wake_ns = self.relay.turn()
+            await self._write()
+            if self.relay.finished or not wake_ns <= now_ns() < until_ns:
+                break
+        self._watch([*self.network.watched])
         if traffic.requests or traffic.endings or wake_ns <= now_ns() or self.network.descriptors() is None:
             await asyncio.sleep(0)
         else:
