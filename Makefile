@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SEEDS ?= 0-999
+STATIC := relay/bookcast_relay/gateway/static
+VENDOR := $(STATIC)/vendor
 
-.PHONY: demo test lint bench drill simulate
+.PHONY: demo test lint bench drill simulate vendor
 
 demo: .venv/ready
 	$(BIN)/bookcast demo
@@ -10,11 +12,13 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -n auto
 
-lint: .venv/ready
+lint: .venv/ready node_modules/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/tsc --strict --checkJs --noEmit
+	node_modules/.bin/prettier --check $(STATIC) '!$(VENDOR)' 'tests/**/*.js' 'docs/**/*.js'
 
 bench: .venv/ready
 	$(BIN)/python -m bookcast_ops.bench $(ONLY)
@@ -24,6 +28,21 @@ drill: .venv/ready
 
 simulate: .venv/ready
 	PYTHONPATH=tests $(BIN)/python -m simulator $(SEEDS)
+
+# The page's libraries, unmodified, at the versions in package.json. Each .d.mts points tsc at the library's own types.
+vendor: node_modules/ready
+	rm -rf $(VENDOR)/msgpack $(VENDOR)/lightweight-charts
+	mkdir -p $(VENDOR)/msgpack/utils $(VENDOR)/lightweight-charts
+	cp $(addprefix node_modules/@msgpack/msgpack/,LICENSE dist.esm/*.mjs) $(VENDOR)/msgpack
+	cp node_modules/@msgpack/msgpack/dist.esm/utils/*.mjs $(VENDOR)/msgpack/utils
+	echo 'export * from "@msgpack/msgpack";' > $(VENDOR)/msgpack/index.d.mts
+	cp node_modules/lightweight-charts/LICENSE $(VENDOR)/lightweight-charts
+	cp node_modules/lightweight-charts/dist/lightweight-charts.standalone.production.mjs $(VENDOR)/lightweight-charts/index.mjs
+	echo 'export * from "lightweight-charts";' > $(VENDOR)/lightweight-charts/index.d.mts
+
+node_modules/ready: package-lock.json
+	npm ci --silent --ignore-scripts
+	touch $@
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

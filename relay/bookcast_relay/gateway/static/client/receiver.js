@@ -1,0 +1,241 @@
+// Folds a gateway's messages into feeds and books.
+
+import { fold } from "./names.js";
+import { OutOfStep, updatesOf } from "./replica.js";
+import { readWant } from "./subscriptions.js";
+import { Tape } from "./tape.js";
+import { Stream, Tracked } from "./tracked.js";
+import { Kind, Malformed, list, map, optional, small, text } from "./wire.js";
+
+/** @import { Entry, Mailbox } from "./mailbox.js" */
+/** @import { Patterns } from "./subscriptions.js" */
+/** @import { WireRecord } from "./wire.js" */
+/** @typedef {{stateSeq: bigint, entry: Entry}} Placed */
+
+/** @type {number[]} */
+const ABOUT_INSTRUMENT = [Kind.DIGEST, Kind.SYNC, Kind.TAPE, Kind.EXPIRED, Kind.CLOSED, Kind.RECENT];
+
+export class Receiver {
+  /** By folded name. @type {Map<string, Tracked>} */
+  tracked = new Map();
+  /** Of this connection, by the relay's number for the feed. @type {Map<number, Stream>} */
+  streams = new Map();
+  /** Ended, but still vouching for books that have not moved on. @type {Stream[]} */
+  oldStreams = [];
+  /** So some old ones may be out of use. */
+  streamsMoved = false;
+  /** Every feed met, by name. @type {Map<string, {epoch: string, source: string}>} */
+  feeds = new Map();
+  /** @type {string | null} */
+  noFeed = null;
+  relay = "";
+  /** @type {Set<Tracked>} */
+  #changed = new Set();
+  /** With everyUpdate, one message's books and other events. @type {Map<Tracked, {books: Placed[], others: Placed[]}>} */
+  #ordered = new Map();
+  #mailbox;
+  #clock;
+  #patterns;
+  #send;
+
+  /** @param {Mailbox} mailbox @param {() => number} clock @param {Patterns} patterns @param {(record: WireRecord) => void} send */
+  constructor(mailbox, clock, patterns, send) {
+    this.#mailbox = mailbox;
+    this.#clock = clock;
+    this.#patterns = patterns;
+    this.#send = send;
+    this.tape = new Tape(mailbox, clock, (entry, stateSeq) => this.#post(entry, stateSeq));
+  }
+
+  /** @param {string} cause */
+  endStreams(cause) {
+    for (const stream of this.streams.values()) this.#end(stream, cause);
+    [this.streams, this.noFeed] = [new Map(), null];
+  }
+
+  /** @param {string} key @param {Tracked} tracked */
+  forget(key, tracked) {
+    this.tracked.delete(key);
+    tracked.touch();
+    tracked.ask({ books: false, trades: false, bars: [] });
+    tracked.stream = null;
+    for (const { byId } of this.streams.values()) if (byId.get(tracked.wireId) === tracked) byId.delete(tracked.wireId);
+  }
+
+  /** Returns the records that are about no instrument or feed. @param {unknown[]} records @param {number} sentNs @param {unknown[]} ages */
+  receive(records, sentNs, ages) {
+    const others = [];
+    let stream = this.streams.get(0);
+    try {
+      for (const each of records) {
+        const record = list(each);
+        const kind = small(record[0]);
+        if ((kind >= 0 && kind < Kind.FIRST_UNSEQUENCED) || ABOUT_INSTRUMENT.includes(kind)) {
+          const tracked = stream?.byId.get(small(record[1]));
+          if (stream && tracked) this.#onInstrument(tracked, kind, record, stream);
+        } else if (kind === Kind.FROM) {
+          stream = this.streams.get(small(record[1]));
+          if (!stream) throw new Malformed("a record is from a feed that was never announced");
+        } else if (kind === Kind.OPEN && stream) {
+          this.#open(stream, small(record[1]), text(record[2]), record[3]);
+        } else if (kind === Kind.FEED) {
+          this.#onFeed(optional(small, record[1]), map(record[2]));
+          stream = this.streams.get(0);
+        } else {
+          others.push(record);
+        }
+      }
+    } finally {
+      this.#postBooks();
+    }
+    // Only now, so that the proof of this message never covers a picture that it replaced.
+    for (const [number, { proof }] of this.streams) {
+      const ageNs = optional(small, ages[number]);
+      if (ageNs !== null) proof.provedNs = Math.max(proof.provedNs, sentNs - Math.max(ageNs, 0));
+    }
+    return others;
+  }
+
+  /** @param {Tracked} tracked @param {number} kind @param {WireRecord} record @param {Stream} stream */
+  #onInstrument(tracked, kind, record, stream) {
+    const { name } = tracked;
+    try {
+      if (kind < Kind.FIRST_EVENT) this.#onState(tracked, kind, record, stream.epoch);
+      else if (kind < Kind.FIRST_UNSEQUENCED) this.tape.onEvent(tracked, kind, record);
+      else if (kind === Kind.SYNC) this.#sync(tracked, record[2], stream);
+      else if (kind === Kind.TAPE) this.tape.place(tracked, record, stream.epoch);
+      else if (kind === Kind.CLOSED) this.tape.closeBars(tracked, record);
+      else if (kind === Kind.RECENT && this.tape.startBars(tracked, record)) this.#changed.add(tracked);
+      else if (kind === Kind.DIGEST && tracked.bookEpoch === stream.epoch) tracked.replica.verify(record);
+      else if (kind === Kind.EXPIRED) {
+        this.#mailbox.notify(
+          "cursor_expired",
+          `${name}: the relay no longer has the updates that we missed, and sent a snapshot`,
+          name,
+        );
+      }
+    } catch (error) {
+      tracked.replica.joined = false; // it may be half applied
+      try {
+        if (!(error instanceof OutOfStep)) throw error;
+        this.#postBooks();
+        this.#mailbox.dropUpdates(tracked);
+        this.#mailbox.notify(error.kind, `${name}: ${error.message}; rebuilding the book`, name);
+        tracked.withheld = `client: ${error.message}`;
+        this.#send([Kind.RESYNC, name]);
+      } finally {
+        this.#touch(tracked);
+      }
+    }
+  }
+
+  /** @param {Tracked} tracked @param {number} kind @param {WireRecord} record @param {string} epoch */
+  #onState(tracked, kind, record, epoch) {
+    const replaces = kind === Kind.SNAPSHOT || kind === Kind.VIEW;
+    for (const update of tracked.want.everyUpdate && kind === Kind.RUN ? updatesOf(record) : [record]) {
+      const moved = replaces
+        ? tracked.rebuild(update, epoch)
+        : tracked.bookEpoch === epoch && tracked.replica.apply(update);
+      if (moved) this.#moved(tracked);
+    }
+  }
+
+  /** @param {Tracked} tracked @param {unknown} withheld @param {Stream} stream */
+  #sync(tracked, withheld, stream) {
+    const reason = withheld === null ? null : `relay ${this.relay}: ${text(withheld)}`;
+    [tracked.stream, tracked.withheld, this.streamsMoved] = [stream, reason, true];
+    if (reason) tracked.replica.joined = false;
+    this.#moved(tracked);
+  }
+
+  /** @param {Tracked} tracked */
+  #touch(tracked) {
+    tracked.touch();
+    this.#changed.add(tracked);
+  }
+
+  /** @param {Tracked} tracked */
+  #moved(tracked) {
+    this.#touch(tracked);
+    if (tracked.want.everyUpdate && !tracked.unsound()) {
+      tracked.updatesWaiting += 1;
+      this.#post({ tracked, event: tracked.picture() }, tracked.replica.seq);
+    }
+  }
+
+  /** @param {Entry & {tracked: Tracked}} entry @param {bigint} stateSeq */
+  #post(entry, stateSeq) {
+    if (!entry.tracked.want.everyUpdate) return this.#mailbox.post(entry);
+    const lists = this.#ordered.get(entry.tracked) ?? { books: [], others: [] };
+    lists[entry.event?.type === "book" ? "books" : "others"].push({ stateSeq, entry });
+    this.#ordered.set(entry.tracked, lists);
+  }
+
+  #postBooks() {
+    const [ordered, changed] = [this.#ordered, this.#changed];
+    [this.#ordered, this.#changed] = [new Map(), new Set()];
+    // The relay may send an instrument's events before or after its updates: books go where they belong.
+    for (const { books, others } of ordered.values()) {
+      let next = 0;
+      for (const { stateSeq, entry } of others) {
+        while (next < books.length && books[next].stateSeq <= stateSeq) this.#mailbox.post(books[next++].entry);
+        this.#mailbox.post(entry);
+      }
+      for (const { entry } of books.slice(next)) this.#mailbox.post(entry);
+    }
+    for (const tracked of changed) this.#mailbox.bookIsDue(tracked);
+    // Apart, so that a malformed bar cannot keep a book from being due.
+    for (const tracked of changed) this.tape.previewBars(tracked);
+  }
+
+  /** @param {Stream} stream @param {number} id @param {string} name @param {unknown} fields */
+  #open(stream, id, name, fields) {
+    const [key, want] = [fold(name), readWant(fields)];
+    const asked = this.#patterns.askedFor(key);
+    if (stream.barred || !asked) return;
+    const tracked = this.tracked.get(key) ?? new Tracked(name, asked, want, this.#clock);
+    this.tracked.set(key, tracked);
+    stream.byId.set(id, tracked);
+    [tracked.want, tracked.wireId] = [want, id];
+    if (!want.books) tracked.replica.joined = false;
+    if (tracked.stream === stream) {
+      // Until it is in step again, this stream's proof does not cover it.
+      tracked.touch();
+      const still = (tracked.stream = new Stream(stream.name, stream.epoch));
+      [still.proof.provedNs, still.expired] = [stream.proof.provedNs, stream.expired];
+      this.#end(still, `relay ${this.relay}: catching up after a change of subscription`);
+    }
+  }
+
+  /** @param {number | null} number @param {Record<string, any>} fields */
+  #onFeed(number, fields) {
+    let fault = optional(text, fields.fault);
+    this.noFeed = number === null ? fault : null;
+    if (number === null) return this.#mailbox.notify("no_feed", fault || "the relay has no feed");
+    const [name, epoch, source] = [fields.name, fields.epoch, fields.source].map(text);
+    let stream = this.streams.get(number);
+    if (stream?.epoch !== epoch) {
+      if (stream)
+        this.#end(stream, `relay ${this.relay}: the feed's new epoch does not have this instrument, or not yet`);
+      this.streams.set(number, (stream = new Stream(name, epoch)));
+    }
+    const known = this.feeds.get(name) ?? { epoch, source };
+    if (known.source === "live" && source !== "live") {
+      [stream.barred, fault] = [true, `relay ${this.relay}: its ${name} is a ${source}, and cannot stand in for live`];
+    } else {
+      this.feeds.set(name, { epoch, source });
+      if (known.epoch !== epoch)
+        this.#mailbox.notify("epoch_change", `feed ${name} has a new epoch, ${epoch}; rebuilding its books`);
+    }
+    if (fault !== stream.fault) {
+      stream.fault = fault;
+      this.#mailbox.notify(fault ? "feed_fault" : "feed_recovered", fault || `feed ${name} is current again`);
+    }
+  }
+
+  /** @param {Stream} stream @param {string} cause */
+  #end(stream, cause) {
+    [stream.ended, stream.byId, this.streamsMoved] = [cause, new Map(), true];
+    this.oldStreams.push(stream);
+  }
+}

@@ -1,0 +1,159 @@
+// An instrument's event sequence: trades, gaps, phases and bars.
+
+import { readTimes, readTrade, tradeGap } from "./events.js";
+import { fold } from "./names.js";
+import { Series, readBuilt, readRules } from "./series.js";
+import { Kind, Malformed, SECOND, integer, list, optional, sequence, text, unpackList } from "./wire.js";
+
+/** @import { Event, TradeGap } from "./events.js" */
+/** @import { Entry, Mailbox } from "./mailbox.js" */
+/** @import { Tracked, TradeMark } from "./tracked.js" */
+/** @import { WireRecord } from "./wire.js" */
+
+/** For how long a subscription carries on from the end of a history. */
+export const BOOKMARK_NS = 60 * SECOND;
+
+export class Tape {
+  /** Where a history of bars ended, by interval and folded name. @type {Map<string, {endNs: bigint, readNs: number}>} */
+  #barMarks = new Map();
+  #mailbox;
+  #clock;
+  #post;
+
+  /** @param {Mailbox} mailbox @param {() => number} clock @param {(entry: Entry & {tracked: Tracked}, stateSeq: bigint) => void} post */
+  constructor(mailbox, clock, post) {
+    this.#mailbox = mailbox;
+    this.#clock = clock;
+    this.#post = post;
+  }
+
+  /** The record is read whole before the cursor moves, so a malformed one is asked for again. @param {Tracked} tracked @param {number} kind @param {WireRecord} record */
+  onEvent(tracked, kind, record) {
+    const [seq, count, stateSeq] = [sequence(record[2]), sequence(record[3]), integer(record[4])];
+    if (count < 1n || count > seq) throw new Malformed("an event's sequence is out of range");
+    const afterId = tracked.trade?.[0] ?? null;
+    const event = readEvent(tracked.name, kind, record, afterId);
+    const built = kind === Kind.BAR && readBuilt(record.slice(7));
+    if (seq <= tracked.eventSeq) return;
+    if (seq - count > tracked.eventSeq && tracked.want.trades) {
+      const beforeId = event?.type === "trade" ? event.id : null;
+      this.#postGap(tracked, stateSeq, tradeGap(tracked.name, afterId, beforeId, "the relay skipped events"));
+    }
+    tracked.eventSeq = seq;
+    if (built) {
+      for (const series of tracked.series.values()) this.#postAll(tracked, stateSeq, series.add(built));
+    } else if (event?.type === "trade") {
+      tracked.trade = [event.id, event.tsEvent];
+      this.#post({ tracked, event, eventSeq: seq }, stateSeq);
+      if (!event.late) for (const series of tracked.series.values()) series.expect(event.tsEvent);
+    } else if (event?.type === "trade_gap") {
+      this.#postGap(tracked, stateSeq, event);
+    } else if (event) {
+      // The book as a phase began comes first.
+      if (event.type === "phase" && tracked.want.books && !tracked.want.everyUpdate) this.#mailbox.post({ tracked });
+      this.#post({ tracked, event }, stateSeq);
+    }
+  }
+
+  /** @param {Tracked} tracked @param {WireRecord} record a TAPE @param {string} epoch */
+  place(tracked, record, epoch) {
+    const [seq, mark] = [sequence(record[2]), optional(readMark, record[3])];
+    const [gap, beforeId] = [optional(text, record[4]), optional(text, record[5])];
+    if (gap) this.#postGap(tracked, 0n, tradeGap(tracked.name, tracked.trade?.[0] ?? null, beforeId, gap));
+    if (epoch !== tracked.eventEpoch || seq > tracked.eventSeq || !tracked.tapeHasTrades) {
+      [tracked.eventEpoch, tracked.eventSeq, tracked.trade] = [epoch, seq, mark ?? tracked.trade];
+    }
+    tracked.tapeHasTrades = tracked.want.trades;
+  }
+
+  /** True if a series has begun. @param {Tracked} tracked @param {WireRecord} record a RECENT */
+  startBars(tracked, record) {
+    const [series, page] = [new Series(tracked.name, integer(record[2]), readRules(record[3])), record[4]];
+    if (!tracked.asked.bars.includes(series.intervalNs)) return false;
+    const old = tracked.series.get(series.intervalNs);
+    if (old?.baseNs === series.baseNs && old.rules.origin === series.rules.origin) {
+      this.#postAll(tracked, 0n, old.addPage(page));
+      return false;
+    }
+    tracked.series.set(series.intervalNs, series);
+    if (!series.baseNs) this.#mailbox.notify("no_bars", series.refusal, tracked.name);
+    const mark = this.#barMarks.get(markKey(series));
+    this.#barMarks.delete(markKey(series));
+    if (old) {
+      [series.finalNs, series.handedNs] = [old.finalNs, old.handedNs];
+    } else if (mark && this.#clock() - mark.readNs <= BOOKMARK_NS) {
+      series.finalNs = series.handedNs = mark.endNs;
+    } else {
+      series.addPage(page); // those that it completes are from before the subscription
+      series.handedNs = series.finalNs;
+      return true;
+    }
+    this.#postAll(tracked, 0n, series.addPage(page));
+    return true;
+  }
+
+  /** @param {Tracked} tracked @param {WireRecord} record a CLOSED */
+  closeBars(tracked, record) {
+    for (const series of tracked.series.values())
+      this.#postAll(tracked, tracked.replica.seq, series.close(record.slice(2)));
+  }
+
+  /** @param {Tracked} tracked */
+  previewBars(tracked) {
+    const packed = tracked.replica.fields.bars;
+    if (!tracked.series.size || !packed || tracked.eventEpoch !== tracked.bookEpoch || tracked.unsound()) return;
+    const openBars = unpackList(packed).map(readBuilt);
+    for (const series of tracked.series.values()) {
+      const event = series.preview(openBars);
+      if (event) this.#mailbox.post({ tracked, event });
+    }
+  }
+
+  /** A subscription that soon follows a history carries on from its end. @param {Series} history */
+  markBars(history) {
+    const readNs = this.#clock();
+    this.#barMarks.delete(markKey(history));
+    this.#barMarks.set(markKey(history), { endNs: history.finalNs, readNs });
+    for (const [key, mark] of this.#barMarks) {
+      if (readNs - mark.readNs <= BOOKMARK_NS) break;
+      this.#barMarks.delete(key);
+    }
+  }
+
+  /** @param {Tracked} tracked @param {bigint} stateSeq @param {Event[]} events */
+  #postAll(tracked, stateSeq, events) {
+    for (const event of events) this.#post({ tracked, event }, stateSeq);
+  }
+
+  /** @param {Tracked} tracked @param {bigint} stateSeq @param {TradeGap} event */
+  #postGap(tracked, stateSeq, event) {
+    for (const series of tracked.series.values()) series.gap();
+    this.#post({ tracked, event }, stateSeq);
+  }
+}
+
+/** @param {Series} series */
+function markKey(series) {
+  return `${series.intervalNs} ${fold(series.instrument)}`;
+}
+
+/** @param {unknown} value @returns {TradeMark} */
+export function readMark(value) {
+  return [text(list(value)[0]), integer(list(value)[1])];
+}
+
+/** @param {string} instrument @param {number} kind @param {WireRecord} record @param {string | null} afterId @returns {Event | null} */
+function readEvent(instrument, kind, record, afterId) {
+  switch (kind) {
+    case Kind.TRADE:
+      return readTrade(instrument, record);
+    case Kind.GAP:
+      return tradeGap(instrument, optional(text, record[7]) || afterId, optional(text, record[8]), text(record[9]));
+    case Kind.PHASE:
+      return { type: "phase", instrument, phase: text(record[7]), ...readTimes(record) };
+    case Kind.BREAK:
+      return { type: "trade_break", instrument, id: text(record[7]), ...readTimes(record) };
+    default:
+      return null;
+  }
+}

@@ -1,0 +1,208 @@
+// One instrument inside the client: its copy of the book, its place in the tape, and whether it can be shown.
+
+import { Book, levelCount } from "./book.js";
+import { Replica } from "./replica.js";
+import { viewDepth } from "./subscriptions.js";
+import { Kind, larger, sequence, small, wireTime } from "./wire.js";
+
+/** @import { Fields } from "./replica.js" */
+/** @import { Series } from "./series.js" */
+/** @import { Asked, Want } from "./subscriptions.js" */
+/** @import { WireRecord } from "./wire.js" */
+/** @typedef {[id: string, tsEvent: bigint]} TradeMark a place in a tape that means the same in every epoch */
+
+const EPOCHS_REMEMBERED = 8;
+
+/** One epoch of one feed, over one connection. Its proof stops moving when either ends. */
+export class Stream {
+  proof = { provedNs: -Infinity };
+  /** @type {Map<number, Tracked>} */
+  byId = new Map();
+  /** What the relay says is wrong upstream. @type {string | null} */
+  fault = null;
+  /** @type {string | null} */
+  ended = null;
+  /** A replay or a simulation, where there was a live feed. */
+  barred = false;
+  /** Its relay went silent: stale now, whatever its age. */
+  condemned = false;
+  /** Why its books are stale, while they are. @type {string | null} */
+  expired = null;
+
+  /** @param {string} name @param {string} epoch */
+  constructor(name, epoch) {
+    this.name = name;
+    this.epoch = epoch;
+  }
+}
+
+export class Tracked {
+  wireId = -1;
+  replica = new Replica();
+  /** @type {string | null} */
+  bookEpoch = null;
+  /** Whose proof covers the book. @type {Stream | null} */
+  stream = null;
+  /** @type {string | null} */
+  withheld = null;
+  /** @type {string | null} */
+  eventEpoch = null;
+  eventSeq = 0n;
+  tapeHasTrades = false;
+  /** @type {TradeMark | null} */
+  trade = null;
+  /** By interval. @type {Map<bigint, Series>} */
+  series = new Map();
+  /** A Book is due in the stream. */
+  queued = false;
+  /** How many everyUpdate Books are in the stream. */
+  updatesWaiting = 0;
+  /** @type {Book | null} */
+  #shown = null;
+  /** @type {Book | null} */
+  #lastLive = null;
+  /** @type {Book | null} */
+  #picture = null;
+  /** Of the view that the replica holds; null for a full book. @type {number | null} */
+  #heldDepth = null;
+  /** By epoch. @type {Map<string | null, bigint>} */
+  #leftAt = new Map();
+  #clock;
+
+  /** @param {string} name @param {Asked} asked by the application @param {Want} want as the relay says that it sends @param {() => number} clock */
+  constructor(name, asked, want, clock) {
+    this.name = name;
+    this.asked = asked;
+    this.want = want;
+    this.#clock = clock;
+  }
+
+  /** @param {Asked} asked */
+  ask(asked) {
+    this.asked = asked;
+    this.series = new Map([...this.series].filter(([intervalNs]) => asked.bars.includes(intervalNs)));
+  }
+
+  /** The book has changed, or what vouches for it has. */
+  touch() {
+    const currency = this.#picture?._picture.currency;
+    if (currency) currency.proof = { ...currency.proof };
+    this.#picture = null;
+  }
+
+  /** Take a snapshot or a view. True if it shows anything new. @param {WireRecord} record @param {string} epoch */
+  rebuild(record, epoch) {
+    const depth = small(record[0]) === Kind.VIEW ? viewDepth(this.want) : null;
+    if (epoch !== this.bookEpoch) {
+      // A failover can come back to an epoch by way of a relay that is behind what was shown of it.
+      this.#leftAt.set(this.bookEpoch, larger(this.replica.seq, this.#leftAt.get(this.bookEpoch) ?? 0n));
+      this.#leftAt = new Map([...this.#leftAt].slice(-EPOCHS_REMEMBERED));
+      [this.replica, this.bookEpoch] = [new Replica(), epoch];
+    }
+    const replica = this.replica;
+    const { seq, levels, fields, scale } = replica;
+    const comparable = replica.joined && depth === this.#heldDepth;
+    if (comparable && sequence(record[2]) < seq) return false;
+    const wasBehind = this.#isBehind();
+    replica.join(record);
+    this.#heldDepth = depth;
+    if (!comparable || wasBehind || (depth === null && replica.seq > seq)) return true;
+    const sameLevels =
+      levels.equals(replica.levels) && Object.values(scale).join() === Object.values(replica.scale).join();
+    if (replica.seq === seq && !sameLevels)
+      replica.fail("digest_mismatch", `the book at sequence ${seq} differs from the relay's`);
+    return !sameLevels || !sameFields(fields, replica.fields);
+  }
+
+  /** All that any gateway needs to carry on. @param {number} nowNs @returns {WireRecord | null} */
+  cursor(nowNs) {
+    const epoch = (this.want.books && this.bookEpoch) || this.eventEpoch;
+    if (epoch === null) return null;
+    const fields = {
+      epoch,
+      state_seq: this.bookEpoch === epoch ? this.replica.seq : null,
+      whole: this.replica.joined && this.#heldDepth === null,
+      event_seq: this.eventEpoch === epoch ? this.eventSeq : null,
+      trades: this.tapeHasTrades,
+      trade: this.trade,
+      age_ns: wireTime(nowNs - (this.stream?.proof.provedNs ?? nowNs)),
+    };
+    return [Kind.CURSOR, this.name, fields];
+  }
+
+  /** The book as it stands, whatever its age. */
+  picture() {
+    if (this.#picture) return this.#picture;
+    const { seq, tsEvent, tsRecv, levels, scale, fields } = this.replica;
+    const { depth, intervalNs } = this.want;
+    const state = fields.state === "live" || fields.state === "partial" ? fields.state : "stale";
+    const currency = { proof: this.stream?.proof ?? { provedNs: -Infinity }, intervalNs, clock: this.#clock };
+    const picture = {
+      epoch: this.bookEpoch,
+      seq,
+      tsEvent,
+      tsRecv,
+      sides: levels.picture(),
+      depth,
+      scale,
+      fields,
+      currency,
+    };
+    return (this.#picture = new Book(this.name, state, fields.reason ?? null, picture));
+  }
+
+  /** Why the copy cannot be shown at any age. */
+  unsound() {
+    if (this.withheld) return this.withheld;
+    const shallow = this.#heldDepth !== null && this.#heldDepth !== viewDepth(this.want);
+    if (!this.stream || !this.replica.joined || shallow || this.bookEpoch !== this.stream.epoch) {
+      return "client: waiting for the relay's snapshot";
+    }
+    return this.#isBehind() ? "client: the relay is behind what was already shown of this epoch" : null;
+  }
+
+  /** @param {Book} picture @param {string | null} tooOld */
+  judge(picture, tooOld) {
+    if (picture.state === "stale") {
+      const reason = tooOld || picture.reason || "handler: the book is in a state that this client does not know";
+      return Book.stale(this.name, reason, picture, this.#lastLive);
+    }
+    this.#lastLive = picture;
+    return tooOld ? Book.stale(this.name, tooOld, picture, picture) : picture;
+  }
+
+  book() {
+    const reason = this.unsound();
+    if (reason) return Book.stale(this.name, reason, this.#lastLive, this.#lastLive);
+    return this.judge(this.picture(), this.stream?.expired ?? null);
+  }
+
+  /** Null if the application knows all this already. @param {Book} book */
+  show(book) {
+    const shown = this.#shown;
+    this.#shown = book;
+    if (!shown) return book;
+    if (shown.state === "stale" && book.state === "stale") {
+      return shown.reason === book.reason && shown.phase === book.phase ? null : book;
+    }
+    if (shown.epoch === book.epoch && shown.state !== "stale" && book.state !== "stale") {
+      if (shown.seq === book.seq && levelCount(shown) === levelCount(book)) {
+        shown._picture.currency = book._picture.currency; // the application's copy stays proved
+        this.#shown = shown;
+        return null;
+      }
+      book.updates = Number(book.seq - shown.seq);
+    }
+    return book;
+  }
+
+  #isBehind() {
+    return this.replica.seq < (this.#leftAt.get(this.bookEpoch) ?? 0n);
+  }
+}
+
+/** @param {Fields} one @param {Fields} other */
+function sameFields(one, other) {
+  const names = /** @type {(keyof Fields)[]} */ (Object.keys({ ...one, ...other }));
+  return names.every((name) => String(one[name]) === String(other[name]));
+}

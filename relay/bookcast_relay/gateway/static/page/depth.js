@@ -1,0 +1,101 @@
+// The depth chart: cumulative size against price, on either side of the mid.
+
+import { byId, colour, setText } from "./dom.js";
+import { cumulative } from "./ladder.js";
+
+/** @import { Book } from "../client/index.js" */
+/** @import { Columns } from "./figures.js" */
+
+const AXIS_PIXELS = 24;
+const TOP_PIXELS = 14;
+const LABEL_PIXELS = 110;
+
+export class DepthChart {
+  #canvas = /** @type {HTMLCanvasElement} */ (byId("depth"));
+  #colours = Object.fromEntries(["buy", "sell", "dim", "line", "grid"].map((name) => [name, colour(name)]));
+  #font = `11px ${getComputedStyle(document.body).fontFamily}`;
+  /** @type {number | null} */
+  #pointer = null;
+
+  /** @param {() => void} redraw */
+  constructor(redraw) {
+    this.#canvas.onpointermove = this.#canvas.onpointerleave = (event) => {
+      this.#pointer = event.type === "pointermove" ? event.offsetX : null;
+      redraw();
+    };
+  }
+
+  /** @param {Book | null} book @param {Columns} columns @param {number} depth the most levels that a book can have */
+  draw(book, columns, depth) {
+    const { clientWidth: width, clientHeight: height } = this.#canvas;
+    [this.#canvas.width, this.#canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+    const centre = book?.mid ?? (book?.bestBid ?? book?.bestAsk)?.[0];
+    if (!book || !centre) return setText(byId("depth-legend"), "");
+    const sides = [book.bids, book.asks].map((levels) =>
+      cumulative(levels).map((level) => ({ ...level, offset: level.price.subtract(centre).toNumber() })),
+    );
+    // A side that was cut to `depth` says nothing of what lies beyond, so the chart ends there.
+    const reaches = sides.map((side) => Math.abs(side.at(-1)?.offset ?? 0));
+    const reach =
+      Math.min(Math.max(...reaches) * 1.05, ...reaches.filter((_, side) => sides[side].length === depth)) || 1;
+    const [bids, asks] = sides.map((side) => side.filter((level) => Math.abs(level.offset) <= reach));
+    const most = Math.max(...[bids, asks].map((side) => side.at(-1)?.total.toNumber() ?? 0));
+    const floor = height - AXIS_PIXELS;
+    const x = (/** @type {number} */ offset) => (width / 2) * (1 + offset / reach);
+
+    const pen = /** @type {CanvasRenderingContext2D} */ (this.#canvas.getContext("2d"));
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    [pen.font, pen.textAlign] = [this.#font, "center"];
+    const step = roundStep(Math.max((2 * reach * LABEL_PIXELS) / width, 10 ** -columns.price.places));
+    const first = Math.ceil((centre.toNumber() - reach) / step) * step;
+    for (let index = 0; index < width / LABEL_PIXELS; index++) {
+      const price = first + index * step;
+      const at = Math.round(x(price - centre.toNumber()));
+      const label = price.toLocaleString("en", { minimumFractionDigits: Math.min(columns.price.places, 20) });
+      pen.fillStyle = this.#colours.grid;
+      pen.fillRect(at, 0, 1, floor);
+      pen.fillStyle = this.#colours.dim;
+      if (Math.min(at, width - at) > pen.measureText(label).width / 2) pen.fillText(label, at, height - 8);
+    }
+    pen.fillStyle = this.#colours.line;
+    pen.fillRect(0, floor, width, 1);
+
+    for (const [side, edge, ink] of /** @type {const} */ ([
+      [bids, 0, this.#colours.buy],
+      [asks, width, this.#colours.sell],
+    ])) {
+      if (!side.length) continue;
+      const path = new Path2D();
+      let y = floor;
+      for (const { offset, total } of side) {
+        path.lineTo(x(offset), y);
+        path.lineTo(x(offset), (y = floor - ((floor - TOP_PIXELS) * total.toNumber()) / most));
+      }
+      path.lineTo(edge, y);
+      [pen.strokeStyle, pen.fillStyle, pen.lineWidth] = [ink, `${ink}21`, 1.5];
+      pen.stroke(path);
+      path.lineTo(edge, floor);
+      pen.fill(path);
+    }
+
+    const pointer = this.#pointer;
+    const reached =
+      (pointer ?? 0) < width / 2
+        ? bids.filter((level) => x(level.offset) >= (pointer ?? width))
+        : asks.filter((level) => x(level.offset) <= (pointer ?? 0));
+    const level = reached.at(-1);
+    pen.fillStyle = this.#colours.dim;
+    if (level) pen.fillRect(Math.round(x(level.offset)), 0, 1, floor);
+    const [bid, offered] = [bids, asks].map((side) => columns.size.show(side.at(-1)?.total));
+    const legend = level
+      ? `${columns.size.show(level.total)} at ${columns.price.show(level.price)} or better`
+      : `${bid} bid · ${offered} offered`;
+    setText(byId("depth-legend"), legend);
+  }
+}
+
+/** The least of 1, 2 and 5 times a power of ten that is no smaller. @param {number} least */
+function roundStep(least) {
+  const power = 10 ** Math.floor(Math.log10(least));
+  return power * ([1, 2, 5].find((factor) => factor * power >= least) ?? 10);
+}

@@ -1,0 +1,173 @@
+// One instrument: its subscriptions, its quote, and the panels that show it.
+
+import { Book } from "../client/index.js";
+import { BARS_KEPT, Candles } from "./candles.js";
+import { DepthChart } from "./depth.js";
+import { byId, instrumentLabel, setText } from "./dom.js";
+import { Column, duration } from "./figures.js";
+import { drawLadder } from "./ladder.js";
+import { ROWS_KEPT, Tape } from "./tape.js";
+
+/** @import { Client, Event, Instrument, Subscription } from "../client/index.js" */
+
+const DEPTH = 50;
+const BOOK_INTERVAL = 0.1;
+const LOADING_MS = 1000;
+const RETRY_MS = 2000;
+const VEIL_SECONDS = 2;
+const SOURCES = new Map([
+  ["sim", "Simulated"],
+  ["replay", "Replay"],
+  ["live", "Live feed"],
+]);
+
+export class Desk {
+  /** @type {string | null} */
+  name = null;
+  #interval = 0;
+  #columns = { price: new Column(), size: new Column() };
+  #tape = new Tape();
+  /** @type {Subscription | null} */
+  #book = null;
+  /** @type {Subscription | null} */
+  #bars = null;
+  /** Undefined when the panels must be drawn again. @type {Book | null | undefined} */
+  #drawn;
+  #chosenMs = performance.now();
+  /** @type {Animation | null} */
+  #veil = null;
+  #redraw;
+  #candles;
+  #depth;
+
+  /** @param {() => void} redraw */
+  constructor(redraw) {
+    const redrawBook = () => {
+      this.#drawn = undefined;
+      redraw();
+    };
+    this.#redraw = redraw;
+    this.#candles = new Candles(redraw);
+    this.#depth = new DepthChart(redrawBook);
+    const sizes = new ResizeObserver(redrawBook);
+    for (const id of ["ladder", "depth"]) sizes.observe(byId(id));
+  }
+
+  /** @param {Client} client @param {string | null} name @param {number} interval of the candles, in seconds */
+  show(client, name, interval) {
+    const moved = name !== this.name;
+    if (moved) {
+      this.#book?.close();
+      [this.name, this.#book, this.#drawn, this.#chosenMs] = [name, null, undefined, performance.now()];
+      this.#columns = { price: new Column(), size: new Column() };
+      this.#tape.clear();
+      byId("name").replaceChildren(...instrumentLabel(name ?? ""));
+    }
+    if (moved || interval !== this.#interval) {
+      this.#bars?.close();
+      [this.#interval, this.#bars] = [interval, null];
+      this.#candles.clear("");
+    }
+    if (name && !this.#book) {
+      const book = (this.#book = client.subscribe(name, { depth: DEPTH, interval: BOOK_INTERVAL }));
+      this.#fetch(
+        () => this.#book === book,
+        () => client.trades(name, { last: ROWS_KEPT }),
+        (trades) => this.#tape.addHistory(trades),
+      );
+    }
+    if (name && !this.#bars) {
+      const bars = (this.#bars = client.subscribe(name, {
+        books: false,
+        trades: false,
+        bars: interval,
+        interval: BOOK_INTERVAL,
+      }));
+      this.#fetch(
+        () => this.#bars === bars,
+        () => client.bars(name, interval, { last: BARS_KEPT }),
+        (history) => this.#candles.addHistory(history),
+      );
+    }
+  }
+
+  /** @param {Event} event */
+  onEvent(event) {
+    if (event.instrument !== this.name || event.type === "book") return;
+    if (event.type === "bar") {
+      if (event.interval === this.#interval) this.#candles.add(event);
+    } else if (event.type !== "notice") {
+      this.#tape.add(event);
+    } else if (event.kind === "no_bars") {
+      this.#candles.clear(event.message);
+    }
+  }
+
+  /** @param {Client} client @param {Instrument | undefined} listing @param {string} trouble why there may be no instrument */
+  draw(client, listing, trouble) {
+    const book = this.name ? client.book(this.name) : Book.stale("", trouble);
+    const picture = book.state === "stale" ? book.lastLive : book;
+    const { price, size } = this.#columns;
+    // The state goes first: whatever happens below, an old book is never left looking current.
+    this.#drawState(book, picture);
+    const feed = this.name ? client.feed(this.name) : null;
+    const source = feed?.source ?? listing?.source ?? "";
+    byId("source").dataset.source = source;
+    byId("phase").dataset.phase = book.phase ?? "";
+    setText(byId("source"), SOURCES.get(source) ?? source);
+    setText(byId("phase"), book.phase ?? "");
+    setText(byId("feed"), feed ? `feed ${feed.name} · epoch ${feed.epoch.slice(0, 6)}` : "");
+    price.widen(listing?.tickSize);
+    size.widen(listing?.lotSize);
+    this.#tape.draw(this.#columns);
+    if (picture !== this.#drawn) this.#drawBook(picture);
+    this.#candles.draw(this.#columns);
+  }
+
+  /** @param {Book} book @param {Book | null} picture */
+  #drawState(book, picture) {
+    const loading = !picture && performance.now() - this.#chosenMs < LOADING_MS;
+    const state = loading ? "loading" : book.state;
+    byId("market").dataset.state = state;
+    setText(byId("state"), state === "live" ? "current" : state);
+    setText(byId("warning-state"), picture ? state : "No book");
+    setText(byId("reason"), book.reason ?? "");
+    setText(byId("age"), picture && picture.age < Infinity ? `age ${duration(picture.age)}` : "");
+    const title = [state === "stale" && "STALE", this.name, "Bookcast"].filter(Boolean).join(" · ");
+    if (document.title !== title) document.title = title;
+    // If scripts hang, nothing here can grey the book. The browser runs this without them, unless it is put off again.
+    this.#veil?.cancel();
+    const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.age);
+    this.#veil =
+      book.state === "stale" ? null : byId("veil").animate({ opacity: [0, 1] }, { delay, duration: 50, fill: "both" });
+  }
+
+  /** @param {Book | null} book */
+  #drawBook(book) {
+    const { price, size } = this.#columns;
+    for (const level of book ? [...book.bids, ...book.asks] : []) {
+      price.widen(level[0]);
+      size.widen(level[1]);
+    }
+    setText(byId("last"), price.show(book?.lastPrice));
+    setText(byId("bid"), price.show(book?.bestBid?.[0]));
+    setText(byId("ask"), price.show(book?.bestAsk?.[0]));
+    setText(byId("volume"), size.show(book?.volume));
+    drawLadder(book, this.#columns, DEPTH);
+    this.#depth.draw(book, this.#columns, DEPTH);
+    this.#drawn = book;
+  }
+
+  /** Asks until there is an answer, or it is no longer wanted. The book's state already says what is wrong.
+   * @template T @param {() => boolean} wanted @param {() => Promise<T>} ask @param {(answer: T) => void} take */
+  async #fetch(wanted, ask, take) {
+    while (wanted()) {
+      const answer = await ask().catch(() => null);
+      if (answer && wanted()) {
+        take(answer);
+        return this.#redraw();
+      }
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    }
+  }
+}

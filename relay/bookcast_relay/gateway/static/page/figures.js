@@ -1,0 +1,34 @@
+// Exact numbers and times, as they are shown.
+
+/** @import { Decimal } from "../client/index.js" */
+
+/** One kind of figure, such as an instrument's prices. It widens to the most decimals seen, and never rounds. */
+export class Column {
+  places = 0;
+
+  /** @param {Decimal | null | undefined} value */
+  widen(value) {
+    if (value && -value.exponent > this.places)
+      this.places = Math.max(this.places, value.toString().split(".")[1]?.length ?? 0);
+  }
+
+  /** @param {Decimal | null | undefined} value */
+  show(value) {
+    if (!value) return "–";
+    return value.toString(this.places).replace(/\d+/, (whole) => BigInt(whole).toLocaleString("en"));
+  }
+}
+
+/** @typedef {{price: Column, size: Column}} Columns */
+
+/** The time of day in UTC, to the millisecond. @param {bigint} ns since 1970 */
+export function timeOfDay(ns) {
+  const day = 86_400_000n;
+  return new Date(Number((((ns / 1_000_000n) % day) + day) % day)).toISOString().slice(11, 23);
+}
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  if (seconds < 100) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}
