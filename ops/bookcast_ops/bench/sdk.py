@@ -1,0 +1,250 @@
+"""Updates folded per CPU second by the real SDK, beside nats-py with a plain fold into dicts."""
+
+import asyncio
+import random
+import socket
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, Final
+
+import msgpack
+
+from bookcast import AsyncClient, Book, Client, Event, Trade
+from bookcast_core import kinds
+from bookcast_core.address import Address
+from bookcast_core.book import BookState, updates_of
+from bookcast_core.feed import Feed
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
+from bookcast_core.sockets import now_ns
+from bookcast_core.wire import Record, pack, unpack
+from bookcast_handler.publication import Publication
+from bookcast_ops import Failure
+from bookcast_ops.bench.publisher import publish
+from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Workload
+from bookcast_ops.processes import NodeProcess, child
+
+_INSTRUMENTS: Final = 500
+
+
+@dataclass(frozen=True)
+class Regime:
+    rate: int  # of the whole feed
+    everything: bool = False  # or else one session's 20 instruments
+    options: dict[str, Any] = field(default_factory=dict)  # of `subscribe`
+    pause: float = 0  # the seconds that the application spends elsewhere between looks
+    trades: bool = False  # in place of updates
+
+
+REGIMES: Final = {
+    "busy": Regime(150_000),
+    "busy_50hz": Regime(150_000, pause=0.02),
+    "everything": Regime(50_000, everything=True),
+    "everything_50hz": Regime(50_000, everything=True, pause=0.02),
+    "quiet": Regime(500),
+    "every_update": Regime(50_000, options={"every_update": True}),
+    "depth_10": Regime(150_000, options={"depth": 10}),
+    "trades": Regime(10_000, options={"books": False}, trades=True),
+}
+
+
+class _Trades(Workload):
+    def prepare(self) -> tuple[list[bytes], list[tuple[int, int]]]:
+        publication = Publication(Feed[BookState]("bench", "sim", "", 0, 0))
+        self.open_books(publication)
+        publication.outbox.take()
+        writers, rng, ticks = list(publication.writers.values()), random.Random(self.seed), []
+        weights = [1 / rank for rank in range(1, len(writers) + 1)]
+        for tick in range(self.ticks):
+            stamp = STAMP_BASE_NS + tick * TICK_NS
+            for writer in rng.choices(writers, weights, k=self.rate // 1000):
+                price, size = (1_000_000 + rng.randrange(2), -2), (rng.randint(1, 9999), -3)
+                writer.trade(str(5_000_000_000 + writer.book.seq), price, size, "buy", stamp, stamp)
+            ticks.append(publication.outbox.take())
+        return ticks, []
+
+
+def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]:
+    """Each consumer in turn, in a process of its own, is sent the same updates at the same pace.
+
+    The SDK's application reads each book's best bid and ask, or each trade's price and size. That of nats-py only
+    folds. NATS is tried with a message for each update, and with one for each instrument and millisecond.
+    """
+    chosen = REGIMES[regime]
+    workload = (_Trades if chosen.trades else Workload)(chosen.rate, seconds, _INSTRUMENTS)
+    ranks = list(range(_INSTRUMENTS)) if chosen.everything else workload.watchlists(1)[0]
+    prepared = workload.prepare()
+    ticks = [_rows(tick, set(ranks)) for tick in prepared[0]]
+    stamps = [row[4] for tick in ticks for rows in tick.values() for row in rows]
+    task = _Task(chosen, [workload.name(rank) for rank in ranks], max(stamps) - 100 * MS)
+    figures = {}
+    for name, consume in (("sync", _consume), ("async", _consume_async)):
+        with ExitStack() as stack:
+            publisher, _ = stack.enter_context(child(publish, workload))
+            relay = stack.enter_context(NodeProcess("relay", "--upstream", publisher.recv()[0]))
+            figures[f"{name}_per_s"] = _rate(consume, relay.address, task, publisher.send)
+    for name, batched in (("nats", False), ("nats_batched", True)):
+        with _nats_server() as address, socket.create_connection(Address.parse(address)) as link:
+            messages = [_nats_messages(workload, tick, batched=batched) for tick in ticks]
+            figures[f"{name}_per_s"] = _rate(_consume_nats, address, task, partial(_publish_nats, link, messages))
+    return figures | {
+        "ratio": figures["sync_per_s"] / figures["nats_per_s"],
+        "async_ratio": figures["async_per_s"] / figures["nats_per_s"],
+        "ratio_to_batched": figures["sync_per_s"] / figures["nats_batched_per_s"],
+    }
+
+
+@dataclass(frozen=True)
+class _Task:
+    regime: Regime
+    names: list[str]
+    end_ns: int  # as a `ts_event`
+
+
+class _Meter:
+    """Counts from the first update after the warm-up until the first past the end, with the process's CPU time."""
+
+    def __init__(self, task: _Task) -> None:
+        self.count = 0
+        self.next_ns = STAMP_BASE_NS + WARM_UP_TICKS * TICK_NS  # call `mark` at the first update stamped later
+        self.per_second: float | None = None
+        self._end_ns = task.end_ns
+        self._started: float | None = None
+
+    def mark(self) -> None:
+        if self._started is None:
+            self.count, self._started, self.next_ns = 0, time.process_time(), self._end_ns
+        else:
+            self.per_second, self.next_ns = self.count / (time.process_time() - self._started), FAR_FUTURE
+
+    def read(self, event: Event) -> None:
+        if type(event) is Book:
+            self.count += event.updates
+            self.last: object = event.best_bid, event.best_ask
+        elif type(event) is Trade:
+            self.count += 1
+            self.last = event.price, event.size
+        else:
+            return
+        if event.ts_event >= self.next_ns:
+            self.mark()
+
+
+def _rate(consume: Callable[..., None], address: str, task: _Task, start: Callable[[int], None]) -> float:
+    with child(consume, address, task) as (consumer, _):
+        consumer.recv()
+        start(now_ns() + 50 * MS)
+        if not consumer.poll(60):
+            raise Failure("a consumer did not get to the end of its updates")
+        return float(consumer.recv())
+
+
+def _consume(relay: str, task: _Task, parent: Connection) -> None:
+    meter, pause = _Meter(task), task.regime.pause
+    with Client(relay) as client:
+        client.subscribe(*task.names, **task.regime.options)
+        client.trades(task.names[-1])  # answered once the subscriptions are in place
+        parent.send(None)
+        while meter.per_second is None:
+            time.sleep(pause)
+            for event in client.poll() if pause else client:
+                meter.read(event)
+                if meter.per_second:
+                    break
+    parent.send(meter.per_second)
+
+
+def _consume_async(relay: str, task: _Task, parent: Connection) -> None:
+    meter, pause = _Meter(task), task.regime.pause
+
+    async def consume() -> None:
+        async with AsyncClient(relay) as client:
+            client.subscribe(*task.names, **task.regime.options)
+            await client.trades(task.names[-1])
+            parent.send(None)
+            while pause and meter.per_second is None:
+                time.sleep(pause)
+                for event in await client.poll():
+                    meter.read(event)
+            async for event in client:
+                meter.read(event)
+                if meter.per_second:
+                    break
+
+    asyncio.run(consume())
+    parent.send(meter.per_second)
+
+
+def _consume_nats(address: str, task: _Task, parent: Connection) -> None:
+    import nats
+
+    meter, unpackb = _Meter(task), msgpack.unpackb
+    books: dict[int, dict[int, int]] = defaultdict(dict)
+
+    async def fold(message: Any) -> None:
+        rows = unpackb(message.data)
+        for _, instrument, _, _, _, _, keys, sizes in rows:
+            book = books[instrument]
+            for key, size in zip(keys, sizes):
+                if size:
+                    book[key] = size
+                else:
+                    book.pop(key, None)
+        meter.count += len(rows)
+        if rows[-1][4] >= meter.next_ns:
+            meter.mark()
+
+    async def consume() -> None:
+        client = await nats.connect(f"nats://{address}", allow_reconnect=False)
+        for subject in ["*"] if task.regime.everything else task.names:
+            await client.subscribe(subject, cb=fold)
+        await client.flush()
+        parent.send(None)
+        pause = task.regime.pause
+        while meter.per_second is None:
+            time.sleep(pause)  # blocks the loop, as the application's other work would
+            await asyncio.sleep(pause / 10 or 0.1)
+        parent.send(meter.per_second)
+        await client.close()
+
+    asyncio.run(consume())
+
+
+def _rows(tick: bytes, ranks: set[int]) -> dict[int, list[Record]]:
+    """By instrument, its updates one by one. A trade goes in the same shape, as one level."""
+    rows: dict[int, list[Record]] = defaultdict(list)
+    for record in unpack(tick):
+        if record[0] == kinds.RUN and record[1] in ranks:
+            rows[record[1]] += updates_of(record)
+        elif record[0] == kinds.TRADE and record[1] in ranks:
+            rows[record[1]].append([*record[:4], *record[5:7], record[8][:1], record[9][:1]])
+    return rows
+
+
+def _nats_messages(workload: Workload, tick: dict[int, list[Record]], *, batched: bool) -> bytes:
+    bodies = [(rank, pack(some)) for rank, rows in tick.items() for some in ([rows] if batched else zip(rows))]
+    return b"".join(b"PUB %b %d\r\n%b\r\n" % (workload.name(rank).encode(), len(body), body) for rank, body in bodies)
+
+
+def _publish_nats(link: socket.socket, ticks: list[bytes], start_ns: int) -> None:
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.sendall(b'CONNECT {"verbose":false}\r\n')
+    for number, messages in enumerate(ticks):
+        time.sleep(max(0, start_ns + number * TICK_NS - now_ns()) / SECOND)
+        link.sendall(messages)
+
+
+@contextmanager
+def _nats_server() -> Iterator[str]:
+    command = ["nats-server", "--addr", "127.0.0.1", "--port", "-1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stderr
+            yield next(line.split()[-1] for line in server.stderr if "Listening for client connections" in line)
+        finally:
+            server.kill()
