@@ -64,6 +64,35 @@ def test_a_trade_on_the_boundary_closes_the_bar_and_an_empty_interval_has_none()
     assert bench.bars() == [(0, 2, False), (1, 1, False)]
 
 
+@pytest.mark.parametrize("strays", [1, 3])
+def test_trades_stamped_far_ahead_make_no_others_late(strays):
+    bench = Bench()
+    bench.trade(0.1)
+    for _ in range(strays):
+        bench.trade(86_400, received=0.2)
+    for when in (0.3, 1.1, 2.1):
+        bench.trade(when)
+    assert bench.bars() == [(0, 2, True), (1, 1, False)]
+    assert [record[11:] for record in bench.events(kinds.TRADE)] == [[], *[[True]] * strays, [], [], []]
+
+
+def test_a_first_book_stamped_far_ahead_leaves_later_bars_whole():
+    bench = Bench()
+    bench.writer = bench.publication.define("x:B")
+    bench.writer.commit(at(86_400), at(0), "live")
+    for when in (0.1, 1.1, 2.1):
+        bench.trade(when)
+    assert bench.bars() == [(0, 1, True), (1, 1, False)]
+
+
+def test_a_handler_whose_clock_is_far_behind_soon_believes_the_venue():
+    bench = Bench()
+    for second in range(1, 10):
+        bench.trade(3600.5 + second, received=second)
+    assert bench.bars() == [(3606, 1, True), (3607, 1, False), (3608, 1, False)]
+    assert bench.clock.late_trades == 5
+
+
 def test_the_timer_closes_a_bar_at_its_boundary_plus_the_grace_and_a_late_trade_does_not_reopen_it():
     bench = Bench()
     bench.trade(0.2)

@@ -134,7 +134,8 @@ def test_books_age_behind_a_hole_and_go_stale_when_retransmission_is_given_up(na
     rig.black_out(0.01)
     revealed_ns = rig.now + MS
     rig.run(0.505)
-    assert (rig.trunk.states(), rig.due_ns) == ({"live"}, revealed_ns)
+    assert (rig.trunk.states(), rig.trunk.publication.waiting_since_ns) == ({"live"}, revealed_ns)
+    assert rig.due_ns > rig.now  # it sleeps meanwhile
     rig.run(0.01)
     assert rig.trunk.states() == {"stale"}
     rig.settle()
@@ -152,11 +153,11 @@ def test_after_a_stall_that_overran_the_sockets_books_are_not_taken_for_current(
     rig.drops = 4000
     del rig.turn
     while rig.counters.gaps == 0 and rig.source.channel.books.last < rig.exchange.next - 1:
-        assert rig.due_ns < stalled_ns + SECOND
+        assert min(rig.due_ns, rig.trunk.publication.waiting_since_ns) < stalled_ns + SECOND
         rig.run(0.001)
     rig.run(0.1)
     rig.check()
-    assert rig.due_ns > rig.now
+    assert min(rig.due_ns, rig.trunk.publication.waiting_since_ns) > rig.now
 
 
 @pytest.mark.parametrize("retransmit", [True, False])

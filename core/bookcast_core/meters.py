@@ -6,6 +6,7 @@ from bookcast_core.freshness import MS, SECOND
 
 _MINUTE_NS: Final = 60 * SECOND
 _SIGNIFICANT_BITS: Final = 6  # a percentile is rounded up by 3% at most
+_FINEST_BITS: Final = 10  # about a microsecond
 _PERCENTILES: Final = {"p50_ms": 500, "p99_ms": 990, "p999_ms": 999}
 
 
@@ -20,7 +21,9 @@ class Histogram:
         return bool(self._buckets)
 
     def add(self, value_ns: int) -> None:
-        shift = max(value_ns.bit_length() - _SIGNIFICANT_BITS, 10)
+        shift = value_ns.bit_length() - _SIGNIFICANT_BITS
+        if shift < _FINEST_BITS:
+            shift = _FINEST_BITS
         bucket = (value_ns >> shift) + 1 << shift
         self._buckets[bucket] = self._buckets.get(bucket, 0) + 1
         if value_ns > self.max_ns:

@@ -1,6 +1,7 @@
 """Exact numbers: an integer and a decimal exponent. Nothing here rounds or touches a float."""
 
 import re
+from collections.abc import Iterable
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Final, NamedTuple
 
@@ -69,7 +70,12 @@ class Scale(NamedTuple):
     origin: int = 0
 
     def key(self, side: int, price: int) -> int:
-        return (self.origin - price) * 2 + 1 if side else (price - self.origin) * 2
+        return self.keys((price,), (price,))[side]
+
+    def keys(self, bids: Iterable[int], asks: Iterable[int]) -> list[int]:
+        """Of each bid's price, and then of each ask's."""
+        bid_zero, ask_zero = -2 * self.origin, 2 * self.origin + 1
+        return [bid_zero + 2 * price for price in bids] + [ask_zero - 2 * price for price in asks]
 
     def price(self, key: int) -> int:
         return self.origin - (key >> 1) if key & 1 else self.origin + (key >> 1)

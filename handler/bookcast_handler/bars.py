@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
-from typing import Any
+from typing import Any, Final
 
 from bookcast_core import kinds, numbers
 from bookcast_core.bars import Closed, Rules
-from bookcast_core.freshness import FAR_FUTURE
+from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.numbers import Number, at_exponent
 from bookcast_core.wire import pack
+
+_AHEAD_NS: Final = 5 * SECOND
 
 
 class BarClock:
@@ -25,6 +27,22 @@ class BarClock:
         self._step_ns = math.gcd(*rules.intervals_ns)
         self._timers: list[tuple[int, int, int, _Series]] = []
         self._order = count()
+        self._lead_ns = 0  # how far the venue's clock has been shown to run ahead of ours
+        self._ahead_since_ns: int | None = None  # every trade since then has been further ahead still
+
+    def is_ahead(self, ts_event: int, ts_recv: int) -> bool:
+        return ts_event - ts_recv > self._lead_ns + _AHEAD_NS
+
+    def believes(self, ts_event: int, ts_recv: int) -> bool:
+        """Not a trade stamped far ahead, whose bar would make all others late, unless all are: then it is our clock."""
+        if self.is_ahead(ts_event, ts_recv):
+            if self._ahead_since_ns is None:
+                self._ahead_since_ns = ts_recv
+            if ts_recv - self._ahead_since_ns < _AHEAD_NS:
+                return False
+            self._lead_ns = ts_event - ts_recv
+        self._ahead_since_ns = None
+        return True
 
     def advance(self, ts_recv: int) -> None:
         """All input from before `ts_recv` has been processed."""
@@ -107,20 +125,27 @@ class Bars:
         self._began = False
         self._series = [_Series(self, interval_ns) for interval_ns in clock.rules.intervals_ns]
 
-    def begin(self, time_ns: int) -> None:
+    def begin(self, ts_event: int, ts_recv: int) -> None:
         """The venue is sending this instrument."""
         if not self._began:
-            self._began, self.whole_ns = True, time_ns
+            self._began = True
+            self.whole_ns = None if self.clock.is_ahead(ts_event, ts_recv) else max(ts_event, ts_recv)
 
     def add(self, price: Number, size: Number, ts_event: int, ts_recv: int) -> bool:
         """True if the trade is late: it has missed its bar of at least one interval."""
-        self.clock.advance(ts_recv)
+        clock = self.clock
+        if ts_recv >= clock.due_ns:
+            clock.advance(ts_recv)
+        if self._series and not clock.believes(ts_event, ts_recv):
+            self.gap()  # it belongs to some bar
+            clock.late_trades += 1
+            return True
         if self.whole_ns is None:
             self._began, self.whole_ns = True, ts_event + 1
         late = False
         for series in self._series:
             late |= not series.add(price, size, ts_event, ts_recv)
-        self.clock.late_trades += late
+        clock.late_trades += late
         return late
 
     def gap(self) -> None:

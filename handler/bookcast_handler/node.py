@@ -101,7 +101,7 @@ class Handler:
         feed, outbox = self.feed, self.publication.outbox
         now_ns = outbox.stamp = self._network.now_ns()
         due_ns = self._source.step(now_ns)
-        as_of_ns = max(feed.as_of_ns, min(now_ns, due_ns))
+        as_of_ns = max(feed.as_of_ns, min(now_ns, due_ns, self.publication.waiting_since_ns))
         beating = now_ns >= self._beat_ns
         if beating:
             self._beat_ns = now_ns + BEAT_NS

@@ -6,6 +6,7 @@ from typing import Any
 from bookcast_core.bars import Rules
 from bookcast_core.book import BookState
 from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed
+from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.meters import Latencies
 from bookcast_core.numbers import parse
 from bookcast_core.subscription import fold
@@ -28,6 +29,8 @@ class Publication:
         self.writers: dict[str, Writer] = {}  # by folded name
         self.latencies = Latencies()
         self.negative_latency: tuple[int, int] | None = None  # the newest, and when it was seen
+        self.waiting_since_ns = FAR_FUTURE  # set by a source that knows of input which it cannot get yet
+        self._stages = {channel: f"feed {feed.name} {channel}" for channel in ("book", "trades")}
         self._round = 0
 
     def define(self, name: str, tick: str | None = None, lot: str | None = None, bars: Rules | None = None) -> Writer:
@@ -56,7 +59,7 @@ class Publication:
 
     def time_feed(self, channel: str, latency_ns: int) -> None:
         """`ts_recv - ts_event`: the one figure that rests on two clocks agreeing."""
-        self.latencies[f"feed {self.feed.name} {channel}"].add(latency_ns)
+        self.latencies[self._stages[channel]].add(latency_ns)
         if latency_ns < 0:
             self.negative_latency = latency_ns, self.outbox.stamp
 

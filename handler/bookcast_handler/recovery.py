@@ -13,7 +13,8 @@ from typing import Final
 
 from bookcast_core.book import LIVE, PARTIAL, STALE
 from bookcast_core.joiner import Joiner, Verdict
-from bookcast_handler.audit import Audit
+from bookcast_core.numbers import Scale
+from bookcast_handler.audit import Audit, Edges
 from bookcast_handler.counters import VenueCounters
 from bookcast_handler.venue import Alignment, Increment, Restart, Sequencing, Snapshot, Unit, Update
 from bookcast_handler.writer import Writer
@@ -33,16 +34,21 @@ class Recovery:
         self._writer = writer
         self._sequencing = sequencing
         self._counters = counters
+        self._numbered = sequencing.unit is Unit.SYMBOL
+        self._chained = sequencing.increment is Increment.CHAIN
         fetched = sequencing.alignment is Alignment.FETCHED
         self._joiner: Joiner[tuple[Update, int]] = Joiner(BUFFER_LEVELS if fetched else 0, remember=fetched)
         self._depth: int | None = None
-        self._edges: list[tuple[int, str]] = []  # the worst price that the snapshot gave, per side
+        self._edges: Edges = []  # the worst price that the snapshot gave, per side
         self._newest = 0, 0  # the highest number and the latest time in the stream
         self._streaming = False  # an update has followed the snapshot
         self._recent: deque[object] = deque(maxlen=_REMEMBERED_UPDATES)
         self._covered = [0, 0]  # how many levels lay within each edge when it was set
         self._levels_max = SIDE_LEVELS_MAX
         self._levels_since_trim = 0
+        self._room = 0  # so many more levels cannot take a side past the most
+        self._witnesses: list[int] = []  # a key within each edge
+        self._witnessed: tuple[Scale, Edges] | None = None  # what they hold for
         self._hole = range(0)  # the numbers that the last gap skipped
         self._audit: Audit | None = None
         self._doubt: str | None = None
@@ -61,7 +67,7 @@ class Recovery:
         """Half of what the snapshot covered on one side has gone, so it is time for another."""
         for side, edge in self._edges:
             keys = self._writer.book.levels.sides()[side][0]
-            if 2 * (len(keys) - bisect_left(keys, self._writer.keys[side][edge])) < self._covered[side]:
+            if 2 * (len(keys) - bisect_left(keys, self._writer.key(side, edge))) < self._covered[side]:
                 return True
         return False
 
@@ -93,7 +99,7 @@ class Recovery:
         audit = None if before is None else Audit(self._writer.book, before, self._edges)
         self._depth, self._streaming = snapshot.depth, bool(later)
         self._covered = [len(snapshot.bids), len(snapshot.asks)]
-        self._levels_max = max(SIDE_LEVELS_MAX, 2 * max(self._covered))
+        self._levels_max, self._room = max(SIDE_LEVELS_MAX, 2 * max(self._covered)), 0
         self._writer.stage_snapshot(snapshot.bids, snapshot.asks)
         self._edges = _edges(snapshot) if snapshot.bounded else []
         if self._verified(snapshot, ts_recv) and all(self._stage(*held) for held in later):
@@ -111,16 +117,15 @@ class Recovery:
 
     def on_update(self, update: Update, ts_recv: int) -> None:
         joiner = self._joiner
-        if self._sequencing.unit is not Unit.SYMBOL:
+        if not self._numbered:
             if self._sequencing.unit is Unit.NONE and not self._in_time_order(update, ts_recv):
                 return
             after = joiner.seq or 0
             last = after + 1
         else:
-            chained = self._sequencing.increment is Increment.CHAIN
-            after, last = update.previous if chained else update.first - 1, update.last
+            after, last = update.previous if self._chained else update.first - 1, update.last
             self._watch_for_restart(update, ts_recv)
-            if chained and self._streaming and joiner.seq is not None and after < joiner.seq < last:
+            if self._chained and self._streaming and joiner.seq is not None and after < joiner.seq < last:
                 self._lose_place(f"the venue's update {last} does not follow {joiner.seq}", ts_recv)
             if last in self._hole:
                 self._counters.note("reorders", f"{self._writer.instrument.name}: update {last} came out of order")
@@ -130,7 +135,7 @@ class Recovery:
         verdict = joiner.offer(after, last, (update, ts_recv), 1 + len(update.bids) + len(update.asks))
         if verdict is Verdict.APPLY:
             self._streaming = True
-            if self._stage(update, ts_recv) and self._passes_audit(ts_recv):
+            if self._stage(update, ts_recv) and (self._audit is None or self._passes_audit(ts_recv)):
                 self._commit(update.ts_event, ts_recv)
         elif verdict is Verdict.COVERED:
             self._count_duplicate()
@@ -162,7 +167,7 @@ class Recovery:
             self._joiner.restart()
             self._lose_place(f"the venue's sequence fell from {highest} to {update.last}", ts_recv)
             highest, self._hole = 0, range(0)
-        self._newest = max(highest, update.last), max(latest, ts_event)
+        self._newest = update.last if update.last > highest else highest, ts_event if ts_event > latest else latest
 
     def _in_time_order(self, update: Update, ts_recv: int) -> bool:
         """An old update passes its own old checksum, and would take the book back in time."""
@@ -190,11 +195,14 @@ class Recovery:
 
     def _trim(self) -> None:
         """Forget the farthest levels. What lies beyond the cut is then unknown, as beyond a snapshot's range."""
-        self._levels_since_trim = 0
+        self._room, self._levels_since_trim = self._room - self._levels_since_trim, 0
+        if self._room >= 0:
+            return
         writer, edges, most = self._writer, dict(self._edges), self._levels_max
+        self._room = most - max(len(keys) for keys, _ in writer.book.levels.sides())
         sides = [(side, keys[-most]) for side, (keys, _) in enumerate(writer.book.levels.sides()) if len(keys) > most]
         for side, key in sides:
-            if side not in edges or writer.keys[side][edges[side]] < key:
+            if side not in edges or writer.key(side, edges[side]) < key:
                 edges[side], self._covered[side] = f"{writer.book.scale.level(key, 0)[0]:f}", most
         if sides:
             self._counters.trims += 1
@@ -227,13 +235,29 @@ class Recovery:
         ts_event = ts_event or ts_recv
         if self._doubt:
             writer.commit(ts_event, ts_recv, STALE, f"handler: {self._doubt}")
-            return
+        elif not self._edges or self._is_within_edges():
+            writer.commit(ts_event, ts_recv, LIVE)
+        else:
+            writer.commit(ts_event, ts_recv, PARTIAL, _PARTIAL_REASON)
+
+    def _is_within_edges(self) -> bool:
+        """Sorting the book for each update would cost more than all the rest, so one level a side stands witness.
+
+        It is set again among the pending changes, to the size that it has. While it is there, and not zero, it exists.
+        """
+        book = self._writer.book
+        if self._witnessed == (book.scale, self._edges) and all(map(book.levels.pending.get, self._witnesses)):
+            return True
+        sides, witnesses = book.levels.sides(), {}
         for side, edge in self._edges:
-            keys = writer.book.levels.sides()[side][0]
-            if not keys or keys[-1] < writer.keys[side][edge]:
-                writer.commit(ts_event, ts_recv, PARTIAL, _PARTIAL_REASON)
-                return
-        writer.commit(ts_event, ts_recv, LIVE)
+            keys, sizes = sides[side]
+            farthest = bisect_left(keys, self._writer.key(side, edge))
+            if farthest == len(keys):
+                return False
+            witnesses[keys[farthest]] = sizes[farthest]
+        book.levels.pending.update(witnesses)
+        self._witnesses, self._witnessed = list(witnesses), (book.scale, self._edges)
+        return True
 
     def _count_duplicate(self) -> None:
         self._counters.note("duplicates", f"{self._writer.instrument.name}: skipped what the book has", logging.INFO)
@@ -249,6 +273,6 @@ class Recovery:
         self._writer.mark_stale(reason, ts_recv)
 
 
-def _edges(snapshot: Snapshot) -> list[tuple[int, str]]:
+def _edges(snapshot: Snapshot) -> Edges:
     sides = enumerate(zip((snapshot.bids, snapshot.asks), (min, max)))
     return [(side, worst((price for price, _ in levels), key=Decimal)) for side, (levels, worst) in sides if levels]

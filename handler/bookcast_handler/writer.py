@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, Final, Literal
 
 from bookcast_core import kinds, numbers
 from bookcast_core.book import STALE, BookState, State
 from bookcast_core.feed import Instrument
 from bookcast_core.levels import Levels
-from bookcast_core.numbers import ASK, BID, Number, Scale, at_exponent, parse
+from bookcast_core.numbers import Number, Scale, at_exponent, parse
 from bookcast_core.wire import Record, new_packer
 from bookcast_handler.bars import BarClock, Bars
 
 TextLevels = Sequence[tuple[str, str]]  # price and size, as the venue wrote them
 Side = Literal["buy", "sell"]
 
-_CACHED_TEXTS: Final = 8192
+_CACHED_TEXTS: Final = 65_536
+_PRICE: Final = itemgetter(0)
+_SIZE: Final = itemgetter(1)
 
 
 class Outbox:
@@ -40,33 +43,33 @@ class _NeedsFinerScale(Exception):
     pass
 
 
-class _Converter(dict[str, int]):
-    """Text to integer, remembered: a venue repeats its prices and sizes endlessly."""
+class _Integers(dict[str, int]):
+    """Text to integer at one exponent, remembered: a venue repeats its prices and sizes endlessly."""
 
-    def __init__(self, exponent: int, finish: Callable[[int], int]) -> None:
+    __slots__ = ("_exponent", "_signed")
+
+    def __init__(self, exponent: int, signed: bool) -> None:
         self._exponent = exponent
-        self._finish = finish
+        self._signed = signed
 
     def __missing__(self, text: str) -> int:
-        number = parse(text)
-        if number[1] < self._exponent:
-            raise _NeedsFinerScale
+        value, exponent = parse(text)
+        if exponent != self._exponent:
+            if exponent < self._exponent:
+                raise _NeedsFinerScale
+            value = at_exponent((value, exponent), self._exponent)
+        if value < 0 and not self._signed:
+            raise ValueError("a level's size is negative")
         if len(self) >= _CACHED_TEXTS:
             self.clear()
-        value = self[text] = self._finish(at_exponent(number, self._exponent))
+        self[text] = value
         return value
 
 
-def _size(size: int) -> int:
-    if size < 0:
-        raise ValueError("a level's size is negative")
-    return size
-
-
 @cache
-def _size_converter(exponent: int) -> _Converter:
+def _converter(exponent: int, *, signed: bool) -> Callable[[str], int]:
     """Shared, so that its memory does not grow with the number of instruments."""
-    return _Converter(exponent, _size)
+    return _Integers(exponent, signed).__getitem__
 
 
 class Writer:
@@ -78,33 +81,35 @@ class Writer:
         self.book = instrument.book
         self._outbox = outbox
         self._barrier = False
-        self._staged_keys: list[int] = []
-        self._staged_sizes: list[int] = []
+        self._keys: list[int] = []  # those of the open run, and then what is staged
+        self._sizes: list[int] = []
         self._run_count = 0
-        self._run_keys: list[int] = []
-        self._run_sizes: list[int] = []
+        self._run_length = 0
         self._run_steps: list[int] = []
         self._last_length = 0
         definition = instrument.definition
         self._set_scale(Scale(definition.get("tick", (0, 0))[1], definition.get("lot", (0, 0))[1]))
 
+    def key(self, side: int, price: str) -> int:
+        """Of a price that has been staged before, so that the scale holds it."""
+        return self.book.scale.key(side, self._price_of(price))
+
     def stage(self, bids: TextLevels, asks: TextLevels) -> None:
         """Raises ValueError, with nothing changed, if a number is bad."""
-        bid_keys, ask_keys = self.keys
-        size_of = self._sizes
+        levels, price_of = [*bids, *asks], self._price_of
         try:
-            keys = [bid_keys[price] for price, _ in bids] + [ask_keys[price] for price, _ in asks]
-            sizes = [size_of[size] for _, size in bids] + [size_of[size] for _, size in asks]
+            keys = self.book.scale.keys(map(price_of, map(_PRICE, bids)), map(price_of, map(_PRICE, asks)))
+            sizes = [*map(self._size_of, map(_SIZE, levels))]
         except _NeedsFinerScale:
-            self._rescale([*bids, *asks], None)
+            self._rescale(levels, None)
             self.stage(bids, asks)
         else:
             self.stage_keys(keys, sizes)
 
     def stage_keys(self, keys: list[int], sizes: list[int]) -> None:
         self.book.levels.pending.update(zip(keys, sizes))
-        self._staged_keys += keys
-        self._staged_sizes += sizes
+        self._keys += keys
+        self._sizes += sizes
 
     def stage_snapshot(self, bids: TextLevels, asks: TextLevels) -> None:
         self.book.levels = Levels()
@@ -120,38 +125,19 @@ class Writer:
         book = self.book
         if state != book.fields["state"] or reason != book.fields["reason"]:
             if state != STALE:
-                self.bars.begin(max(ts_event, ts_recv))
+                self.bars.begin(ts_event, ts_recv)
             self._commit_fields(ts_event, ts_recv, {"state": state, "reason": reason})
         elif self._barrier:
             self._commit_fields(ts_event, ts_recv, {})
         else:
-            if self._run_count:
-                self._run_steps += self._last_length, ts_event - book.ts_event, ts_recv - book.ts_recv
-            else:
-                self._outbox.open_runs[self] = None
-            self._run_count += 1
-            self._last_length = len(self._staged_keys)
-            self._run_keys += self._staged_keys
-            self._run_sizes += self._staged_sizes
-            self._staged_keys, self._staged_sizes = [], []
-            book.seq += 1
-            book.ts_event, book.ts_recv = ts_event, ts_recv
+            self._extend_run(ts_event, ts_recv)
 
     def commit_level(self, key: int, size: int, ts_event: int, ts_recv: int) -> None:
         """`stage_keys` and `commit` in one, for a single level of a live book that has nothing staged."""
-        book = self.book
-        book.levels.pending[key] = size
-        if self._run_count:
-            self._run_steps += self._last_length, ts_event - book.ts_event, ts_recv - book.ts_recv
-        else:
-            self._outbox.open_runs[self] = None
-        self._run_count += 1
-        self._last_length = 1
-        self._run_keys.append(key)
-        self._run_sizes.append(size)
-        book.seq += 1
-        book.ts_event = ts_event
-        book.ts_recv = ts_recv
+        self.book.levels.pending[key] = size
+        self._keys.append(key)
+        self._sizes.append(size)
+        self._extend_run(ts_event, ts_recv)
 
     def mark_stale(self, reason: str, ts_recv: int) -> None:
         """Drops what was staged, and the levels with it."""
@@ -201,13 +187,30 @@ class Writer:
         self._outbox.records.append(self.book.digest_record())
 
     def close_run(self) -> None:
-        count, book, pack = self._run_count, self.book, self._outbox.pack
-        if count:
-            run = [kinds.RUN, book.id, book.seq, count, book.ts_event, book.ts_recv, self._run_keys, self._run_sizes]
+        if count := self._run_count:
+            book, pack, length = self.book, self._outbox.pack, self._run_length
+            keys, sizes = self._keys, self._sizes
+            self._keys, self._sizes = keys[length:], sizes[length:]
+            del keys[length:], sizes[length:]
+            run = [kinds.RUN, book.id, book.seq, count, book.ts_event, book.ts_recv, keys, sizes]
             if count > 1:
                 run.append(pack(self._run_steps))
             self._publish_state(pack(run))
-            self._run_count, self._run_keys, self._run_sizes, self._run_steps = 0, [], [], []
+            self._run_count, self._run_length, self._run_steps = 0, 0, []
+
+    def _extend_run(self, ts_event: int, ts_recv: int) -> None:
+        """What is staged becomes the run's next update."""
+        book, length = self.book, len(self._keys)
+        if self._run_count:
+            self._run_steps += self._last_length, ts_event - book.ts_event, ts_recv - book.ts_recv
+        else:
+            self._outbox.open_runs[self] = None
+        self._run_count += 1
+        self._last_length = length - self._run_length
+        self._run_length = length
+        book.seq += 1
+        book.ts_event = ts_event
+        book.ts_recv = ts_recv
 
     def _commit_fields(self, ts_event: int, ts_recv: int, fields: dict[str, Any]) -> None:
         self.close_run()
@@ -218,10 +221,10 @@ class Writer:
         if self._barrier:
             record = book.snapshot()
         else:
-            keys, sizes = self._staged_keys, self._staged_sizes
+            keys, sizes = self._keys, self._sizes
             record = self._outbox.pack([kinds.DELTA, book.id, book.seq, 1, ts_event, ts_recv, keys, sizes, fields])
         self._publish_state(record)
-        self._barrier, self._staged_keys, self._staged_sizes = False, [], []
+        self._barrier, self._keys, self._sizes = False, [], []
 
     def _publish_state(self, record: bytes) -> None:
         self.instrument.states.append(self.book.seq, self._outbox.stamp, record)
@@ -251,8 +254,5 @@ class Writer:
 
     def _set_scale(self, scale: Scale) -> None:
         self.book.scale = scale
-        self.keys = (
-            _Converter(scale.price_exponent, lambda price: scale.key(BID, price)),
-            _Converter(scale.price_exponent, lambda price: scale.key(ASK, price)),
-        )
-        self._sizes = _size_converter(scale.size_exponent)
+        self._price_of = _converter(scale.price_exponent, signed=True)
+        self._size_of = _converter(scale.size_exponent, signed=False)

@@ -1,6 +1,7 @@
 """Who follows a node, as their polls tell it, and whether the node can leave without stranding them."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 from bookcast_core.address import Address
@@ -20,6 +21,12 @@ class _Follower(NamedTuple):
     address: str | None  # where it serves, if it does
 
 
+@lru_cache(_FOLLOWERS_MAX)
+def _checked_address(text: str) -> str:
+    """Each follower says the same ten times a second."""
+    return str(Address.parse(text))
+
+
 class Followers:
     def __init__(self) -> None:
         self.draining_since_ns: int | None = None
@@ -28,11 +35,11 @@ class Followers:
     def hear(self, introduction: dict[str, Any], now_ns: int) -> None:
         node = optional(introduction, "node", str)
         following: dict[str, bool] = optional(introduction, "following", dict) or {}
-        if len(following) > 256 or any(len(text) > 200 for text in (node or "", *following)):
+        if len(following) > 256 or max(map(len, (node or "", *following))) > 200:
             raise Malformed("a follower's introduction is too long")
         if node:
             address = optional(introduction, "address", str)
-            address = address and str(Address.parse(address[:300]))
+            address = address and _checked_address(address[:300])
             node = address or node  # a restarted relay takes its old place
             self._by_node.pop(node, None)
             following = {epoch: bool(ready) for epoch, ready in following.items()}

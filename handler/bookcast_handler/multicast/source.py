@@ -58,6 +58,7 @@ class Multicast:
         self._lines = [*self.channel.lines.all, None]
         self._read_ns = self._review_ns = now_ns
         self._started_ns = now_ns
+        self._publication = publication
 
     def step(self, now_ns: int) -> int:
         channel, lines, read_ns = self.channel, self._lines, self._read_ns
@@ -77,7 +78,8 @@ class Multicast:
         wake_ns = channel.tick(now_ns, read_ns, wall_ns)
         if now_ns >= self._review_ns:
             self._review(now_ns)
-        return min(wake_ns if unread_since is None else read_ns, channel.overdue_since_ns(now_ns), self._review_ns)
+        self._publication.waiting_since_ns = channel.overdue_since_ns(now_ns)
+        return min(wake_ns if unread_since is None else read_ns, self._review_ns)
 
     def status(self) -> dict[str, Any]:
         return self.channel.status() | {"kernel_drops": self._receiver.kernel_drops(), "alerts": self._alerts}

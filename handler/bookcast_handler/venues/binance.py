@@ -50,7 +50,7 @@ class _Kind(msgspec.Struct):
     error: object = None
 
 
-class _Depth(msgspec.Struct):
+class _Depth(msgspec.Struct, tag_field="e", tag="depthUpdate"):
     s: str
     E: Milliseconds
     U: int
@@ -69,6 +69,22 @@ class _Trade(msgspec.Struct):
     t: int | None = None
     a: int | None = None
     s: str = ""  # not in REST history
+
+
+class _SingleTrade(_Trade, tag_field="e", tag="trade"):
+    pass
+
+
+class _AggregateTrade(_Trade, tag_field="e", tag="aggTrade"):
+    pass
+
+
+_Event = _Depth | _SingleTrade | _AggregateTrade
+
+
+class _Wrapped(msgspec.Struct):
+    stream: str
+    data: _Event
 
 
 class _Book(msgspec.Struct):
@@ -105,8 +121,8 @@ class _ExchangeInfo(msgspec.Struct):
 
 _decode_envelope: Final = msgspec.json.Decoder(_Envelope).decode
 _decode_kind: Final = msgspec.json.Decoder(_Kind | list[msgspec.Raw]).decode
-_decode_depth: Final = msgspec.json.Decoder(_Depth).decode
-_decode_trade: Final = msgspec.json.Decoder(_Trade).decode
+_decode_event: Final = msgspec.json.Decoder(_Event).decode
+_decode_wrapped: Final = msgspec.json.Decoder(_Wrapped).decode
 _decode_book: Final = msgspec.json.Decoder(_Book).decode
 
 # Not @depth5 and the like: on futures those carry the same event name, but are pictures of the top.
@@ -153,20 +169,17 @@ class BinanceSpot(Adapter):
     _depth_weights: ClassVar = {5000: 250, 1000: 50, 500: 25, 100: 5}
 
     def __init__(self) -> None:
-        self._trade_channels: dict[str, str] = {}
+        self._trade_channels: dict[str, type[_Trade]] = {}
 
     def frame(self, data: str) -> Decoded:
-        envelope = _decode_envelope(data)
-        if not envelope.stream:
-            return self._payload(data)
-        if envelope.stream == "!serverShutdown":
-            return [Farewell()]
-        if not (stream := _WANTED_STREAM.fullmatch(envelope.stream)):
-            return []
+        """Nearly every frame is an update or a trade, and is read in one pass."""
         try:
-            return self._payload(envelope.data)
-        except ValueError as error:
-            raise Unreadable(error, stream[1], books=stream[2] == "depth") from None
+            if not data.startswith('{"stream"'):
+                return self._event(_decode_event(data))
+            wrapped = _decode_wrapped(data)
+            return self._event(wrapped.data) if _WANTED_STREAM.fullmatch(wrapped.stream) else []
+        except ValueError:
+            return self._other_frame(data)
 
     def subscription(self, channel: Channel, symbols: Sequence[str], *, wanted: bool) -> str:
         stream = "depth@100ms" if channel == "book" else self._trade_stream
@@ -197,30 +210,42 @@ class BinanceSpot(Adapter):
         book = _decode_book(data)
         return [Snapshot(symbol, book.bids, book.asks, book.T and book.T * MS, book.lastUpdateId, bounded=True)]
 
+    def _other_frame(self, data: str) -> Decoded:
+        """Read layer by layer, so that a fault is put down to its symbol."""
+        envelope = _decode_envelope(data)
+        if not envelope.stream:
+            return self._payload(data)
+        if envelope.stream == "!serverShutdown":
+            return [Farewell()]
+        if not (stream := _WANTED_STREAM.fullmatch(envelope.stream)):
+            return []
+        try:
+            return self._payload(envelope.data)
+        except ValueError as error:
+            raise Unreadable(error, stream[1], books=stream[2] == "depth") from None
+
     def _payload(self, payload: str | msgspec.Raw) -> Decoded:
         head = _decode_kind(payload)
         if not isinstance(head, _Kind):
             return []
-        kind = head.e
-        if kind == "depthUpdate":
-            depth = _decode_depth(payload)
-            if depth.pu is None and self.sequencing.increment is Increment.CHAIN:
-                raise ValueError("a futures depth update has no `pu`")
-            ts_event = (depth.T or depth.E) * MS
-            return [Update(depth.s, depth.b, depth.a, ts_event, depth.U, depth.u, depth.pu or 0)]
-        if kind in ("trade", "aggTrade"):
-            return self._trade(kind, _decode_trade(payload))
-        if kind == "serverShutdown":
+        if head.e in ("depthUpdate", "trade", "aggTrade"):
+            return self._event(_decode_event(payload))
+        if head.e == "serverShutdown":
             return [Farewell()]
         if head.msg or head.error:
             return [Heartbeat(), Refusal(head.msg or str(head.error))]
         return [] if head.id is None else [Heartbeat()]
 
-    def _trade(self, channel: str, trade: _Trade) -> list[Message]:
+    def _event(self, event: _Event) -> list[Message]:
+        if isinstance(event, _Depth):
+            if event.pu is None and self.sequencing.increment is Increment.CHAIN:
+                raise ValueError("a futures depth update has no `pu`")
+            return [Update(event.s, event.b, event.a, (event.T or event.E) * MS, event.U, event.u, event.pu or 0)]
         # The two channels report the same volume under different ids, so only the first one heard counts.
-        if self._trade_channels.setdefault(trade.s, channel) != channel:
+        channel = type(event)
+        if self._trade_channels.setdefault(event.s, channel) is not channel:
             return []
-        return [_print(trade.s, trade.t if channel == "trade" else trade.a, trade)]
+        return [_print(event.s, event.t if channel is _SingleTrade else event.a, event)]
 
 
 class BinanceFutures(BinanceSpot):

@@ -47,7 +47,7 @@ def measure_frames(capture: str = "spot", folder: Path | None = None, python: Pa
     with tempfile.TemporaryDirectory() as ours:  # our packages alone: their neighbours are built for this Python
         for name in _OUR_PACKAGES:
             Path(ours, name).symlink_to(Path(importlib.import_module(name).__path__[0]).resolve())
-        command = [python or _peer_python(), "-m", "bookcast_ops.bench.frames", path]
+        command = [str(python or _peer_python()), "-m", "bookcast_ops.bench.frames", str(path)]
         figures: dict[str, float] = json.loads(_output(command, os.environ | {"PYTHONPATH": ours}))
         return figures
 

@@ -3,11 +3,10 @@
 import asyncio
 import random
 import socket
-import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
@@ -21,15 +20,19 @@ from bookcast_core.address import Address
 from bookcast_core.book import BookState, updates_of
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
+from bookcast_core.listening import Door
 from bookcast_core.sockets import now_ns
 from bookcast_core.wire import Record, pack, unpack
 from bookcast_handler.publication import Publication
 from bookcast_ops import Failure
-from bookcast_ops.bench.publisher import publish
+from bookcast_ops.bench.brokers import Nats
+from bookcast_ops.bench.driver import LOOPBACK
+from bookcast_ops.bench.publisher import play
 from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Workload
 from bookcast_ops.processes import NodeProcess, child
 
 _INSTRUMENTS: Final = 500
+_NATS: Final = Nats()
 
 
 @dataclass(frozen=True)
@@ -81,17 +84,17 @@ def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]
     prepared = workload.prepare()
     ticks = [_rows(tick, set(ranks)) for tick in prepared[0]]
     stamps = [row[4] for tick in ticks for rows in tick.values() for row in rows]
-    task = _Task(chosen, [workload.name(rank) for rank in ranks], max(stamps) - 100 * MS)
+    task = _Task(chosen, ranks, [workload.name(rank) for rank in ranks], max(stamps) - 100 * MS)
     figures = {}
     for name, consume in (("sync", _consume), ("async", _consume_async)):
         with ExitStack() as stack:
-            publisher, _ = stack.enter_context(child(publish, workload))
+            publisher, _ = stack.enter_context(child(play, workload, *prepared, Door(LOOPBACK)))
             relay = stack.enter_context(NodeProcess("relay", "--upstream", publisher.recv()[0]))
             figures[f"{name}_per_s"] = _rate(consume, relay.address, task, publisher.send)
     for name, batched in (("nats", False), ("nats_batched", True)):
-        with _nats_server() as address, socket.create_connection(Address.parse(address)) as link:
-            messages = [_nats_messages(workload, tick, batched=batched) for tick in ticks]
-            figures[f"{name}_per_s"] = _rate(_consume_nats, address, task, partial(_publish_nats, link, messages))
+        with _NATS.serve() as server:
+            start = partial(_publish_nats, server.inlet, [_nats_messages(tick, batched=batched) for tick in ticks])
+            figures[f"{name}_per_s"] = _rate(_consume_nats, str(server.address), task, start)
     return figures | {
         "ratio": figures["sync_per_s"] / figures["nats_per_s"],
         "async_ratio": figures["async_per_s"] / figures["nats_per_s"],
@@ -102,6 +105,7 @@ def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]
 @dataclass(frozen=True)
 class _Task:
     regime: Regime
+    ranks: list[int]
     names: list[str]
     end_ns: int  # as a `ts_event`
 
@@ -201,7 +205,7 @@ def _consume_nats(address: str, task: _Task, parent: Connection) -> None:
 
     async def consume() -> None:
         client = await nats.connect(f"nats://{address}", allow_reconnect=False)
-        for subject in ["*"] if task.regime.everything else task.names:
+        for subject in ["*"] if task.regime.everything else [f"{rank:x}" for rank in task.ranks]:
             await client.subscribe(subject, cb=fold)
         await client.flush()
         parent.send(None)
@@ -226,25 +230,15 @@ def _rows(tick: bytes, ranks: set[int]) -> dict[int, list[Record]]:
     return rows
 
 
-def _nats_messages(workload: Workload, tick: dict[int, list[Record]], *, batched: bool) -> bytes:
-    bodies = [(rank, pack(some)) for rank, rows in tick.items() for some in ([rows] if batched else zip(rows))]
-    return b"".join(b"PUB %b %d\r\n%b\r\n" % (workload.name(rank).encode(), len(body), body) for rank, body in bodies)
+def _nats_messages(tick: dict[int, list[Record]], *, batched: bool) -> bytes:
+    parcels = ((rank, some) for rank, rows in tick.items() for some in ([rows] if batched else zip(rows)))
+    return b"".join(_NATS.published(rank, pack(some)) for rank, some in parcels)
 
 
-def _publish_nats(link: socket.socket, ticks: list[bytes], start_ns: int) -> None:
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    link.sendall(b'CONNECT {"verbose":false}\r\n')
-    for number, messages in enumerate(ticks):
-        time.sleep(max(0, start_ns + number * TICK_NS - now_ns()) / SECOND)
-        link.sendall(messages)
-
-
-@contextmanager
-def _nats_server() -> Iterator[str]:
-    command = ["nats-server", "--addr", "127.0.0.1", "--port", "-1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            yield next(line.split()[-1] for line in server.stderr if "Listening for client connections" in line)
-        finally:
-            server.kill()
+def _publish_nats(server: Address, ticks: list[bytes], start_ns: int) -> None:
+    with socket.create_connection(server) as link:
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.sendall(b"".join(words for words, _ in _NATS.publisher_opening()))
+        for number, messages in enumerate(ticks):
+            time.sleep(max(0, start_ns + number * TICK_NS - now_ns()) / SECOND)
+            link.sendall(messages)
