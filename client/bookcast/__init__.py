@@ -1,6 +1,8 @@
 """The Bookcast SDK: correct L2 books and a complete trade tape, from any relay."""
 
-from bookcast._aio import AsyncClient, AsyncSubscription
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from bookcast._book import Book, Fill, Levels
 from bookcast._client import Client
 from bookcast._engine import Event, Subscription
@@ -8,6 +10,17 @@ from bookcast._events import Bar, Instrument, Notice, Phase, Refused, Trade, Tra
 from bookcast._replay import Replay, replay
 from bookcast_core import __version__
 from bookcast_core.wire import CloseReason
+
+if TYPE_CHECKING:
+    from bookcast._aio import AsyncClient, AsyncSubscription
+else:
+
+    def __getattr__(name: str) -> object:
+        """asyncio takes a third of the time to import, so only those who use it load it."""
+        if name in ("AsyncClient", "AsyncSubscription"):
+            return getattr(import_module("bookcast._aio"), name)
+        raise AttributeError(f"module 'bookcast' has no attribute {name!r}")
+
 
 __all__ = [
     "AsyncClient",

@@ -1,15 +1,18 @@
 """The asyncio client."""
 
-import asyncio
 from collections.abc import Generator
-from typing import Any, Self, TypeVar
+from functools import cached_property
+from typing import Any, Final, Self, TypeVar
 
 from bookcast._base import BaseClient
 from bookcast._book import Book
 from bookcast._engine import Event, Subscription
 from bookcast._events import Bar, Instrument, Trade
 from bookcast._queries import Operation
-from bookcast_core.freshness import SECOND
+from bookcast._waits import Waits
+from bookcast_core.freshness import MS
+
+_TURN_NS: Final = MS
 
 T = TypeVar("T")
 
@@ -30,8 +33,10 @@ class AsyncClient(BaseClient[AsyncSubscription]):
     """`Client`, awaited. Several tasks of one event loop may use it at once, and any call can be cancelled."""
 
     _handle = AsyncSubscription
-    _readers: tuple[int, ...] = ()
-    _waiters: frozenset[asyncio.Future[None]] = frozenset()
+
+    @cached_property
+    def _waits(self) -> Waits:
+        return Waits(self._network)
 
     async def poll(self, timeout: float | None = None) -> list[Event]:
         return await self._run(self._engine.poll(timeout))
@@ -49,7 +54,7 @@ class AsyncClient(BaseClient[AsyncSubscription]):
         return await self._run(self._engine.ask(self._engine.queries.bars(instrument, interval, last), timeout))
 
     async def close(self) -> None:
-        self._wake_all()
+        self._waits.close()
         self._close()
 
     def __aiter__(self) -> Self:
@@ -68,18 +73,19 @@ class AsyncClient(BaseClient[AsyncSubscription]):
         await self.close()
 
     async def _run(self, operation: Operation[T]) -> T:
-        engine = self._engine
+        engine, waits = self._engine, self._waits
         try:
-            await asyncio.sleep(0)  # a busy feed must not starve the loop's other tasks
+            if self._network.now_ns() - waits.resumed_ns > _TURN_NS:
+                await waits.give_way()  # a busy feed must not starve the loop's other tasks
             while True:
-                self._unwatch()  # the operation may close these descriptors
                 changes = engine.changes
                 try:
                     until_ns = next(operation)
                 finally:
+                    waits.drop_closed()
                     if engine.changes != changes:
-                        self._wake_all()
-                await self._wait(min(until_ns, engine.wake_ns))
+                        waits.wake_all()
+                await waits.until(min(until_ns, engine.wake_ns))
                 engine.waited()
         except StopIteration as done:
             result: T = done.value
@@ -88,40 +94,7 @@ class AsyncClient(BaseClient[AsyncSubscription]):
             operation.close()
             self._rearm()
 
-    async def _wait(self, until_ns: int) -> None:
-        loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
-        self._waiters |= {waiter}
-        timer = loop.call_later(min((until_ns - self._network.now_ns()) / SECOND, 60), self._wake_all)
-        self._watch()
-        try:
-            await waiter
-        finally:
-            timer.cancel()
-            self._waiters -= {waiter}
-
     def _rearm(self) -> None:
         """Using a socket can swallow its edge, so tasks that are still waiting must look again."""
         super()._rearm()
-        self._wake_all()
-
-    def _watch(self) -> None:
-        descriptors = self._network.descriptors()
-        if descriptors is None:
-            self._loop = asyncio.get_running_loop()
-            self._loop.call_soon(self._wake_all)
-            return
-        self._loop, self._readers = asyncio.get_running_loop(), tuple(descriptors)
-        for descriptor in descriptors:
-            self._loop.add_reader(descriptor, self._wake_all)
-
-    def _unwatch(self) -> None:
-        for descriptor in self._readers:
-            self._loop.remove_reader(descriptor)
-        self._readers = ()
-
-    def _wake_all(self) -> None:
-        self._unwatch()
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        self._waits.wake_all()

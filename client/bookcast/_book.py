@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
+from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple, overload
 
 from bookcast_core.book import State
-from bookcast_core.freshness import SECOND
+from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.levels import Picture
 from bookcast_core.log import NEVER
 from bookcast_core.numbers import ASK, BID, EXACT, Scale, parse, to_decimal
@@ -17,6 +18,7 @@ Amount = Decimal | int | str
 
 _HALF: Final = Decimal("0.5")
 _AVERAGE: Final = Context(prec=34)
+_top_level: Final = lru_cache(4096)(Scale.level)  # most updates leave the best level as it was
 
 
 def _exact(value: Amount, name: str) -> Decimal:
@@ -123,9 +125,12 @@ class Currency:
 
     proof: Proof
     interval_ns: int = 0
+    last_ns: int = FAR_FUTURE  # the proof when it was replaced
 
-    def freeze(self) -> None:
-        self.proof = Proof(self.proof.clock, self.proof.proved_ns)
+    @property
+    def proved_ns(self) -> int:
+        proved_ns = self.proof.proved_ns
+        return proved_ns if proved_ns < self.last_ns else self.last_ns
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -147,10 +152,10 @@ class Book:
     @property
     def age(self) -> float:
         """Seconds since this picture was last proved current. Infinite if it never was."""
-        proof = self._currency.proof
-        if proof.proved_ns == NEVER:
+        currency = self._currency
+        if currency.proved_ns == NEVER:
             return math.inf
-        return (proof.clock() - proof.proved_ns + self._currency.interval_ns) / SECOND
+        return (currency.proof.clock() - currency.proved_ns + currency.interval_ns) / SECOND
 
     @property
     def bids(self) -> Levels:
@@ -162,11 +167,13 @@ class Book:
 
     @property
     def best_bid(self) -> Level | None:
-        return self.bids[0] if self._picture.lengths[BID] else None
+        keys, sizes = self._picture.top[BID]
+        return _top_level(self._scale, keys[-1], sizes[-1]) if keys else None
 
     @property
     def best_ask(self) -> Level | None:
-        return self.asks[0] if self._picture.lengths[ASK] else None
+        keys, sizes = self._picture.top[ASK]
+        return _top_level(self._scale, keys[-1], sizes[-1]) if keys else None
 
     @property
     def mid(self) -> Decimal | None:

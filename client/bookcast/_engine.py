@@ -100,11 +100,13 @@ class Engine:
 
     def poll(self, timeout: float | None) -> Operation[list[Event]]:
         until_ns = self._clock() + nanoseconds(timeout, "timeout")
+        if timeout != 0 and self._has_just_read():
+            yield until_ns
         while True:
             self._read_unless_backlogged()
             yield from self._settle(until_ns)
             now_ns = self._review()
-            events = list(iter(lambda: self.mailbox.take(now_ns), None))  # noqa: B023
+            events = self.mailbox.take_all(now_ns)
             if not events:
                 self._raise_refusal()
             if events or now_ns >= until_ns:
@@ -114,10 +116,12 @@ class Engine:
     def ready_event(self) -> Event | None:
         """The next event, if one can be had without touching the connection."""
         now_ns = self._clock()
-        return self.mailbox.take(now_ns) if now_ns < min(self._read_ns + _READ_EVERY_NS, self.wake_ns) else None
+        return self.mailbox.take(now_ns) if self._read_ns + _READ_EVERY_NS > now_ns < self.wake_ns else None
 
     def next_event(self) -> Operation[Event | None]:
         """None once the client is closed."""
+        if self._has_just_read():
+            yield FAR_FUTURE
         while not self.closed:
             self._read_unless_backlogged()
             yield from self._settle(FAR_FUTURE)
@@ -229,6 +233,10 @@ class Engine:
             else:
                 receiver.forget(key)
                 self.queries.forget_bookmark(key)
+
+    def _has_just_read(self) -> bool:
+        """Then it is as well to wait first: a wait ends at once if more has come."""
+        return not (self.closed or self.has_news()) and self._clock() < min(self._read_ns + MS, self.wake_ns)
 
     def _read_unless_backlogged(self) -> None:
         self.check_open()

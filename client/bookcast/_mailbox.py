@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from typing import Final, NamedTuple
+from typing import Final
 
 from bookcast._book import Book
 from bookcast._events import Bar, Notice, Phase, Trade, TradeBreak, TradeGap
@@ -19,10 +19,8 @@ _WARNINGS: Final = ("unmatched", "not_entitled", "no_bars", "torn")
 log = logging.getLogger("bookcast")
 
 
-class Entry(NamedTuple):
-    tracked: Tracked | None
-    event: Event | None  # None for the instrument's newest book, whatever that is by then
-    event_seq: int = 0  # a trade's
+# Whose it is; the event, or None for that instrument's newest book, whatever that is by then; and a trade's sequence.
+Entry = tuple[Tracked | None, Event | None, int]
 
 
 def _hand_over(tracked: Tracked, bar: Bar) -> Bar | None:
@@ -47,12 +45,12 @@ class Mailbox:
 
     def notify(self, kind: str, message: str, instrument: str | None = None, reason: CloseReason | None = None) -> None:
         log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", message)
-        self.entries.append(Entry(None, Notice(kind, message, instrument, reason)))
+        self.entries.append((None, Notice(kind, message, instrument, reason), 0))
 
     def book_is_due(self, tracked: Tracked) -> None:
         if not tracked.queued and tracked.want.books:
             tracked.queued = True
-            self.entries.append(Entry(tracked, None))
+            self.entries.append((tracked, None, 0))
 
     def take(self, now_ns: int) -> Event | None:
         while self.entries:
@@ -68,7 +66,7 @@ class Mailbox:
             elif isinstance(event, Book):
                 tracked.updates_waiting -= 1
                 too_old = tracked.stream.expired if tracked.stream else None
-                if not too_old and now_ns - event._currency.proof.proved_ns > self.max_age_ns:
+                if not too_old and now_ns - event._currency.proved_ns > self.max_age_ns:
                     too_old = "client: this update is being read too late"
                 event = tracked.show(tracked.judge(event, too_old)) if tracked.asked.books else None
             elif isinstance(event, Bar):
@@ -79,29 +77,35 @@ class Mailbox:
                 return event
         return None
 
+    def take_all(self, now_ns: int) -> list[Event]:
+        events = []
+        while (event := self.take(now_ns)) is not None:
+            events.append(event)
+        return events
+
     def drop_updates(self, tracked: Tracked) -> None:
         """They were built on a book that has turned out to be wrong."""
         if tracked.updates_waiting:
             tracked.updates_waiting = 0
             self.entries = deque(
-                entry for entry in self.entries if entry.tracked is not tracked or not isinstance(entry.event, Book)
+                entry for entry in self.entries if entry[0] is not tracked or not isinstance(entry[1], Book)
             )
 
     def first_waiting_seq(self, tracked: Tracked) -> int | None:
-        return next((entry.event_seq for entry in self.entries if entry.tracked is tracked and entry.event_seq), None)
+        return next((seq for owner, _, seq in self.entries if owner is tracked and seq), None)
 
     def shed_if_full(self) -> None:
         """Only an application that reads books and never the stream gets here. It is told what it has lost."""
         if len(self.entries) <= EVENTS_MAX:
             return
-        shed = dict.fromkeys(entry.tracked for entry in self.entries if entry.tracked)
-        lost_events = {entry.tracked for entry in self.entries if not isinstance(entry.event, Book | None)}
+        shed = dict.fromkeys(tracked for tracked, _, _ in self.entries if tracked)
+        lost_events = {tracked for tracked, event, _ in self.entries if not isinstance(event, Book | None)}
         self.discarded += len(self.entries)
         self.entries.clear()
         reason = f"the application left more than {EVENTS_MAX:,} events unread"
         self.notify("overflow", reason)
         for tracked in shed:
             if tracked in lost_events:
-                self.entries.append(Entry(tracked, TradeGap(tracked.name, None, None, reason)))
+                self.entries.append((tracked, TradeGap(tracked.name, None, None, reason), 0))
             tracked.queued, tracked.updates_waiting = False, 0
             self.book_is_due(tracked)

@@ -1,19 +1,19 @@
 """Folds a relay's messages into instruments, and puts what the application should see in the mailbox."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Any, Final
 
 from bookcast._book import Book, Proof
 from bookcast._events import Bar, Phase, Trade, TradeBreak, TradeGap
-from bookcast._mailbox import Entry, Mailbox
+from bookcast._mailbox import Entry, Event, Mailbox
 from bookcast._series import Series
 from bookcast._tracked import Stream, Tracked
 from bookcast_core import events, kinds
 from bookcast_core.bars import Built, Closed, Rules
 from bookcast_core.book import OutOfStep, updates_of
-from bookcast_core.events import TradeMark
 from bookcast_core.freshness import SECOND, check_time
 from bookcast_core.subscription import Want, fold
 from bookcast_core.wire import Malformed, Record, optional, required, unpack_one
@@ -44,7 +44,8 @@ class Receiver:
         self._asked_for = asked_for
         self._send = send
         self._changed: dict[Tracked, None] = {}
-        self._ordered: dict[Tracked, list[tuple[int, Entry]]] = {}  # every_update, by state sequence
+        self._updates: defaultdict[Tracked, list[Book]] = defaultdict(list)  # this message's, for every_update
+        self._events: defaultdict[Tracked, list[tuple[int, Entry]]] = defaultdict(list)  # with their state sequences
 
     def end_streams(self, cause: str) -> None:
         for stream in self.streams.values():
@@ -77,7 +78,19 @@ class Receiver:
                 kind = record[0]
                 if kind < kinds.FIRST_UNSEQUENCED or kind in _ABOUT_INSTRUMENT:
                     if stream and (tracked := stream.by_id.get(record[1])):
-                        self._on_instrument(tracked, record, stream)
+                        try:
+                            if kind > kinds.DELTA or tracked.want.every_update:
+                                self._on_instrument(tracked, record, stream)
+                            # Nearly every record comes this way, so it takes the fewest calls.
+                            elif tracked.book_epoch == stream.epoch and tracked.replica.apply(record):
+                                tracked.touch()
+                                self._changed[tracked] = None
+                        except OutOfStep as error:
+                            self._resync(tracked, error)
+                        except BaseException:
+                            tracked.replica.joiner.leave()  # it may be half applied
+                            self._on_change(tracked)
+                            raise
                 elif kind == kinds.FROM:
                     stream = self.streams[record[1]]
                 elif kind == kinds.OPEN and stream:
@@ -92,63 +105,61 @@ class Receiver:
         # Only now, so that the proof of this message never covers a picture that it replaced.
         for number, age_ns in enumerate(ages):
             if age_ns is not None and (stream := self.streams.get(number)):
-                proved_ns = sent_ns - max(check_time(age_ns), 0)
-                stream.proof.proved_ns = max(stream.proof.proved_ns, proved_ns)
+                proved_ns = sent_ns - age_ns if check_time(age_ns) > 0 else sent_ns
+                if proved_ns > stream.proof.proved_ns:
+                    stream.proof.proved_ns = proved_ns
         return others
 
     def _on_instrument(self, tracked: Tracked, record: Record, stream: Stream) -> None:
         kind = record[0]
-        try:
-            if kind < kinds.FIRST_EVENT:
-                self._on_state(tracked, record, stream.epoch)
-            elif kind < kinds.FIRST_UNSEQUENCED:
-                self._on_event(tracked, record)
-            elif kind == kinds.DIGEST:
-                if tracked.book_epoch == stream.epoch:
-                    tracked.replica.verify(record)
-            elif kind == kinds.SYNC:
-                self._sync(tracked, record[2], stream)
-            elif kind == kinds.TAPE:
-                self._place_tape(tracked, record, stream.epoch)
-            elif kind == kinds.CLOSED:
-                for series in tracked.series.values():
-                    self._post_bars(tracked, tracked.replica.seq, series.close(Closed.parse(record[2:])))
-            elif kind == kinds.RECENT:
-                self._start_bars(tracked, record[2], Rules.from_fields(record[3]), record[4])
-            else:
-                message = f"{tracked.name}: the relay no longer has the updates that we missed, and sent a snapshot"
-                self._mailbox.notify("cursor_expired", message, tracked.name)
-        except OutOfStep as error:
-            self._post_books()
-            self._mailbox.drop_updates(tracked)
-            self._mailbox.notify(error.kind, f"{tracked.name}: {error}; rebuilding the book", tracked.name)
-            tracked.withheld = f"client: {error}"
-            tracked.touch()
-            self._changed[tracked] = None
-            self._send([kinds.RESYNC, tracked.name])
-        except BaseException:
-            tracked.replica.joiner.leave()  # it may be half applied
-            tracked.touch()
-            self._changed[tracked] = None
-            raise
+        if kind < kinds.FIRST_EVENT:
+            self._on_state(tracked, record, stream.epoch)
+        elif kind < kinds.FIRST_UNSEQUENCED:
+            self._on_event(tracked, record)
+        elif kind == kinds.DIGEST:
+            if tracked.book_epoch == stream.epoch:
+                tracked.replica.verify(record)
+        elif kind == kinds.SYNC:
+            self._sync(tracked, record[2], stream)
+        elif kind == kinds.TAPE:
+            self._place_tape(tracked, record, stream.epoch)
+        elif kind == kinds.CLOSED:
+            for series in tracked.series.values():
+                self._post_bars(tracked, tracked.replica.seq, series.close(Closed.parse(record[2:])))
+        elif kind == kinds.RECENT:
+            self._start_bars(tracked, record[2], Rules.from_fields(record[3]), record[4])
+        else:
+            message = f"{tracked.name}: the relay no longer has the updates that we missed, and sent a snapshot"
+            self._mailbox.notify("cursor_expired", message, tracked.name)
+
+    def _resync(self, tracked: Tracked, error: OutOfStep) -> None:
+        self._post_books()
+        self._mailbox.drop_updates(tracked)
+        self._mailbox.notify(error.kind, f"{tracked.name}: {error}; rebuilding the book", tracked.name)
+        tracked.withheld = f"client: {error}"
+        self._on_change(tracked)
+        self._send([kinds.RESYNC, tracked.name])
 
     def _on_state(self, tracked: Tracked, record: Record, epoch: str) -> None:
-        kind, every_update = record[0], tracked.want.every_update
-        for update in updates_of(record) if every_update and kind == kinds.RUN else (record,):
-            if kinds.SNAPSHOT <= kind <= kinds.VIEW:
-                moved = tracked.rebuild(update, epoch)
-            else:
-                moved = tracked.book_epoch == epoch and tracked.replica.apply(update)
-            if moved:
-                tracked.touch()
-                self._changed[tracked] = None
-                if every_update and not tracked.unsound():
-                    self._post(tracked, update[2], Entry(tracked, tracked.picture()))
+        if kinds.SNAPSHOT <= record[0] <= kinds.VIEW:
+            if tracked.rebuild(record, epoch):
+                self._on_change(tracked)
+        elif tracked.book_epoch == epoch:
+            for update in updates_of(record) if record[0] == kinds.RUN else (record,):
+                if tracked.replica.apply(update):
+                    self._on_change(tracked)
+
+    def _on_change(self, tracked: Tracked) -> None:
+        tracked.touch()
+        self._changed[tracked] = None
+        if tracked.want.every_update and not tracked.unsound():
+            tracked.updates_waiting += 1
+            self._updates[tracked].append(tracked.picture())
 
     def _on_event(self, tracked: Tracked, record: Record) -> None:
         events.check(record)
         kind, _, seq, count, state_seq, ts_event, ts_recv = record[:7]
-        name, after_id = tracked.name, tracked.trade.id if tracked.trade else None
+        name, after_id = tracked.name, tracked.trade[0] if tracked.trade else None
         if seq <= tracked.event_seq:
             return
         if seq - count > tracked.event_seq and tracked.want.trades:
@@ -156,9 +167,9 @@ class Receiver:
             self._post_gap(tracked, state_seq, gap)
         tracked.event_seq = seq
         if kind == kinds.TRADE:
-            tracked.trade = TradeMark(record[7], ts_event)
+            tracked.trade = record[7], ts_event
             trade = Trade.from_record(name, record)
-            self._post(tracked, state_seq, Entry(tracked, trade, seq))
+            self._post(tracked, state_seq, trade, seq)
             if tracked.series and not trade.late:
                 for series in tracked.series.values():
                     series.expect(ts_event)
@@ -168,11 +179,11 @@ class Receiver:
             for series in tracked.series.values():
                 self._post_bars(tracked, state_seq, series.add(Built(*record[7:17])))
         elif kind == kinds.BREAK:
-            self._post(tracked, state_seq, Entry(tracked, TradeBreak(name, record[7], ts_event, ts_recv)))
+            self._post(tracked, state_seq, TradeBreak(name, record[7], ts_event, ts_recv))
         elif kind == kinds.PHASE:
             if tracked.want.books and not tracked.want.every_update:
-                self._mailbox.entries.append(Entry(tracked, None))  # the book as the phase began comes first
-            self._post(tracked, state_seq, Entry(tracked, Phase(name, record[7], ts_event, ts_recv)))
+                self._mailbox.entries.append((tracked, None, 0))  # the book as the phase began comes first
+            self._post(tracked, state_seq, Phase(name, record[7], ts_event, ts_recv))
 
     def _start_bars(self, tracked: Tracked, interval_ns: int, rules: Rules, page: dict[str, Any]) -> None:
         old = tracked.series.get(interval_ns)
@@ -198,43 +209,48 @@ class Receiver:
 
     def _post_bars(self, tracked: Tracked, state_seq: int, bars: Iterable[Bar | TradeGap]) -> None:
         for event in bars:
-            self._post(tracked, state_seq, Entry(tracked, event))
+            self._post(tracked, state_seq, event)
 
     def _post_gap(self, tracked: Tracked, state_seq: int, gap: TradeGap) -> None:
         for series in tracked.series.values():
             series.gap()
-        self._post(tracked, state_seq, Entry(tracked, gap))
+        self._post(tracked, state_seq, gap)
 
     def _post_provisional_bars(self, tracked: Tracked) -> None:
         packed = tracked.replica.fields.get("bars")
         if packed and tracked.event_epoch == tracked.book_epoch and not tracked.unsound():
             open_bars = [Built.parse(each) for each in unpack_one(packed)]
             bars = (series.preview(open_bars) for series in tracked.series.values())
-            self._mailbox.entries += [Entry(tracked, bar) for bar in bars if bar]
+            self._mailbox.entries += [(tracked, bar, 0) for bar in bars if bar]
 
-    def _post(self, tracked: Tracked, state_seq: int, entry: Entry) -> None:
+    def _post(self, tracked: Tracked, state_seq: int, event: Event, trade_seq: int = 0) -> None:
         if tracked.want.every_update:
-            is_book = isinstance(entry.event, Book)
-            tracked.updates_waiting += is_book
-            self._ordered.setdefault(tracked, []).append((2 * state_seq + (not is_book), entry))
+            self._events[tracked].append((state_seq, (tracked, event, trade_seq)))
         else:
-            self._mailbox.entries.append(entry)
+            self._mailbox.entries.append((tracked, event, trade_seq))
 
     def _post_books(self) -> None:
-        mailbox = self._mailbox
-        ordered, self._ordered = self._ordered, {}
         changed, self._changed = self._changed, {}
-        for entries in ordered.values():
-            # The relay may send an instrument's events before or after its updates: books go where they belong.
-            books = [pair for pair in entries if isinstance(pair[1].event, Book)]
-            others = [pair for pair in entries if not isinstance(pair[1].event, Book)]
-            mailbox.entries += [entry for _, entry in heapq.merge(books, others, key=itemgetter(0))]
+        if self._updates or self._events:
+            self._post_in_order()
         for tracked in changed:
-            mailbox.book_is_due(tracked)
+            self._mailbox.book_is_due(tracked)
         # Apart, so that a malformed bar cannot keep a book from being due.
         for tracked in changed if self._has_bars else ():
             if tracked.series:
                 self._post_provisional_bars(tracked)
+
+    def _post_in_order(self) -> None:
+        """The relay may send an instrument's events before or after its updates: books go where they belong."""
+        entries = self._mailbox.entries
+        for tracked in self._updates | self._events:
+            books = self._updates.pop(tracked, ())
+            if others := self._events.pop(tracked, None):
+                placed: list[tuple[int, Entry]] = [(book.seq, (tracked, book, 0)) for book in books]
+                entries += [entry for _, entry in heapq.merge(placed, others, key=itemgetter(0))]
+            else:
+                for book in books:
+                    entries.append((tracked, book, 0))
 
     def _open(self, stream: Stream, instrument_id: int, name: str, want: dict[str, Any]) -> None:
         if not (type(instrument_id) is int and isinstance(name, str) and isinstance(want, dict)):
@@ -252,16 +268,13 @@ class Receiver:
             tracked.stream = self._still(stream)
 
     def _sync(self, tracked: Tracked, withheld: object, stream: Stream) -> None:
-        tracked.touch()
         tracked.stream, self.streams_moved = stream, True
         tracked.withheld = (
             None if withheld is None else f"relay {self.relay}: {withheld}" if self.relay else str(withheld)
         )
         if withheld is not None:
             tracked.replica.joiner.leave()
-        self._changed[tracked] = None
-        if tracked.want.every_update and not tracked.unsound():
-            self._post(tracked, tracked.replica.seq, Entry(tracked, tracked.picture()))
+        self._on_change(tracked)
 
     def _place_tape(self, tracked: Tracked, record: Record, epoch: str) -> None:
         match record:
@@ -278,11 +291,11 @@ class Receiver:
             case _:
                 raise Malformed("a tape's place has the wrong shape")
         if gap:
-            after_id = tracked.trade.id if tracked.trade else None
+            after_id = tracked.trade[0] if tracked.trade else None
             self._post_gap(tracked, 0, TradeGap(tracked.name, after_id, before_id, gap))
         if epoch != tracked.event_epoch or seq > tracked.event_seq or not tracked.tape_has_trades:
             tracked.event_epoch, tracked.event_seq = epoch, seq
-            tracked.trade = TradeMark(*mark[:2]) if mark else tracked.trade
+            tracked.trade = (mark[0], mark[1]) if mark else tracked.trade
         tracked.tape_has_trades = tracked.want.trades
 
     def _on_feed(self, number: int | None, fields: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Self
 from bookcast._book import Book
 from bookcast._engine import Subscription
 from bookcast._events import Bar, Instrument
-from bookcast._mailbox import Entry, Event, Mailbox
+from bookcast._mailbox import Event, Mailbox
 from bookcast._queries import bars_question, final_bars, instrument_of
 from bookcast._receiver import Receiver
 from bookcast._subscriptions import Intervals, Patterns, checked_want
@@ -72,7 +72,7 @@ class Replay:
     def poll(self, timeout: float | None = None) -> list[Event]:
         """The next events, at once. Empty only at the end."""
         first = next(self, None)
-        return [] if first is None else [first, *iter(lambda: self._mailbox.take(0), None)]
+        return [] if first is None else [first, *self._mailbox.take_all(0)]
 
     def book(self, instrument: str) -> Book:
         """As of the last event that was read."""
@@ -154,7 +154,7 @@ class Replay:
         tracked, entries = self._receiver.tracked[track.key], self._mailbox.entries
         routine = not track.withheld and track.book.status_seq != track.book.seq
         if routine and tracked.queued and tracked.shown and tracked.shown.state != "stale":
-            entries.remove(Entry(tracked, None))
+            entries.remove((tracked, None, 0))
             tracked.queued = False
             interval_ns = self._open[track].interval_ns
             due_ns = self._held.setdefault(track, self._now_ns - self._now_ns % interval_ns + interval_ns)

@@ -15,6 +15,7 @@ from bookcast_core.subscription import Cursor, Want
 from bookcast_core.wire import Record
 
 _EPOCHS_REMEMBERED: Final = 8
+_SHOWN_STATES: Final = (LIVE, PARTIAL)
 _NO_LEVELS: Final = Levels().picture(None)
 
 
@@ -49,6 +50,7 @@ class Tracked:
         "_held_depth",
         "_left_at",
         "_picture",
+        "_shown_seq",
         "asked",
         "book_epoch",
         "event_epoch",
@@ -80,7 +82,7 @@ class Tracked:
         self.event_epoch: str | None = None
         self.event_seq = 0
         self.tape_has_trades = False
-        self.trade: TradeMark | None = None
+        self.trade: tuple[str, int] | None = None  # the last one's id and `ts_event`
         self.series: dict[int, Series] = {}  # by interval
         self.queued = False  # a Book is due in the stream
         self.updates_waiting = 0  # every_update Books in the stream
@@ -90,6 +92,7 @@ class Tracked:
         self._held_depth: int | None = None  # of the view that the replica holds; None for a full book
         self._picture: Book | None = None
         self._left_at: dict[str | None, int] = {}  # by epoch
+        self._shown_seq = 0  # where this epoch was left, if it has been
 
     def ask(self, asked: Want) -> None:
         self.asked = asked
@@ -97,8 +100,9 @@ class Tracked:
 
     def touch(self) -> None:
         """The book has changed, or what vouches for it has."""
-        if self._picture:
-            self._picture._currency.freeze()
+        if self._picture is not None:
+            currency = self._picture._currency
+            currency.last_ns = currency.proof.proved_ns
             self._picture = None
 
     def rebuild(self, record: Record, epoch: str) -> bool:
@@ -106,9 +110,9 @@ class Tracked:
         depth = self.want.view_depth if record[0] == kinds.VIEW else None
         if epoch != self.book_epoch:
             # A failover can come back to an epoch by way of a relay that is behind what was shown of it.
-            left = self._left_at | {self.book_epoch: max(self.replica.seq, self._left_at.get(self.book_epoch, 0))}
+            left = self._left_at | {self.book_epoch: max(self.replica.seq, self._shown_seq)}
             self._left_at = dict(list(left.items())[-_EPOCHS_REMEMBERED:])
-            self.replica, self.book_epoch = Replica(0), epoch
+            self.replica, self.book_epoch, self._shown_seq = Replica(0), epoch, self._left_at.get(epoch, 0)
         replica = self.replica
         comparable = replica.joiner.seq is not None and depth == self._held_depth
         if comparable and record[2] < replica.seq:
@@ -118,7 +122,7 @@ class Tracked:
             replica.joiner.leave()
             raise OutOfStep("instrument_gap", "the relay's book is older than ours")
         self._held_depth = depth
-        was_behind = seq < self._left_at.get(epoch, 0)
+        was_behind = seq < self._shown_seq
         if not comparable or was_behind or (depth is None and replica.seq > seq):
             return True
         same_levels = before[0].sides() == replica.levels.sides() and before[2] == replica.scale
@@ -136,13 +140,15 @@ class Tracked:
         whole = replica.joiner.seq is not None and self._held_depth is None
         proved_ns = self.stream.proof.proved_ns if self.stream else self._clock()
         event_seq = self.event_seq if self.event_epoch == epoch else None
-        return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, self.trade, proved_ns)
+        mark = TradeMark(*self.trade) if self.trade else None
+        return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, mark, proved_ns)
 
     def picture(self) -> Book:
         """The book as it stands, whatever its age."""
         if self._picture is None:
-            replica, fields = self.replica, self.replica.fields
-            state: State = fields["state"] if fields["state"] in (LIVE, PARTIAL) else STALE
+            replica, want = self.replica, self.want
+            fields = replica.fields
+            state: State = fields["state"] if fields["state"] in _SHOWN_STATES else STALE
             proof = self.stream.proof if self.stream else Proof(self._clock)
             self._picture = Book(
                 self.name,
@@ -154,10 +160,10 @@ class Tracked:
                 replica.ts_event,
                 replica.ts_recv,
                 None,
-                replica.levels.picture(self.want.depth),
+                replica.levels.picture(want.depth),
                 replica.scale,
                 fields,
-                Currency(proof, self.want.interval_ns),
+                Currency(proof, want.interval_ns),
             )
         return self._picture
 
@@ -168,7 +174,7 @@ class Tracked:
         shallow = self._held_depth is not None and self._held_depth != self.want.view_depth
         if self.stream is None or self.replica.joiner.seq is None or shallow or self.book_epoch != self.stream.epoch:
             return "client: waiting for the relay's snapshot"
-        if self.replica.seq < self._left_at.get(self.book_epoch, 0):
+        if self.replica.seq < self._shown_seq:
             return "client: the relay is behind what was already shown of this epoch"
         return None
 

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any, Final, NamedTuple
 
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.numbers import Number, to_decimal
+from bookcast_core.numbers import Number, check_number
 from bookcast_core.wire import Malformed
 
 INTERVAL_NS_MIN: Final = 100 * MS
@@ -82,7 +82,7 @@ class Built(NamedTuple):
             case [int(interval_ns), int(), _, _, _, _, _, bool(), int(), int() | None] if interval_ns > 0:
                 bar = cls(*parts[:10])
                 for number in bar[2:7]:
-                    to_decimal(number)
+                    check_number(number)
                 return bar
         raise Malformed("a bar has the wrong shape")
 

@@ -7,31 +7,33 @@ from bookcast_core import kinds
 from bookcast_core.bars import Built
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import Log
-from bookcast_core.numbers import to_decimal
-from bookcast_core.wire import Malformed, Record, unpack_one
+from bookcast_core.numbers import check_number
+from bookcast_core.wire import SEQ_MAX, Malformed, Record, unpack_one
 
+_SIDES: Final = ("buy", "sell", None)
 _SAME_TIME_NS: Final = MS  # vendors round a venue's stamps differently
 _DISORDER_NS: Final = SECOND  # and a venue's stamps are not quite in order
 
 
 def check(record: Record) -> None:
-    """Raise unless an event record can be used without further care."""
-    match record:
-        case [int(kind), int(), int(seq), int(count), int(), int(), int(), *rest] if 0 < count <= seq < 1 << 62:
-            match kind, rest:
-                case kinds.TRADE, [str(), price, size, "buy" | "sell" | None, *_]:
-                    to_decimal(price)
-                    to_decimal(size)
-                    return
-                case kinds.GAP, [str() | None, str() | None, str(), *_]:
-                    return
-                case kinds.PHASE | kinds.BREAK, [str(), *_]:
-                    return
-                case kinds.BAR, _:
-                    Built.parse(rest)
-                    return
-                case _ if kind > kinds.BAR:
-                    return
+    """Raise one of `BAD_RECORD` unless an event record can be used without further care."""
+    kind, instrument_id, seq, count, state_seq, ts_event, ts_recv, *rest = record
+    # One sum proves that all are integers, at a tenth of the cost of a pattern.
+    if type(kind + instrument_id + seq + count + state_seq + ts_event + ts_recv) is int and 0 < count <= seq < SEQ_MAX:
+        if kind == kinds.TRADE and type(rest[0]) is str and rest[3] in _SIDES:
+            check_number(rest[1])
+            check_number(rest[2])
+            return
+        match kind, rest:
+            case kinds.GAP, [str() | None, str() | None, str(), *_]:
+                return
+            case kinds.PHASE | kinds.BREAK, [str(), *_]:
+                return
+            case kinds.BAR, _:
+                Built.parse(rest)
+                return
+            case _ if kind > kinds.BAR:
+                return
     raise Malformed("an event record has the wrong shape")
 
 

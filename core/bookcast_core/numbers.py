@@ -13,6 +13,8 @@ ASK: Final = 1
 
 Number = tuple[int, int]  # value = mantissa * 10 ** exponent
 
+_multiply: Final = EXACT.multiply
+_POWERS: Final = {exponent: Decimal(f"1e{exponent}") for exponent in range(-DIGITS_MAX, DIGITS_MAX + 1)}
 _NUMBER: Final = re.compile(r"([-+]?)(?=\.?\d)(\d{0,120})(?:\.(\d{0,120}))?(?:[eE]([-+]?\d{1,3}))?", re.ASCII)
 
 
@@ -53,9 +55,16 @@ def check_exponent(exponent: object) -> int:
     return exponent
 
 
-def to_decimal(number: Number) -> Decimal:
+def check_number(number: Number) -> None:
+    """For one from a peer."""
     mantissa, exponent = number
-    return EXACT.scaleb(mantissa, check_exponent(exponent))
+    if not (type(mantissa) is type(exponent) is int and -DIGITS_MAX <= exponent <= DIGITS_MAX):
+        raise ValueError(f"{number!r:.60} is not a mantissa and a usable exponent")
+
+
+def to_decimal(number: Number) -> Decimal:
+    check_number(number)
+    return _multiply(number[0], _POWERS[number[1]])
 
 
 class Scale(NamedTuple):
@@ -81,4 +90,4 @@ class Scale(NamedTuple):
         return self.origin - (key >> 1) if key & 1 else self.origin + (key >> 1)
 
     def level(self, key: int, size: int) -> tuple[Decimal, Decimal]:
-        return EXACT.scaleb(self.price(key), self.price_exponent), EXACT.scaleb(size, self.size_exponent)
+        return _multiply(self.price(key), _POWERS[self.price_exponent]), _multiply(size, _POWERS[self.size_exponent])
