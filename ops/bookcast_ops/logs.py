@@ -12,7 +12,8 @@ _HISTORY: Final = 40
 
 def printable(text: object) -> str:
     """Names come from feeds and peers, and must not be able to steer a terminal or forge a line."""
-    return "".join(character if character.isprintable() else "?" for character in str(text))
+    plain = str(text)
+    return plain if plain.isprintable() else "".join(each if each.isprintable() else "?" for each in plain)
 
 
 class _Plain(logging.Formatter):

@@ -7,8 +7,10 @@ import re
 import sys
 import time
 from collections import deque
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import cache
 from itertools import zip_longest
 from typing import Any, Final, Self
 
@@ -40,13 +42,26 @@ _BOOK_FIELDS: Final = (
 )
 
 
+@cache
+def _layout(kind: type[Event]) -> tuple[str, Sequence[str]]:
+    """An event's `type`, and the attributes that are printed as they are."""
+    names = _BOOK_FIELDS if kind is Book else [field.name for field in dataclasses.fields(kind)]
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", kind.__name__).lower(), names
+
+
 def as_fields(event: Event) -> dict[str, Any]:
-    kind = re.sub(r"(?<=.)(?=[A-Z])", "_", type(event).__name__).lower()
-    if not isinstance(event, Book):
-        return {"type": kind} | {field.name: getattr(event, field.name) for field in dataclasses.fields(event)}
-    age = round(event.age, 6) if math.isfinite(event.age) else None
-    fields = {name: getattr(event, name) for name in _BOOK_FIELDS}
-    return {"type": kind} | fields | {"age": age, "bids": list(event.bids), "asks": list(event.asks)}
+    kind, names = _layout(type(event))
+    fields: dict[str, Any] = {"type": kind} | {name: getattr(event, name) for name in names}
+    if isinstance(event, Book):
+        fields["age"] = round(age, 6) if math.isfinite(age := event.age) else None
+        for name, side in (("bids", event.bids), ("asks", event.asks)):
+            fields[name] = [(_plain(price), _plain(size)) for price, size in side]
+    return fields
+
+
+def _plain(number: Decimal) -> str:
+    """With no exponent. `str` has one only for a tiny number, and takes half the time."""
+    return f"{number:f}" if "E" in (text := str(number)) else text
 
 
 def describe(event: Event) -> str:
@@ -69,7 +84,7 @@ class Output:
         pass
 
     def show(self, events: list[Event]) -> None:
-        sys.stdout.writelines(self.line(event) + "\n" for event in events)
+        sys.stdout.write("".join([self.line(event) + "\n" for event in events]))
         sys.stdout.flush()
 
     def line(self, event: Event) -> str:
@@ -79,8 +94,11 @@ class Output:
 class JsonLines(Output):
     """Numbers that must stay exact are strings."""
 
+    def __init__(self) -> None:
+        self._encode = json.JSONEncoder(default=_plain, separators=(",", ":"), check_circular=False).encode
+
     def line(self, event: Event) -> str:
-        return json.dumps(as_fields(event), default=lambda number: f"{number:f}", separators=(",", ":"))
+        return self._encode(as_fields(event))
 
 
 class Screen(Output):

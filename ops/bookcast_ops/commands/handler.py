@@ -15,7 +15,6 @@ from bookcast_core.sockets import SocketNetwork
 from bookcast_core.subscription import fold
 from bookcast_handler import sim
 from bookcast_handler.capture import CaptureError
-from bookcast_handler.live.reader import Reader
 from bookcast_handler.live.source import Live, split_symbols
 from bookcast_handler.multicast.feeds import FEEDS
 from bookcast_handler.multicast.files import is_packet_file
@@ -122,6 +121,8 @@ def command(
         elif venue and adapter:
             if not symbols:
                 raise click.UsageError(f"give the symbols to follow, in {venue}'s own spelling")
+            from bookcast_handler.live.reader import Reader  # aiohttp takes a third of the time to start
+
             reader = cleanup.enter_context(closing(Reader()))
             bells.append(reader.fileno())
             source = Live(
