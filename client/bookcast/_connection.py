@@ -76,6 +76,7 @@ class Connection:
         self._owner = owner
         self._random = rng
         self._introduction = {"name": name, "sdk": f"python {__version__}", "heartbeat_ns": mailbox.max_age_ns // 4}
+        self._silence_ns = max(_SILENCE_NS, mailbox.max_age_ns * 3 // 4)
         self._link: Link | None = None
         self._seq = self._acked_seq = self._unacked_bytes = 0
         self._acked_ns = self._opened_ns = self._deadline_ns = 0
@@ -126,10 +127,10 @@ class Connection:
             return self._deadline_ns
         return self._acked_ns + _ACK_NS
 
-    def _note_age(self, age_ns: int, *, conflated: bool) -> None:
+    def _note_age(self, age_ns: int, conflated: bool) -> None:
         """How old a message's newest data was when it was read. It goes to the relay, for its operators."""
         _, worst_ns, was_conflated = self._timing or (0, 0, False)
-        self._timing = age_ns, max(age_ns, worst_ns), conflated or was_conflated
+        self._timing = age_ns, age_ns if age_ns > worst_ns else worst_ns, conflated or was_conflated
 
     def move_to(self, address: Address, cause: str) -> None:
         self._lose("moved", CloseReason.CLIENT_CLOSED, cause, self._network.now_ns())
@@ -154,8 +155,9 @@ class Connection:
 
     def _patience_ns(self) -> int:
         """A slow link may be in the middle of one large snapshot, so each silence in a row is given longer."""
-        silence_ns = max(_SILENCE_NS, self._mailbox.max_age_ns * 3 // 4)
-        return max(silence_ns, min(silence_ns << min(self._silences, 8), _SILENCE_NS_MAX))
+        if not self._silences:
+            return self._silence_ns
+        return max(self._silence_ns, min(self._silence_ns << min(self._silences, 8), _SILENCE_NS_MAX))
 
     def _on_deadline(self, away_ns: int, now_ns: int) -> None:
         if away_ns > _ACK_NS and not self._forgiven:
@@ -167,26 +169,16 @@ class Connection:
 
     def _on_message(self, message: bytes, now_ns: int) -> None:
         try:
-            header, *records = unpack_delivery(message)
-            match header:
+            records = unpack_delivery(message)
+            match records.pop(0):
+                case [kinds.DATA, seq, flags, sent_ns, ages, *_] if seq == self._seq + 1 and type(ages) is list:
+                    self._on_data(records, flags, sent_ns, ages, now_ns)
+                    self._unacked_bytes += len(message)
                 case [kinds.DATA, int(seq), *_] if seq <= self._seq:
                     pass
                 case [kinds.DATA, int(seq), *_] if seq > self._seq + 1:
                     cause = f"skipped session messages {self._seq + 1} to {seq - 1}"
                     self._lose("session_gap", CloseReason.PROTOCOL_ERROR, cause, now_ns)
-                case [kinds.DATA, int(seq), int(flags), sent_ns, list(ages), *_]:
-                    if not self.established:
-                        self._establish()
-                    self.sent_ns, self.heard_ns = min(check_time(sent_ns), now_ns), now_ns
-                    self._owner.on_data(records, self.sent_ns, ages)
-                    if records and records[-1][0] < kinds.FIRST_UNSEQUENCED and (known := [*filter(None, ages)]):
-                        conflated = bool(flags & CATCH_UP) or self.timed
-                        self._note_age(now_ns - self.sent_ns + min(known), conflated=conflated)
-                    self._seq, self.behind, self._forgiven = seq, bool(flags & BEHIND), False
-                    self._unacked_bytes += len(message)
-                    if now_ns - self._opened_ns > _STEADY_NS and not self.behind:
-                        self._failures = self._silences = 0
-                    self._deadline_ns = now_ns + self._patience_ns()
                 case [kinds.CLOSE, str(word), str(detail), int(retry_ms), *_]:
                     self._on_close(word, detail, retry_ms, now_ns)
                 case [int(kind), *_] if kind not in (kinds.DATA, kinds.CLOSE):
@@ -195,6 +187,20 @@ class Connection:
                     raise Malformed("a message has the wrong header")
         except BAD_RECORD as error:
             self._lose("malformed", CloseReason.PROTOCOL_ERROR, f"sent a malformed message: {error}", now_ns)
+
+    def _on_data(self, records: list[Record], flags: int, sent_ns: int, ages: list[Any], now_ns: int) -> None:
+        behind = bool(flags & BEHIND)  # first, as it proves that `flags` is an integer
+        if not self.established:
+            self._establish()
+        self.sent_ns = sent_ns if check_time(sent_ns) < now_ns else now_ns
+        self.heard_ns = now_ns
+        self._owner.on_data(records, self.sent_ns, ages)
+        if records and records[-1][0] < kinds.FIRST_UNSEQUENCED and any(ages):
+            self._note_age(now_ns - self.sent_ns + min(filter(None, ages)), bool(flags & CATCH_UP) or self.timed)
+        self._seq, self.behind, self._forgiven = self._seq + 1, behind, False
+        if now_ns - self._opened_ns > _STEADY_NS and not behind:
+            self._failures = self._silences = 0
+        self._deadline_ns = now_ns + self._patience_ns()
 
     def _establish(self) -> None:
         self.established, self.problem = True, None

@@ -1,6 +1,6 @@
 """Both sides of a book, by key, and their digest."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain, compress
@@ -10,6 +10,7 @@ from typing import Final
 _DIGEST_OFFSET: Final = 506_952_113
 _DIGEST_MODULUS: Final = 4_294_967_291
 _PICTURE_TOP: Final = 32
+_COPIED_WHOLE: Final = 4 * _PICTURE_TOP
 _JOURNAL_ENTRY_LEVELS: Final = 4
 _FEW_LEVELS: Final = 16
 
@@ -35,6 +36,11 @@ class Levels:
         bids, asks = self.sides()
         return len(bids[0]) + len(asks[0])
 
+    def side_length_bound(self) -> int:
+        """Neither side has more levels. It takes no sorting."""
+        bids, asks = self._sides
+        return max(len(bids[0]), len(asks[0])) + len(self.pending)
+
     def sides(self) -> tuple[Side, Side]:
         """Bids and asks. The lists are the book's own: copy what you keep."""
         pending, sides = self.pending, self._sides
@@ -45,12 +51,12 @@ class Levels:
         else:
             for key, size in pending.items():
                 keys, sizes = sides[key & 1]
-                index = bisect_left(keys, key)
-                if index < len(keys) and keys[index] == key:
+                index = bisect_right(keys, key)
+                if index and keys[index - 1] == key:
                     if size:
-                        sizes[index] = size
+                        sizes[index - 1] = size
                     else:
-                        del keys[index], sizes[index]
+                        del keys[index - 1], sizes[index - 1]
                 elif size:
                     keys.insert(index, key)
                     sizes.insert(index, size)
@@ -64,10 +70,12 @@ class Levels:
 
     def picture(self, depth: int | None) -> "Picture":
         """An unchanging copy, at a cost that does not grow with the book: the deep part is rebuilt if it is read."""
-        (bids, _), (asks, _) = self.sides()
+        (bids, bid_sizes), (asks, ask_sizes) = self.sides()
+        if depth is None and len(bids) <= _COPIED_WHOLE >= len(asks):
+            return Picture(((bids.copy(), bid_sizes.copy()), (asks.copy(), ask_sizes.copy())), (len(bids), len(asks)))
         lengths = (min(len(bids), depth), min(len(asks), depth)) if depth else (len(bids), len(asks))
-        if max(lengths) <= 4 * _PICTURE_TOP:
-            return Picture(self.top(depth), lengths, None)
+        if max(lengths) <= _COPIED_WHOLE:
+            return Picture(self.top(depth), lengths)
         if self._base is None:
             self._base, self._journal_room = self.top(None), len(bids) + len(asks)
         return Picture(
@@ -128,7 +136,7 @@ class Picture:
     __slots__ = ("_rebuild", "lengths", "top")
 
     def __init__(
-        self, top: tuple[Side, Side], lengths: tuple[int, int], rebuild: Callable[[], tuple[Side, Side]] | None
+        self, top: tuple[Side, Side], lengths: tuple[int, int], rebuild: Callable[[], tuple[Side, Side]] | None = None
     ) -> None:
         self.top = top
         self.lengths = lengths

@@ -46,7 +46,6 @@ class Recovery:
         self._covered = [0, 0]  # how many levels lay within each edge when it was set
         self._levels_max = SIDE_LEVELS_MAX
         self._levels_since_trim = 0
-        self._room = 0  # so many more levels cannot take a side past the most
         self._witnesses: list[int] = []  # a key within each edge
         self._witnessed: tuple[Scale, Edges] | None = None  # what they hold for
         self._hole = range(0)  # the numbers that the last gap skipped
@@ -99,7 +98,7 @@ class Recovery:
         audit = None if before is None else Audit(self._writer.book, before, self._edges)
         self._depth, self._streaming = snapshot.depth, bool(later)
         self._covered = [len(snapshot.bids), len(snapshot.asks)]
-        self._levels_max, self._room = max(SIDE_LEVELS_MAX, 2 * max(self._covered)), 0
+        self._levels_max = max(SIDE_LEVELS_MAX, 2 * max(self._covered))
         self._writer.stage_snapshot(snapshot.bids, snapshot.asks)
         self._edges = _edges(snapshot) if snapshot.bounded else []
         if self._verified(snapshot, ts_recv) and all(self._stage(*held) for held in later):
@@ -195,11 +194,10 @@ class Recovery:
 
     def _trim(self) -> None:
         """Forget the farthest levels. What lies beyond the cut is then unknown, as beyond a snapshot's range."""
-        self._room, self._levels_since_trim = self._room - self._levels_since_trim, 0
-        if self._room >= 0:
-            return
+        self._levels_since_trim = 0
         writer, edges, most = self._writer, dict(self._edges), self._levels_max
-        self._room = most - max(len(keys) for keys, _ in writer.book.levels.sides())
+        if writer.book.levels.side_length_bound() <= most:
+            return
         sides = [(side, keys[-most]) for side, (keys, _) in enumerate(writer.book.levels.sides()) if len(keys) > most]
         for side, key in sides:
             if side not in edges or writer.key(side, edges[side]) < key:

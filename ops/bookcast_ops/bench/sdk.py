@@ -22,14 +22,18 @@ from bookcast_core.feed import Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.listening import Door
 from bookcast_core.sockets import now_ns
+from bookcast_core.subscription import Want
 from bookcast_core.wire import Record, pack, unpack
 from bookcast_handler.publication import Publication
-from bookcast_ops import Failure
+from bookcast_ops import Failure, probe
 from bookcast_ops.bench.brokers import Nats
 from bookcast_ops.bench.driver import LOOPBACK
 from bookcast_ops.bench.publisher import play
+from bookcast_ops.bench.relay_sinks import RelaySink
+from bookcast_ops.bench.sinks import Sinks
 from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Workload
 from bookcast_ops.processes import NodeProcess, child
+from bookcast_ops.runner import raise_descriptor_limit
 
 _INSTRUMENTS: Final = 500
 _NATS: Final = Nats()
@@ -42,9 +46,11 @@ class Regime:
     options: dict[str, Any] = field(default_factory=dict)  # of `subscribe`
     pause: float = 0  # the seconds that the application spends elsewhere between looks
     trades: bool = False  # in place of updates
+    others: int = 0  # sessions on the same relay, whose sweeps make its messages fewer and larger
 
 
 REGIMES: Final = {
+    "fan_out": Regime(150_000, others=499),
     "busy": Regime(150_000),
     "busy_50hz": Regime(150_000, pause=0.02),
     "everything": Regime(50_000, everything=True),
@@ -76,7 +82,8 @@ def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]
     """Each consumer in turn, in a process of its own, is sent the same updates at the same pace.
 
     The SDK's application reads each book's best bid and ask, or each trade's price and size. That of nats-py only
-    folds. NATS is tried with a message for each update, and with one for each instrument and millisecond.
+    folds. NATS is tried with a message for each update, and with one for each instrument and millisecond. It has
+    no other subscribers, as it could not serve them. Unless `conflations` is 0, the relay did some of the folding.
     """
     chosen = REGIMES[regime]
     workload = (_Trades if chosen.trades else Workload)(chosen.rate, seconds, _INSTRUMENTS)
@@ -90,7 +97,11 @@ def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]
         with ExitStack() as stack:
             publisher, _ = stack.enter_context(child(play, workload, *prepared, Door(LOOPBACK)))
             relay = stack.enter_context(NodeProcess("relay", "--upstream", publisher.recv()[0]))
+            address = Address.parse(relay.address)
+            if chosen.others:
+                stack.enter_context(child(_crowd, workload, chosen.others, address))[0].recv()
             figures[f"{name}_per_s"] = _rate(consume, relay.address, task, publisher.send)
+            figures[f"{name}_conflations"] = probe.status(address)["counters"]["conflations"]
     for name, batched in (("nats", False), ("nats_batched", True)):
         with _NATS.serve() as server:
             start = partial(_publish_nats, server.inlet, [_nats_messages(tick, batched=batched) for tick in ticks])
@@ -146,6 +157,17 @@ def _rate(consume: Callable[..., None], address: str, task: _Task, start: Callab
         if not consumer.poll(60):
             raise Failure("a consumer did not get to the end of its updates")
         return float(consumer.recv())
+
+
+def _crowd(workload: Workload, count: int, relay: Address, parent: Connection) -> None:
+    raise_descriptor_limit()
+    sinks, watchlists = Sinks(), workload.watchlists(count + 1)[1:]
+    crowd = [RelaySink(ranks, relay, [*map(workload.name, ranks)], Want()) for ranks in watchlists]
+    for sink in crowd:
+        sinks.connect(sink)
+    sinks.run(now_ns() + 60 * SECOND, lambda: all(sink.is_ready() for sink in crowd))
+    parent.send(None)
+    sinks.run(FAR_FUTURE, parent.poll)
 
 
 def _consume(relay: str, task: _Task, parent: Connection) -> None:
