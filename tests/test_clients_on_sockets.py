@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ import zmq
 from bookcast import AsyncClient, Book, Client, CloseReason, Refused, Trade
 from bookcast_core.address import Address
 from bookcast_core.sockets import SocketNetwork, is_readable
+from bookcast_ops.processes import NodeProcess
 from realtime import first, wait_for
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
@@ -87,6 +89,37 @@ def test_async_tasks_share_a_client_and_survive_cancellation(relay):
         assert not any(isinstance(event, Book | Trade) for event in await reader)
 
     asyncio.run(main())
+
+
+def test_an_async_client_leaves_the_loop_alone_while_its_application_is_elsewhere(relay):
+    async def main():
+        async with AsyncClient(relay.address) as client:
+            client.subscribe("sim:*")
+            for _ in range(20):
+                await client.poll()
+            loop = asyncio.get_running_loop()
+            with mock.patch.object(loop, "_run_once", wraps=loop._run_once) as turns:
+                await asyncio.sleep(0.3)
+            assert turns.call_count < 20
+            assert await client.poll()
+
+    asyncio.run(main())
+
+
+def test_an_async_client_goes_on_in_another_loop_and_on_another_connection(handler, relay):
+    async def read_until(wanted):
+        async with asyncio.timeout(30):
+            return await anext(event async for event in client if wanted(event))
+
+    with NodeProcess("relay", "--upstream", handler.address) as other:
+        nodes = {node.address: node for node in (relay, other)}
+        client = AsyncClient(*nodes)
+        client.subscribe("sim:BTCUSD")
+        greeting = asyncio.run(read_until(lambda event: getattr(event, "kind", None) == "connected"))
+        before = asyncio.run(read_until(is_live))
+        nodes[greeting.message.split()[-1]].process.kill()
+        assert asyncio.run(read_until(lambda event: is_live(event) and event.seq > before.seq + 200))
+        asyncio.run(client.close())
 
 
 def test_fileno_is_stable_level_triggered_and_fires_on_deadlines(relay):

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cache
 from itertools import zip_longest
-from typing import Any, Final, Self
+from typing import Any, Final, Self, cast
 
 from rich import box
 from rich.columns import Columns
@@ -43,14 +43,14 @@ _BOOK_FIELDS: Final = (
 
 
 @cache
-def _layout(kind: type[Event]) -> tuple[str, Sequence[str]]:
+def _layout(kind: Any) -> tuple[str, Sequence[str]]:
     """An event's `type`, and the attributes that are printed as they are."""
     names = _BOOK_FIELDS if kind is Book else [field.name for field in dataclasses.fields(kind)]
     return re.sub(r"(?<=.)(?=[A-Z])", "_", kind.__name__).lower(), names
 
 
 def as_fields(event: Event) -> dict[str, Any]:
-    kind, names = _layout(type(event))
+    kind, names = _layout(cast(Any, type(event)))
     fields: dict[str, Any] = {"type": kind} | {name: getattr(event, name) for name in names}
     if isinstance(event, Book):
         fields["age"] = round(age, 6) if math.isfinite(age := event.age) else None
