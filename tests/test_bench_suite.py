@@ -49,7 +49,7 @@ def test_a_search_says_what_stopped_it():
         return search(lambda rate: figures(rate, capacity, load_limited=load_limited and rate > capacity), 500).result()
 
     assert result(9000)["limit"] == "server" and result(9000, True)["limit"] == "load generator"
-    assert result(1)["capacity"] == 0 and result(10 * RATE_MAX)["limit"] == "load generator"
+    assert result(1)["capacity"] == 0 and result(10 * RATE_MAX)["limit"] == "not reached"
 
 
 def test_jobs_take_turns_and_fail_alone():

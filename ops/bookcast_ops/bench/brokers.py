@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from bookcast_core.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.bench import zmtp
 from bookcast_ops.bench.driver import LOOPBACK
+from bookcast_ops.bench.sinks import dial
 from bookcast_ops.processes import child
 from bookcast_ops.runner import tune_process
 
@@ -26,6 +28,10 @@ _START_SECONDS: Final = 30
 _CLIENTS_MAX: Final = 25_000
 
 Exchange = list[tuple[bytes, bytes]]  # what to send, and the bytes to await before going on
+
+
+def _array(*words: bytes) -> bytes:
+    return b"*%d\r\n" % len(words) + b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
 
 
 class Running(NamedTuple):
@@ -38,12 +44,27 @@ class Broker:
     """`with Nats().serve() as running` gives a server on a free loopback port."""
 
     chatter = b""  # what the server may add to a subscriber's stream, once
+    _IN_CLEAR = 0  # how many steps of an opening come before TLS
     _HEAD: re.Pattern[bytes]  # of a delivery, with its topic and its payload's length
 
     @contextmanager
     def serve(self, certificate: Path | None = None) -> Iterator[Running]:
         """`certificate` turns TLS on. It is a PEM file that holds the key too."""
         raise NotImplementedError
+
+    def connect(self, address: Address, tls: ssl.SSLContext | None, ranks: list[int] | None) -> socket.socket:
+        """A subscriber, or with no ranks a publisher."""
+        try:
+            connection = dial(address)
+            port = connection.getsockname()[1]
+            opening = self.publisher_opening() if ranks is None else self.subscriber_opening(ranks, port)
+            _exchange(connection, opening[: self._IN_CLEAR])
+            if tls:
+                connection = tls.wrap_socket(connection, server_hostname=address.host)
+            _exchange(connection, opening[self._IN_CLEAR :])
+        except OSError as error:
+            raise Failure(f"cannot connect to the server at {address}: {error}") from None
+        return connection
 
     def connections(self, share: float) -> int:
         """How many the publisher should use, if a session gets that share of the feed."""
@@ -73,6 +94,7 @@ class Broker:
 
 
 class Redis(Broker):
+    ASK_FOR_ANSWER = _array(b"CLIENT", b"REPLY", b"ON") + _array(b"CLIENT", b"REPLY", b"OFF")  # brings one line
     _HEAD = re.compile(rb"\*3\r\n\$7\r\nmessage\r\n\$\d+\r\n([0-9a-f]+)\r\n\$(\d+)\r\n")
 
     @contextmanager
@@ -124,6 +146,7 @@ class Redis(Broker):
 class Nats(Broker):
     chatter = b"PING\r\n"  # about 2 s in, whatever the interval
     _HEAD = re.compile(rb"(?:PING\r\n)?MSG ([0-9a-f]+) \1 (\d+)\r\n")
+    _IN_CLEAR = 1
     _CONNECT = b'CONNECT {"verbose":false,"pedantic":false}\r\n'
 
     @contextmanager
@@ -210,8 +233,15 @@ def find_program(name: str) -> str:
     raise Failure(f"{name} is not installed: on Debian or Ubuntu, run `sudo apt-get install {name}`")
 
 
-def _array(*words: bytes) -> bytes:
-    return b"*%d\r\n" % len(words) + b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
+def _exchange(connection: socket.socket, exchange: Exchange) -> None:
+    for request, awaited in exchange:
+        connection.sendall(request)
+        reply = b""
+        while awaited not in reply:
+            data = connection.recv(1 << 16)
+            if not data:
+                raise ConnectionError(f"it hung up after {reply[-100:]!r}")
+            reply += data
 
 
 def _free_address() -> Address:

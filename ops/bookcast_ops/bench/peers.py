@@ -1,12 +1,9 @@
-"""A peer under test: the tape as its messages, an open-loop publisher of them, and the check of what arrived."""
+"""A peer under test: the tape as its messages, and the check of what arrived."""
 
-import socket
 import ssl
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import accumulate
-from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Final
@@ -14,16 +11,16 @@ from typing import Any, Final
 from bookcast_core import kinds
 from bookcast_core.address import Address
 from bookcast_core.book import updates_of
-from bookcast_core.freshness import SECOND
 from bookcast_core.sockets import now_ns
 from bookcast_core.subscription import Want
 from bookcast_core.wire import new_packer, split
 from bookcast_ops import Failure
-from bookcast_ops.bench.brokers import BROKERS, Broker, Exchange, Nats
+from bookcast_ops.bench.brokers import BROKERS, Broker
 from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
-from bookcast_ops.bench.results import Latencies, Tally
-from bookcast_ops.bench.sinks import Sink, dial
-from bookcast_ops.bench.workload import TICK_NS, Workload, record_tape
+from bookcast_ops.bench.peer_publisher import publish, trusting
+from bookcast_ops.bench.results import Tally
+from bookcast_ops.bench.sinks import Sink
+from bookcast_ops.bench.workload import Workload, record_tape
 from bookcast_ops.processes import child
 
 _pack: Final = new_packer()
@@ -87,7 +84,7 @@ class PeerSink(Sink):
         self._tls = tls
 
     def open(self) -> int:
-        self.socket = _connect(self._broker, self._address, self._tls, self.ranks)
+        self.socket = self._broker.connect(self._address, self._tls, self.ranks)
         self.socket.setblocking(False)
         return self.socket.fileno()
 
@@ -111,8 +108,8 @@ class Peer:
             running = stack.enter_context(broker.serve(certificate))
         self.address, self.pids = running.address, [running.pid]
         self._script = Script(broker, workload, server.batched)
-        self._tls = _trusting(authority)
-        self._pipe, _ = stack.enter_context(child(_publish, broker, running.inlet, authority, self._script.writes))
+        self._tls = trusting(authority)
+        self._pipe, _ = stack.enter_context(child(publish, broker, running.inlet, authority, self._script.writes))
         self._pipe.recv()
 
     def sink(self, ranks: list[int], want: Want) -> PeerSink:
@@ -135,53 +132,6 @@ class Peer:
                 tally.behind_until_ns = end_ns
 
 
-def _publish(
-    broker: Broker, inlet: Address, authority: str | None, writes: list[list[bytes]], parent: Connection
-) -> None:
-    tls, lateness, free_ns = _trusting(authority), Latencies(), 0
-    connections = [_connect(broker, inlet, tls, None) for _ in writes[0]]
-    parent.send(None)
-    start_ns = parent.recv()
-    for tick, parts in enumerate(writes):
-        due_ns = start_ns + tick * TICK_NS
-        if (early_ns := due_ns - now_ns()) > 0:
-            time.sleep(early_ns / SECOND)
-        lateness.add(now_ns() - max(due_ns, free_ns), 1)  # a write that blocked is the server's doing
-        for connection, part in zip(connections, parts):
-            if part:
-                connection.sendall(part)
-        free_ns = now_ns()
-    parent.send(lateness.percentile_ms(0.99))
-    parent.recv()  # closing now could reset the connections, with ticks unread
-
-
-def _connect(broker: Broker, address: Address, tls: ssl.SSLContext | None, ranks: list[int] | None) -> socket.socket:
-    """A subscriber, or with no ranks a publisher."""
-    try:
-        connection = dial(address)
-        port = connection.getsockname()[1]
-        opening = broker.publisher_opening() if ranks is None else broker.subscriber_opening(ranks, port)
-        in_clear = isinstance(broker, Nats)  # it introduces itself before TLS
-        _exchange(connection, opening[:in_clear])
-        if tls:
-            connection = tls.wrap_socket(connection, server_hostname=address.host)
-        _exchange(connection, opening[in_clear:])
-    except OSError as error:
-        raise Failure(f"cannot connect to the server at {address}: {error}") from None
-    return connection
-
-
-def _exchange(connection: socket.socket, exchange: Exchange) -> None:
-    for request, awaited in exchange:
-        connection.sendall(request)
-        reply = b""
-        while awaited not in reply:
-            data = connection.recv(1 << 16)
-            if not data:
-                raise ConnectionError(f"it hung up after {reply[-100:]!r}")
-            reply += data
-
-
 def _certify(stack: ExitStack) -> tuple[Path, str]:
     """A file with the server's key and certificate, and the authority that signed it."""
     try:
@@ -191,7 +141,3 @@ def _certify(stack: ExitStack) -> tuple[Path, str]:
     authority, path = trustme.CA(), Path(stack.enter_context(TemporaryDirectory()), "server.pem")
     authority.issue_cert(LOOPBACK.host).private_key_and_cert_chain_pem.write_to_path(path)
     return path, authority.cert_pem.bytes().decode()
-
-
-def _trusting(authority: str | None) -> ssl.SSLContext | None:
-    return ssl.create_default_context(cadata=authority) if authority else None

@@ -62,9 +62,12 @@ class Search:
         low, high = self._bracket()
         if low is None:
             return {"capacity": 0, "limit": "server"}
-        load = high is None or medians(self._by_step[high])["load_limited"]
-        verdict = {"capacity": _rate(low), "limit": "load generator" if load else "server"}
-        return verdict | medians(self._by_step[low]) | {"runs": len(self._by_step[low])}
+        limit = "not reached"
+        if high is not None:
+            limit = "load generator" if medians(self._by_step[high])["load_limited"] else "server"
+        return (
+            {"capacity": _rate(low), "limit": limit} | medians(self._by_step[low]) | {"runs": len(self._by_step[low])}
+        )
 
     def _votes(self, step: int) -> int:
         return sum(1 if keeps_up(run) else -1 for run in self._by_step[step])
