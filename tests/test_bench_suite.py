@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from bookcast_ops import Failure
 from bookcast_ops.bench import __main__ as entry
 from bookcast_ops.bench import parts
+from bookcast_ops.bench.handler import Unavailable
 from bookcast_ops.bench.search import RATE_MAX, Search, interleave, medians
 from bookcast_ops.bench.suite import PARTS
 from bookcast_ops.bench.targets import TARGETS
@@ -62,7 +63,7 @@ def test_jobs_take_turns_and_fail_alone():
         if name == "b":
             raise Failure("it broke")
 
-    assert interleave({"a": job("a", 3), "b": job("b", 1), "c": job("c", 2)}) == {"b": "it broke"}
+    assert list(interleave({"a": job("a", 3), "b": job("b", 1), "c": job("c", 2)})) == ["b"]
     assert "".join(order) == "abcaca"
 
 
@@ -116,6 +117,13 @@ def test_a_failure_loses_no_other_part_and_meets_no_target(suite, tmp_path, erro
     assert result.exit_code == 1 and "nats-server is not installed" in result.stdout
     assert verdict(result.stdout, "best plain") == "not measured"
     assert json.loads((tmp_path / "results.json").read_text())["idle"]["rows"]["Bookcast"]["relay_cpu"] == 0.02
+
+
+def test_a_part_that_lacks_its_recordings_is_skipped(suite):
+    suite.broken["bookcast"] = Unavailable("there are no recordings")
+    result = suite("idle")
+    assert result.exit_code == 0 and "skipped: there are no recordings" in result.stdout
+    assert verdict(result.stdout, "share of a core") == "not measured"
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '{"name": "mine"}', '{"a": 1}'])

@@ -44,7 +44,7 @@ def main(names: tuple[str, ...], path: Path, saved: bool, chart: Path | None) ->
             draw(outcomes, chart)
     except (Failure, OSError) as error:
         raise click.ClickException(str(error)) from None
-    if failed := [name for name in chosen if report.failures(outcomes[name])]:
+    if failed := [name for name in chosen if report.has_failed(outcomes[name])]:
         raise click.ClickException(f"not everything was measured in: {', '.join(failed)}")
 
 

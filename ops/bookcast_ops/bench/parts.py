@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any, Final, NamedTuple
 
 from bookcast_core.freshness import MS
+from bookcast_ops import Failure
 from bookcast_ops.bench.driver import Server
+from bookcast_ops.bench.handler import Unavailable
 from bookcast_ops.bench.run import Crowd, run
 from bookcast_ops.bench.search import Figures, Search, interleave, medians
 from bookcast_ops.bench.workload import Workload
@@ -51,7 +53,7 @@ class Capacities:
             searches[str(server)] = Search(probe, earlier.get(str(server), {}).get("capacity") or hint, rough=rough)
         failures = interleave({case: search.turns() for case, search in searches.items()})
         rows = {
-            case: {"error": failures[case]} if case in failures else each.result() for case, each in searches.items()
+            case: _unmeasured(failures[case]) if case in failures else each.result() for case, each in searches.items()
         }
         return {"rows": rows, "runs": {case: search.runs for case, search in searches.items()}}
 
@@ -75,5 +77,9 @@ class Repeats:
                 yield
 
         failures = interleave({case: turns(case) for case in self.cases})
-        rows = {case: {"error": failures[case]} if case in failures else medians(runs[case]) for case in runs}
+        rows = {case: _unmeasured(failures[case]) if case in failures else medians(runs[case]) for case in runs}
         return {"rows": rows, "runs": runs}
+
+
+def _unmeasured(failure: Failure) -> Figures:
+    return {"error": str(failure), "skipped": isinstance(failure, Unavailable)}

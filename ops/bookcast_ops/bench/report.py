@@ -14,7 +14,7 @@ import zmq
 from bookcast_core import __version__
 from bookcast_ops import Failure
 from bookcast_ops.bench.brokers import find_program
-from bookcast_ops.bench.parts import Outcome
+from bookcast_ops.bench.parts import Outcome, Rows
 from bookcast_ops.bench.suite import PARTS
 from bookcast_ops.bench.targets import TARGETS
 
@@ -43,12 +43,20 @@ def part_section(name: str, outcome: Outcome) -> str:
     columns = PARTS[name].columns or list({column: None for row in rows.values() for column in row})
     headings = ["", *(_HEADINGS.get(column, column) for column in columns)]
     table = _table(headings, ([case, *map(row.get, columns)] for case, row in rows.items()))
-    return "\n\n".join([heading, *[table] * bool(rows), *failures(outcome)])
+    notes = [
+        f"{case} {'was skipped' if each.get('skipped') else 'failed'}: {each['error']}"
+        for case, each in _unmeasured(outcome).items()
+    ]
+    return "\n\n".join([heading, *[table] * bool(rows), *notes])
 
 
-def failures(outcome: Outcome) -> list[str]:
+def has_failed(outcome: Outcome) -> bool:
+    return any(not each.get("skipped") for each in _unmeasured(outcome).values())
+
+
+def _unmeasured(outcome: Outcome) -> Rows:
     cases = {"The part": outcome} | outcome.get("rows", {})
-    return [f"{case} failed: {each['error']}" for case, each in cases.items() if "error" in each]
+    return {case: each for case, each in cases.items() if "error" in each}
 
 
 def targets_section(outcomes: dict[str, Outcome]) -> str:

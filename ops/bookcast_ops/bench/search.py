@@ -94,7 +94,7 @@ class Search:
         return None if self._rough else next(unsure, None)
 
 
-def interleave(jobs: dict[str, Iterator[None]]) -> dict[str, str]:
+def interleave(jobs: dict[str, Iterator[None]]) -> dict[str, Failure]:
     """Gives each job a turn until all have ended. Returns why any failed."""
     failures, jobs = {}, dict(jobs)
     while jobs:
@@ -104,7 +104,7 @@ def interleave(jobs: dict[str, Iterator[None]]) -> dict[str, str]:
             except StopIteration:
                 del jobs[name]
             except Failure as error:
-                failures[name] = str(error)
+                failures[name] = error
                 del jobs[name]
     return failures
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Final
 
+from bookcast_ops.bench import commands, end_to_end, gateway, handler, sdk
 from bookcast_ops.bench.driver import Server
 from bookcast_ops.bench.parts import Capacities, Contender, Repeats, fan_out
 from bookcast_ops.bench.run import BOOKCAST, Crowd
-from bookcast_ops.bench.search import Figures
+from bookcast_ops.bench.search import RATE_MAX, Figures
 from bookcast_ops.bench.workload import Workload
 
 REDIS, NATS, XPUB = PLAIN = [Server(name) for name in ("redis", "nats", "xpub")]
@@ -19,13 +20,14 @@ THREE_TIERS: Final = Server(tiers=3)
 _FAN_OUT: Final = Workload(0, 2, 500)
 _HINTS: Final = {
     BOOKCAST: 400_000,
-    REDIS: 39_000,
-    NATS: 26_000,
+    REDIS: 38_000,
+    NATS: 27_000,
     XPUB: 28_000,
-    REDIS_BATCHED: 145_000,
-    NATS_BATCHED: 50_000,
-    XPUB_BATCHED: 70_000,
+    REDIS_BATCHED: 140_000,
+    NATS_BATCHED: 55_000,
+    XPUB_BATCHED: 72_000,
 }
+_SDK_REGIMES: Final = ("fan_out", "busy")
 _LATENCY: Final = ("p50_ms", "p99_ms", "max_ms", "delivered_ratio", "relay_cpu", "load_cpu", "load_limited")
 
 
@@ -47,17 +49,17 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         "Capacity with 500 sessions, encrypted",
         _FAN_OUT,
         500,
-        [Contender(CURVE, 60_000), Contender(REDIS_TLS, 20_000), Contender(NATS_TLS, 18_000)],
+        [Contender(CURVE, 60_000), Contender(REDIS_TLS, 27_000), Contender(NATS_TLS, 18_000)],
     ),
     # There is hardly anything to batch: an instrument seldom has two updates in a millisecond.
     "equal": Capacities(
         "Capacity on 8,000 instruments of equal weight",
-        Workload(0, 2, 8000, weights="equal"),
+        Workload(0, 1.5, 8000, weights="equal"),
         500,
         [
             Contender(BOOKCAST, 200_000),
-            Contender(REDIS, 800_000),
-            Contender(NATS, 250_000, rough=True),
+            Contender(REDIS, 1_000_000),
+            Contender(NATS, 330_000, rough=True),
             Contender(XPUB, 250_000, rough=True),
         ],
     ),
@@ -65,23 +67,23 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         "90% of the feed on one instrument",
         replace(_FAN_OUT, weights="hot"),
         500,
-        {BOOKCAST: 150_000, REDIS_BATCHED: 100_000},
+        {BOOKCAST: 250_000, REDIS_BATCHED: 190_000},
     ),
     "everything": _roughly(
         "100 sessions, each on all 500 instruments",
         replace(_FAN_OUT, everything=True),
         100,
-        {BOOKCAST: 300_000, REDIS_BATCHED: 100_000},
+        {BOOKCAST: 450_000, REDIS_BATCHED: 120_000},
     ),
     "binance": _roughly(
         "Updates of 30 to 600 levels, on 100 instruments",
         Workload(0, 2, 100, levels="binance"),
         500,
-        {BOOKCAST: 3000, REDIS_BATCHED: 3000},
+        {BOOKCAST: 4500, REDIS_BATCHED: 4500},
     ),
-    "sessions-10": _roughly("10 sessions", _FAN_OUT, 10, {BOOKCAST: 1_500_000, REDIS_BATCHED: 3_000_000}),
-    "sessions-100": _roughly("100 sessions", _FAN_OUT, 100, {BOOKCAST: 800_000, REDIS_BATCHED: 800_000}),
-    "sessions-5000": _roughly("5,000 sessions", _FAN_OUT, 5000, {BOOKCAST: 5000, REDIS_BATCHED: 3000}),
+    "sessions-10": _roughly("10 sessions", _FAN_OUT, 10, {BOOKCAST: 1_000_000, REDIS_BATCHED: RATE_MAX}),
+    "sessions-100": _roughly("100 sessions", _FAN_OUT, 100, {BOOKCAST: 700_000, REDIS_BATCHED: 2_500_000}),
+    "sessions-5000": _roughly("5,000 sessions", _FAN_OUT, 5000, {BOOKCAST: 1000, REDIS_BATCHED: 1200}),
     "latency-100": Repeats(
         "100 sessions at 20,000 updates/s", {str(server): _at(20_000, 100, server, 1) for server in _HINTS}, _LATENCY
     ),
@@ -106,7 +108,7 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         (*_LATENCY, "kb_per_session"),
         times=1,
     ),
-    "idle": Repeats("An idle relay with 1,000 sessions", {str(BOOKCAST): _at(0, 1000, seconds=4)}, ("relay_cpu",)),
+    "idle": Repeats("An idle relay with 1,000 sessions", {str(BOOKCAST): _at(0, 1000, seconds=3)}, ("relay_cpu",)),
     "load": Repeats(
         "Latency against load, with 500 sessions",
         {
@@ -117,4 +119,33 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         _LATENCY,
         times=1,
     ),
+    "end-to-end": Repeats("From a venue's socket to the application", {"500 events/s": end_to_end.measure_latency}),
+    "sdk": Repeats(
+        "Updates folded per CPU second", {name: partial(sdk.measure_fold, name, 1) for name in _SDK_REGIMES}
+    ),
+    "sdk-regimes": Repeats(
+        "Updates folded per CPU second, in other regimes",
+        {name: partial(sdk.measure_fold, name, 1) for name in sdk.REGIMES if name not in _SDK_REGIMES},
+        times=1,
+    ),
+    "handler": Repeats(
+        "The handler, from a venue's frame to the trunk",
+        {name: partial(handler.measure_frames, name) for name in handler.CAPTURES},
+    ),
+    "handler-trades": Repeats("The handler's cost of a trade", {"usdm": handler.measure_trades}),
+    "handler-relays": Repeats(
+        "The handler's share of a core, with 1 relay and with 20",
+        {name: partial(handler.measure_relays, name, 2) for name in ("realistic", "busy")},
+    ),
+    "gateway": Repeats(
+        "A gateway with 1,000 WebSockets at depth=10, interval=0.1",
+        {
+            "msgpack": gateway.measure,
+            "msgpack, 500 stalled": partial(gateway.measure, stalled=500),
+            "json": partial(gateway.measure, form="json"),
+        },
+        times=1,
+    ),
+    "watch": Repeats("Lines per CPU second of `bookcast watch`", {"500 instruments": commands.measure_watch}, times=1),
+    "start-up": Repeats("Start-up", {"commands": commands.measure_start_up}),
 }

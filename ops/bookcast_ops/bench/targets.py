@@ -35,6 +35,10 @@ def _of(name: str, case: str = str(BOOKCAST)) -> Callable[[Rows], float | None]:
     return lambda rows: rows[case][name]
 
 
+def _ratio(worst: Callable[[list[float]], float]) -> Callable[[Rows], float]:
+    return lambda rows: worst([row["ratio"] for row in rows.values()])
+
+
 def _p99_ms(rows: Rows) -> float | None:
     """It says nothing unless every update came."""
     ours = rows[str(BOOKCAST)]
@@ -54,8 +58,13 @@ TARGETS: Final = [
     ),
     Target("equal", "On 8,000 equal instruments, times the best peer's", _times(BOOKCAST, PLAIN), ">=", 1.5),
     Target("latency-100", "p99 at 100 sessions and 20,000/s, times the best peer's", _p99_times, "<=", 2.5),
+    Target("end-to-end", "p99 from venue socket to application, in ms", _of("p99_ms", "500 events/s"), "<", 5),
     Target("latency-500", "p99 at 500 sessions and 33,000/s, in ms", _p99_ms, "<", 15),
     Target("burst", "Events lost in a burst, in the worst run", _of("events_lost"), "<=", 0),
     Target("burst", "Seconds from the burst's end until normal", _of("recovery_s"), "<=", 1),
+    Target("sdk", "SDK's folding, times nats-py's, as one of 500 sessions", _of("ratio", "fan_out"), ">=", 8),
+    Target("sdk", "SDK's folding, times nats-py's, alone on its relay", _of("ratio", "busy"), ">=", 8),
+    Target("handler", "Levels per CPU second, times cryptofeed's, on the worst capture", _ratio(min), ">=", 3),
+    Target("handler-relays", "Handler CPU with 20 relays, times that with 1, at worst", _ratio(max), "<=", 1.25),
     Target("idle", "An idle relay's share of a core", _of("relay_cpu"), "<", 0.03),
 ]
