@@ -101,12 +101,11 @@ class Live:
         context, transport = self._context, self._transport
         context.now_ns, context.wall_ns = now_ns, transport.wall_ns()
         room = _BYTES_PER_TURN
-        while room > 0 and transport.peek():
+        while (waiting := transport.peek()) and room > 0:
             item = transport.pop()
             room -= max(len(item.data), _BYTES_PER_TURN // _INPUTS_PER_TURN)
             if receiver := context.receivers.get(item.id):
                 receiver(item)
-        waiting = transport.peek()
         context.read_ns = min(now_ns, waiting.arrived_ns) if waiting else now_ns
         context.desk.tick(min(context.wall_ns, waiting.ts_recv) if waiting else context.wall_ns)
         if now_ns >= self._tick_ns:
