@@ -113,7 +113,8 @@ class Writer:
 
     def stage_snapshot(self, bids: TextLevels, asks: TextLevels) -> None:
         self.book.levels = Levels()
-        self._rescale([*bids, *asks], next((side[0][0] for side in (bids, asks) if side), None))
+        first = (bids or asks)[:1]
+        self._rescale(first, first[0][0] if first else None)
         self.stage(bids, asks)
 
     def stage_cut(self, depth: int) -> None:

@@ -12,8 +12,6 @@ from itertools import cycle
 from pathlib import Path
 from typing import Final
 
-import click
-
 from bookcast_core import kinds
 from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
@@ -125,7 +123,7 @@ def _find_capture(capture: str, folder: Path | None) -> Path:
 
 def _peer_python() -> Path:
     """That of an environment with cryptofeed, made on first use and kept."""
-    home = Path(click.get_app_dir("bookcast"), "cryptofeed")
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bookcast", "cryptofeed")
     python, installed = home / "bin" / "python", home / "installed"
     if not installed.exists():
         base = os.environ.get("BOOKCAST_PYTHON313", "python3.13")
