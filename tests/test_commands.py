@@ -184,4 +184,20 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(tmp_path, source):
         run(*pip, "wheel", "--no-deps", ROOT)
     package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package)
-    assert "books equal the handler's" in run(tmp_path / "venv/bin/bookcast", "demo", "--duration", "3")
+    [installed] = tmp_path.glob("venv/lib/*/site-packages/bookcast_relay/gateway/static")
+    shipped = {path.relative_to(installed) for path in installed.rglob("*")}
+    assert Path("index.html") in shipped and shipped == {path.relative_to(STATIC) for path in STATIC.rglob("*")}
+    demo = tmp_path / "venv/bin/bookcast", "demo", "--duration", "3"
+    if source == "git":
+        assert "books equal the handler's" in run(*demo)
+        return
+    with subprocess.Popen([*demo, "--stay"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as staying:
+        try:
+            assert any("books equal the handler's" in line for line in staying.stdout)
+            address = next(found for line in staying.stdout if (found := re.search(r"http://(\S+)/", line)))[1]
+            with connect(f"ws://{address}/stream", proxy=None) as client:
+                client.send('{"subscribe": "sim:*"}')
+                assert any(each["type"] == "trade" for each in events(client))
+        finally:
+            staying.terminate()
+    assert staying.returncode == 0

@@ -167,7 +167,7 @@ def test_metrics_health_and_readiness(handler):
         wait_for(lambda: get("/readyz")[0] == 503 and get("/healthz")[0] == 200)
 
 
-@pytest.mark.parametrize("role", ["handler", "relay"])
+@pytest.mark.parametrize("role", ["handler", "relay", "gateway"])
 def test_the_units_are_valid_and_hardened(tmp_path, role):
     analyze, text = tool("systemd-analyze"), (DEPLOY / f"bookcast-{role}@.service").read_text()
     instances = [tmp_path / f"bookcast-{role}@{name}.service" for name in "ab"]

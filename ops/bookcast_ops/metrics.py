@@ -93,7 +93,9 @@ def _samples(report: Report) -> Iterator[_Sample]:
     yield "memory_bytes", "Resident", {}, report["memory_bytes"]
     yield "log_bytes", "Held in logs", {}, report["log_bytes"]
     yield "log_budget_bytes", "The most that logs may hold", {}, report["log_budget"]
-    yield "keys_refused_total", "Handshakes refused", {}, report["keys_refused"]
+    yield "keys_refused_total", "Keys and tokens refused", {}, report["keys_refused"]
+    if "origins_refused" in report:
+        yield "origins_refused_total", "Requests refused for their Origin or Host", {}, report["origins_refused"]
     for name, rate in report["rates"].items():
         yield "rate_per_second", "Over the last second", {"of": name}, rate
     for feed in report["feeds"]:

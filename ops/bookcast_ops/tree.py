@@ -26,14 +26,18 @@ class Surveyor:
 
     def __init__(self, network: SocketNetwork, starts: Iterable[Address], timeout_ns: int) -> None:
         self._network = network
-        self._known = dict.fromkeys(starts)
+        self._known = dict.fromkeys(starts, "unknown")  # with their roles
         self._timeout_ns = timeout_ns
 
     def survey(self, sessions: int) -> list[Report]:
         known = self._known
         reports = survey(self._network, known or _LOCAL_NODES, sessions, self._timeout_ns)
         guessed = not known
-        known.update((Address.parse(each["reached_at"]), None) for each in reports if not each["down"])
+        for report in reports:
+            if not report["down"]:
+                known[Address.parse(report["reached_at"])] = report["role"]
+            elif known.get(Address.parse(report["address"])) == "gateway":  # its upstream knows only that it follows
+                report["role"] = "gateway"
         return self.survey(sessions) if guessed and known else reports  # a wrong guess is no missing node
 
 
@@ -93,8 +97,8 @@ def _read(network: Network, address: Address, link: Link, until_ns: int) -> Repo
 
 
 def is_at_fault(report: Report, feed: dict[str, Any]) -> bool:
-    """The nodes below repeat a fault word for word; it begins with the relay that saw it."""
-    return bool(feed["fault"] and feed["fault"].startswith(f"relay {report['address']}:"))
+    """The nodes below repeat a fault word for word; it begins with the role and address of the one that saw it."""
+    return bool(feed["fault"] and feed["fault"].partition(" ")[2].startswith(f"{report['address']}:"))
 
 
 def _badness(report: Report) -> tuple[bool, bool, bool, float]:
@@ -151,7 +155,7 @@ def _node_problems(report: Report, reports: list[Report], thresholds: Thresholds
     who = f"{report['role'].replace('unknown', 'node')} {report['address']}"
     if report["down"]:
         # An upstream that is gone matters as much as its followers' faults say that it does.
-        spare = report["role"] != "relay" and any(report["address"] in each["upstreams"] for each in reports)
+        spare = report["role"] == "unknown" and any(report["address"] in each["upstreams"] for each in reports)
         severity = Severity.UNKNOWN if report["refused"] else Severity.WARNING if spare else Severity.CRITICAL
         yield severity, f"{who} {report['down']}"
         return

@@ -1,13 +1,15 @@
 import signal
+import sys
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import click
 
 from bookcast_handler.sim import SYMBOLS
 from bookcast_ops import Failure
 from bookcast_ops.options import Finite
+from bookcast_ops.processes import NodeProcess
 from bookcast_ops.rehearsal.audience import Audience, Seat, audience_of, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
 from bookcast_ops.runner import exit_on_sigterm
@@ -19,7 +21,12 @@ _SEATS = [Seat(_INSTRUMENTS), Seat(_INSTRUMENTS, depth=1), Seat(_INSTRUMENTS, de
 
 @click.command("demo")
 @click.option("--duration", type=Finite(0.1, 86_400), default=9, metavar="SECONDS", help="How long the market is open.")
-def command(duration: float) -> None:
+@click.option(
+    "--stay/--no-stay",
+    default=None,
+    help="After the check, keep a market running for the page until Ctrl-C.  [default: only in a terminal]",
+)
+def command(duration: float, stay: bool | None) -> None:
     """Run a whole network on a simulated market, break it twice, and check the result."""
     exit_on_sigterm()
     origin = time.time() + _START_SECONDS
@@ -28,7 +35,11 @@ def command(duration: float) -> None:
         for name, address in cluster.addresses.items():
             click.echo(f"{name:<10} {address}")
         relays = [cluster.addresses[name] for name in RELAYS]
-        audiences = [stack.enter_context(audience_of(relays, _SEATS)) for _ in range(2)]
+        gateway = stack.enter_context(NodeProcess("gateway", *(f"--upstream={relay}" for relay in relays)))
+        seats = stack.enter_context(ExitStack())
+        audiences = [seats.enter_context(audience_of(relays, _SEATS)) for _ in range(2)]
+        page = click.style(f"http://{gateway.address}/", bold=True)
+        click.echo(f"{'gateway':<10} {gateway.address}\n\nThe live depth page is at {page}")
         _recovery(audiences, time.monotonic())
         click.echo(f"{len(audiences) * len(_SEATS)} sessions are live. To look for yourself, in another terminal:")
         click.echo(f"  bookcast watch 'sim:*' --relay {relays[0]} --relay {relays[1]}\n")
@@ -49,10 +60,15 @@ def command(duration: float) -> None:
         counts = sum((audience.counts() for audience in audiences), Counter[str]())
         if found := differences(pictures, counts, cluster.feed(standby)):
             raise Failure("; ".join(dict.fromkeys(found)))
-    click.secho(
-        f"\nAll {len(pictures)} books equal the handler's. {counts['trades']:,} trades came, each once and in order.",
-        fg="green",
-    )
+        trades = f"{counts['trades']:,} trades came, each once and in order."
+        click.secho(f"\nAll {len(pictures)} books equal the handler's. {trades}", fg="green")
+
+        if sys.stdout.isatty() if stay is None else stay:
+            seats.close()
+            with suppress(KeyboardInterrupt):
+                cluster.replace_market(["--origin", time.time()])
+                click.echo(f"\nA new market is open, and the page stays at {page} until you press Ctrl-C.")
+                gateway.process.wait()
 
 
 def _recovery(audiences: list[Audience], since: float) -> float:

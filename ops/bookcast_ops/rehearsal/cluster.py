@@ -56,6 +56,14 @@ class Cluster:
         for name in names:
             self._await_health(name)
 
+    def replace_market(self, market: list[object]) -> None:
+        """With new handlers, and every relay running."""
+        self._market = market
+        for name in filter(self.is_running, HANDLERS):
+            self.send(name, signal.SIGKILL)
+        self.start(*HANDLERS)
+        self.start(*(name for name in RELAYS if not self.is_running(name)))
+
     def send(self, name: str, number: signal.Signals) -> float:
         """Returns the time at which it was sent."""
         self.nodes[name].process.send_signal(number)

@@ -4,7 +4,7 @@ A script has no clock with which to tell how long a message waited for it. So no
 the last has been acknowledged, from what is true at that moment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
@@ -30,10 +30,10 @@ def _ask(ends: Ends, record: Record) -> None:
 
 
 class JsonForm:
-    def __init__(self, ends: Ends, translator: Translator) -> None:
+    def __init__(self, ends: Ends, translator: Translator, wall_clock: Callable[[], int]) -> None:
         self._ends = ends
         self._ask = partial(_ask, ends)
-        self._session = JsonSession(translator, self._ask)
+        self._session = JsonSession(translator, self._ask, wall_clock)
         self._greeted = False
         self._seq = 0  # of the last message to the script
         self._sent_ns = 0

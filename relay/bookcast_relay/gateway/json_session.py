@@ -1,7 +1,6 @@
 """A script's subscriptions and tapes: the part of the SDK that a ten-line script does not have."""
 
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -34,12 +33,13 @@ class _Followed:
 
 
 class JsonSession:
-    def __init__(self, translator: Translator, ask: Callable[[Record], None]) -> None:
+    def __init__(self, translator: Translator, ask: Callable[[Record], None], wall_clock: Callable[[], int]) -> None:
         self.books = Books()
         self.events: list[bytes] = []  # for the next message
         self.translations = translator.at({})
         self._translator = translator
         self._ask = ask
+        self._wall_clock = wall_clock
         self._numbers = itertools.count()
         self._subscriptions: dict[str, tuple[int, Since | None]] = {}  # by folded pattern
         self._globs: set[str] = set()
@@ -47,7 +47,7 @@ class JsonSession:
         self._listings: dict[int, str] = {}  # patterns, by query
         self._unanswered: list[int] = []  # queries that came before there was a directory
         self._followed: dict[str, _Followed] = {}  # by folded name
-        self._resumed: dict[str, Any] = {}  # entries that the script handed back, by label
+        self._resumed: dict[tuple[type[Entry], str], Any] = {}  # entries that the script handed back
         self._resume: dict[str, Entry | None] = {}  # those that have changed since the last message
 
     def request(self, request: Request) -> None:
@@ -111,7 +111,7 @@ class JsonSession:
             self._place_tape(key, followed, source.epoch, record)
 
     def _restore(self, entry: Entry) -> None:
-        self._resumed[json_resume.label(type(entry), entry.key)] = entry
+        self._resumed[type(entry), entry.key] = entry
         if len(self._resumed) > _RESUMED_MAX:
             raise Close(CloseReason.LIMIT_EXCEEDED, f'"resume" may have {_RESUMED_MAX:,} entries')
         if isinstance(entry, Tape):
@@ -120,13 +120,13 @@ class JsonSession:
             self._ask([kinds.CURSOR, entry.key, cursor.to_fields(_LONG_AGO_NS)])
 
     def _subscribe(self, pattern: str, want: Want) -> None:
-        key, number, wall_ns = fold(pattern), next(self._numbers), time.time_ns()
+        key, number, wall_ns = fold(pattern), next(self._numbers), self._wall_clock()
         if is_glob(key):
             self._globs.add(key)
             if len(self._globs) > _GLOBS_MAX:
                 raise Close(CloseReason.LIMIT_EXCEEDED, f"a script may have {_GLOBS_MAX} patterns with wildcards")
         label = json_resume.label(Since, key)
-        old_number, since = self._subscriptions.get(key, (None, self._resumed.pop(label, None)))
+        old_number, since = self._subscriptions.get(key, (None, self._resumed.pop((Since, key), None)))
         since = self._resume[label] = (since or Since(key, wall_ns)) if want.trades else None
         self._subscriptions[key], self._unconfirmed[number] = (number, since), pattern
         age_ns = min(max(wall_ns - since.wall_ns, 0), _LONG_AGO_NS) if since else 0
@@ -159,7 +159,7 @@ class JsonSession:
             return
         followed = self._followed.setdefault(key, _Followed(name, want.trades))
         followed.name, followed.trades = name, want.trades
-        if isinstance(tape := self._resumed.pop(key, None), Tape):
+        if tape := self._resumed.pop((Tape, key), None):
             followed.epoch, followed.event_seq, followed.trade = tape.epoch, tape.event_seq, tape.trade
         if not want.trades:
             self._resume[key] = None
@@ -197,13 +197,13 @@ class JsonSession:
             self.events.append(notice(fields["fault"]))
             return
         name, kind, epoch = fields["name"], fields["source"], fields["epoch"]
-        source, label = self.books.sources.get(number), json_resume.label(Live, name)
+        source = self.books.sources.get(number)
         if source is None or source.epoch != epoch:
-            source = Source(epoch, barred=kind != "live" and label in self._resumed)
+            source = Source(epoch, barred=kind != "live" and (Live, name) in self._resumed)
             self.books.change_epoch(number, source)
             self.translations = self._translator.at(self.translations.epochs | {number: epoch})
             if kind == "live":
-                self._resume[label] = Live(name)
+                self._resume[json_resume.label(Live, name)] = Live(name)
         barred = f"gateway: its {name} is a {kind}, and cannot stand in for live"
         source.fault = barred if source.barred else fields["fault"]
         self.events.append(

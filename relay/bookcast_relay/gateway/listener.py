@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final
@@ -26,6 +28,8 @@ BAD_TOKEN: Final = "the token is not in the grants, or has been revoked"
 _WEB: Final = b"w"
 _CONTROL: Final = b"c"  # a ZeroMQ peer chooses its own id, and must not be able to pass for a WebSocket
 _CLOSE: Final = pack([kinds.CLOSE, "", "", 0])[:2]
+
+log = logging.getLogger("bookcast.gateway")
 
 
 class WebListener:
@@ -75,7 +79,11 @@ class WebListener:
         if parts[0].startswith(_CLOSE):
             self._say_goodbye(connection, parts[0])
         elif connection.form and not connection.ended:
-            connection.form.on_message(parts, now_ns())
+            try:
+                connection.form.on_message(parts, now_ns())
+            except BAD_RECORD as error:  # it must not reach the relay's turn, and end the other sessions
+                log.exception("a record could not be translated")
+                connection.end(Close(CloseReason.PROTOCOL_ERROR, f"the feed sent what JSON cannot carry: {error}"))
         return True
 
     def publish(self, message: bytes) -> None:
@@ -93,20 +101,25 @@ class WebListener:
             if opcode is WSMsgType.PING or opcode is WSMsgType.PONG:
                 return
             if connection.form is None:
-                connection.opcode = opcode
-                is_text = opcode is WSMsgType.TEXT
-                connection.form = JsonForm(connection, self._translator) if is_text else BinaryForm(connection)
-                token = connection.form.greet(frame, arrived_ns)
-                self.admit(token)
-                connection.token_hash = hash_token(token or "")
-            elif opcode is not connection.opcode:
+                self._greet(connection, opcode, frame, arrived_ns)
+            elif opcode is connection.opcode:
+                connection.form.on_frame(frame, arrived_ns)
+            else:
                 raise ValueError(f"the first frame was {connection.opcode.name.lower()}, so all must be")
-            connection.form.on_frame(frame, arrived_ns)
         except Close as close:
             connection.end(close)
         except BAD_RECORD as error:
             connection.end(Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}"))
         self.traffic.arrived.set()
+
+    def _greet(self, connection: Connection, opcode: WSMsgType, frame: bytes, arrived_ns: int) -> None:
+        is_text = opcode is WSMsgType.TEXT
+        form = JsonForm(connection, self._translator, time.time_ns) if is_text else BinaryForm(connection)
+        connection.form, connection.opcode = form, opcode
+        token = form.greet(frame, arrived_ns)
+        self.admit(token)
+        connection.token_hash = hash_token(token or "")
+        form.on_frame(frame, arrived_ns)
 
     def _by_hash(self, token_hash: str) -> Grant | None:
         gate = self._control.gate

@@ -1,6 +1,7 @@
 """The gateway: a relay's turns and a web server, on one event loop."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -10,9 +11,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from bookcast_core.address import Address
@@ -32,6 +34,7 @@ from bookcast_relay.session import Close
 
 _TICK_NS: Final = 100 * MS
 _SPELL_NS: Final = 30 * MS  # well inside what a window allows for the delay of an acknowledgement
+_CLOSES_PER_COLLECTION: Final = 10_000
 _BACKLOG: Final = 4096
 _GONE: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED)
 
@@ -70,7 +73,7 @@ class Gateway:
         self._strangers = Strangers(limits)
         self.relay = Relay(self.network, self._listener, upstreams, node_id, limits)
         self._watched: dict[Socket, int] = {}
-        self._tick_ns = 0
+        self._tick_ns = self._closes = 0
 
     @property
     def url(self) -> str:
@@ -84,8 +87,11 @@ class Gateway:
         names = [door.listen.host, self.control.address.host]
         origins = Origins(self._front.origins, names, secured=self.control.gate is not None)
         site = Site(self._listener, self._strangers, origins, survey, limits)
-        self._listener.more_facts = lambda: {"role": "gateway", "url": self.url}
-        # What aiohttp logs of a bad request quotes it, and it may hold a token.
+        self._listener.more_facts = lambda: {
+            "role": "gateway",
+            "url": self.url,
+            "origins_refused": site.origins_refused,
+        }
         runner = web.AppRunner(site.application, access_log=None, logger=_Discreet("http"), shutdown_timeout=0.1)
         await runner.setup()
 
@@ -148,6 +154,11 @@ class Gateway:
     def _tick(self, tick_ns: int) -> None:
         self._tick_ns = tick_ns + _TICK_NS
         self._strangers.expire()
+        if (
+            self._closes >= _CLOSES_PER_COLLECTION
+        ):  # asyncio and aiohttp leave cycles, and a node never collects unasked
+            self._closes = 0
+            gc.collect()
         for connection in self._listener.connections.values():
             if connection.form and not connection.ended:
                 connection.form.tick(tick_ns)
@@ -160,7 +171,7 @@ class Gateway:
             if connection.peer in sessions.by_peer or not (connection.told or close.reason in _GONE):
                 sessions.close(connection.peer, close, now_ns())
             del self._listener.connections[connection.peer]
-            connection.form = None  # they refer to each other, and a node all but never collects cycles
+            connection.form, self._closes = None, self._closes + 1  # so that its session is freed at once
             connection.released.set()
         frames, traffic.frames = traffic.frames, []
         for connection, frame in frames:
@@ -178,9 +189,11 @@ class Gateway:
 
 
 class _Discreet(logging.Logger):
+    """What aiohttp would log of a client's bad request quotes it, and it may hold a token."""
+
     def handle(self, record: logging.LogRecord) -> None:
-        error: Any = record.exc_info[1] if record.exc_info else None
-        if record.levelno >= logging.ERROR and not hasattr(error, "code"):  # a client's mistake has an HTTP status
+        error = record.exc_info[1] if record.exc_info else None
+        if record.levelno >= logging.ERROR and not isinstance(error, HttpProcessingError | ConnectionError):
             logging.getLogger("bookcast.gateway").error("a request failed", exc_info=error)
 
 
