@@ -1,6 +1,7 @@
 """The `bookcast` command, as a user runs it."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import zmq
 from rich.console import Console
+from websockets.sync.client import connect
 
 from bookcast import Client, Notice
 from bookcast_core import kinds
@@ -21,10 +23,12 @@ from bookcast_ops import probe
 from bookcast_ops.processes import NodeProcess
 from bookcast_ops.rehearsal.audience import Picture, differences
 from bookcast_ops.watch import Screen
+from bookcast_relay.gateway.site import STATIC
 from realtime import bookcast, first, wait_for
 from recordings import write_capture
 from test_cases_sessions import subscribed
 from test_clients_on_sockets import is_live
+from test_gateway import events
 
 ROOT = Path(__file__).parents[1]
 

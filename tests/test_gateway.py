@@ -7,9 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from websockets.exceptions import ConnectionClosed
@@ -142,8 +143,9 @@ def test_the_ten_line_script_runs_and_is_the_one_in_the_manual(gateway):
 )
 def test_a_refusal_has_its_reason(gateway, frames, reason, words):
     with stream(gateway) as client:
-        for frame in frames:
-            client.send(frame)
+        with suppress(ConnectionClosed):
+            for frame in frames:
+                client.send(frame)
         said, detail = goodbye(client)
     assert said == reason and words in detail
     assert not probe.status(control(gateway))["draining"]
@@ -240,7 +242,7 @@ def test_operators_see_a_gateway_as_any_node_and_its_drain_gives_a_reason():
         assert (shown["url"], shown["sessions"][0]["name"]) == (f"http://{gateway.address}/", "desk")
         top = json.loads(bookcast("top", handler.address, "--once", "--json", "--timeout", 30).stdout)["nodes"]
         assert next(each for each in top if each["role"] == "gateway").keys() == shown.keys()
-        assert b'role="gateway"' in get(type("Node", (), {"address": metrics}), "/metrics")[2]
+        assert b'role="gateway"' in get(SimpleNamespace(address=metrics), "/metrics")[2]
         with Client(str(control(gateway))) as misled, pytest.raises(Refused, match="that is a gateway"):
             misled.instruments()
 

@@ -18,7 +18,7 @@ from bookcast_core.grants import hash_token, load_grants
 from bookcast_core.wire import pack
 from bookcast_ops.commands.keys import command as keys_command
 from bookcast_ops.processes import NodeProcess
-from realtime import bookcast, wait_for
+from realtime import bookcast, free_address, wait_for
 from test_commands import one_line
 from test_gateway import events, get, goodbye, hello, records, stream
 from test_security import Keys
@@ -139,16 +139,15 @@ def test_tls_and_a_renewed_certificate(tmp_path):
 
     pem = tmp_path / "gateway.pem"
     old = issue()
-    with NodeProcess("handler", "sim") as handler:
-        with NodeProcess("gateway", "--upstream", handler.address, "--tls-cert", pem) as gateway:
-            assert is_trusted(old)
-            pem.write_text("half written")
-            gateway.process.send_signal(signal.SIGHUP)
-            wait_for(lambda: "the old one stands" in "".join(gateway.log))
-            assert is_trusted(old)
-            new = issue()
-            gateway.process.send_signal(signal.SIGHUP)
-            wait_for(lambda: is_trusted(new))
+    with NodeProcess("gateway", "--upstream", free_address(), "--tls-cert", pem) as gateway:
+        assert is_trusted(old)
+        pem.write_text("half written")
+        gateway.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: "the old one stands" in "".join(gateway.log))
+        assert is_trusted(old)
+        new = issue()
+        gateway.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: is_trusted(new))
 
 
 def test_it_will_not_start_unsafely_or_by_halves(tmp_path, keys, gateway):
@@ -160,6 +159,7 @@ def test_it_will_not_start_unsafely_or_by_halves(tmp_path, keys, gateway):
         (("--listen", "0.0.0.0:0", "--tls-cert", pem), "without both tokens and TLS"),
         (("--listen", "127.0.0.1:0", "--control", "0.0.0.0:0"), "with no keys"),
         (("--listen", "127.0.0.1:0", "--tls-cert", pem, "--tls-key", tmp_path / "lost.pem"), "lost.pem"),
+        (("--listen", "127.0.0.1:0", "--control", gateway.address), "control port"),
         (("--listen", gateway.address, "--control", "127.0.0.1:0"), "already in use"),
     ]:
         assert words in one_line(bookcast("gateway", "--upstream", gateway.address, *options))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Final
 
 from bookcast_core import kinds
-from bookcast_core.listening import Door, SocketListener
+from bookcast_core.listening import Door, ListenError, SocketListener
 from bookcast_core.sockets import SocketNetwork
 from bookcast_core.wire import BAD_RECORD, REQUEST_ITEMS_MAX, CloseReason, close_record, unpack
 
@@ -16,7 +16,11 @@ class Control(SocketListener):
     """It serves no session and no follower, so it keeps no stream."""
 
     def __init__(self, network: SocketNetwork, door: Door) -> None:
-        super().__init__(network, replace(door, stream_port=0), _REQUEST_BYTES_MAX)
+        try:
+            super().__init__(network, replace(door, stream_port=0), _REQUEST_BYTES_MAX)
+        except ListenError as error:
+            which = f"{door.listen} (the control port, by default the next one up)"
+            raise ListenError(str(error).replace(str(door.listen), which, 1)) from None
         self._stream.close(0)
 
     def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
