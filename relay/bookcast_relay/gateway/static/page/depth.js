@@ -8,7 +8,7 @@ import { cumulative } from "./ladder.js";
 
 const AXIS_PIXELS = 24;
 const TOP_PIXELS = 14;
-const LABEL_PIXELS = 110;
+const LABEL_PIXELS = 80;
 
 export class DepthChart {
   #canvas = /** @type {HTMLCanvasElement} */ (byId("depth"));
@@ -78,12 +78,8 @@ export class DepthChart {
       pen.fill(path);
     }
 
-    const pointer = this.#pointer;
-    const reached =
-      (pointer ?? 0) < width / 2
-        ? bids.filter((level) => x(level.offset) >= (pointer ?? width))
-        : asks.filter((level) => x(level.offset) <= (pointer ?? 0));
-    const level = reached.at(-1);
+    const pointed = this.#pointer === null ? NaN : reach * ((2 * this.#pointer) / width - 1);
+    const level = (pointed < 0 ? bids : asks).findLast(({ offset }) => Math.abs(offset) <= Math.abs(pointed));
     pen.fillStyle = this.#colours.dim;
     if (level) pen.fillRect(Math.round(x(level.offset)), 0, 1, floor);
     const [bid, offered] = [bids, asks].map((side) => columns.size.show(side.at(-1)?.total));

@@ -14,7 +14,7 @@ const DEPTH = 50;
 const BOOK_INTERVAL = 0.1;
 const LOADING_MS = 1000;
 const RETRY_MS = 2000;
-const VEIL_SECONDS = 2;
+const VEIL_SECONDS = 1.9;
 const SOURCES = new Map([
   ["sim", "Simulated"],
   ["replay", "Replay"],
@@ -93,8 +93,10 @@ export class Desk {
 
   /** @param {Event} event */
   onEvent(event) {
-    if (event.instrument !== this.name || event.type === "book") return;
-    if (event.type === "bar") {
+    if (event.instrument !== this.name) return;
+    if (event.type === "book") {
+      if (document.hidden) this.#setTitle(event.state); // nothing is drawn in a background tab
+    } else if (event.type === "bar") {
       if (event.interval === this.#interval) this.#candles.add(event);
     } else if (event.type !== "notice") {
       this.#tape.add(event);
@@ -133,13 +135,19 @@ export class Desk {
     setText(byId("warning-state"), picture ? state : "No book");
     setText(byId("reason"), book.reason ?? "");
     setText(byId("age"), picture && picture.age < Infinity ? `age ${duration(picture.age)}` : "");
-    const title = [state === "stale" && "STALE", this.name, "Bookcast"].filter(Boolean).join(" · ");
-    if (document.title !== title) document.title = title;
+    this.#setTitle(state);
     // If scripts hang, nothing here can grey the book. The browser runs this without them, unless it is put off again.
     this.#veil?.cancel();
     const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.age);
     this.#veil =
       book.state === "stale" ? null : byId("veil").animate({ opacity: [0, 1] }, { delay, duration: 50, fill: "both" });
+    if (this.#veil) this.#veil.startTime = performance.now();
+  }
+
+  /** @param {string} state */
+  #setTitle(state) {
+    const title = [state === "stale" && "STALE", this.name, "Bookcast"].filter(Boolean).join(" · ");
+    if (document.title !== title) document.title = title;
   }
 
   /** @param {Book | null} book */

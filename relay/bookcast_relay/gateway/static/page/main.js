@@ -36,7 +36,9 @@ let [listingDue, listing, listedMs] = [true, false, -Infinity];
 let trouble = "";
 /** @type {Refused | null} */
 let refusal = null;
-let drawDue = false;
+let [connected, drawDue, drawnMs] = [false, false, 0];
+/** Shown when the address names no instrument. @type {string | undefined} */
+let first;
 let [surveying, surveyRefused] = [false, false];
 
 function place() {
@@ -60,7 +62,8 @@ function route() {
     byId(`show-${each}`).ariaPressed = String(each === view);
   }
   for (const button of byId("intervals").children) button.ariaPressed = String(button.textContent === candles);
-  const asked = wanted.get("instrument") || desk.name || directory.values().next().value?.name;
+  first ??= directory.values().next().value?.name;
+  const asked = wanted.get("instrument") || first;
   let name = null;
   try {
     // Only a listed name is subscribed to, so a link cannot make the page follow a glob.
@@ -80,13 +83,15 @@ async function connect() {
   client?.close();
   const own = (client = new Client(new URL(".", location.href).href, { name: "page", token: token.value }));
   [directory, listingDue, refusal, surveyRefused, trouble] = [new Map(), true, null, false, "connecting"];
+  [connected, first] = [false, undefined];
   search.reset();
   route();
   try {
     for await (const event of own) {
       if (event.type === "notice") onNotice(event);
       desk.onEvent(event);
-      redraw();
+      // The book sets the pace, and the rest is drawn with it or at the next tick.
+      if (event.type === "book" && event.instrument === desk.name) redraw();
     }
   } catch (error) {
     onRefusal(error);
@@ -96,7 +101,7 @@ async function connect() {
 /** The client is closed, so that it does not go on knocking. @param {unknown} error */
 function onRefusal(error) {
   if (!(error instanceof Refused)) throw error;
-  [refusal, trouble, directory] = [error, error.message, new Map()];
+  [refusal, trouble, directory, connected] = [error, error.message, new Map(), false];
   search.reset();
   route();
   client.close();
@@ -104,7 +109,7 @@ function onRefusal(error) {
 
 /** @param {Notice} notice */
 function onNotice({ kind, message }) {
-  if (kind === "connected" || LINK_LOST.includes(kind)) byId("link").classList.toggle("up", kind === "connected");
+  if (kind === "connected" || LINK_LOST.includes(kind)) connected = kind === "connected";
   if (kind === "connected") trouble = "the gateway lists no instrument";
   if (kind === "no_feed" || LINK_LOST.includes(kind)) trouble = message;
   listingDue ||= LISTING_MAY_DIFFER.includes(kind);
@@ -112,15 +117,9 @@ function onNotice({ kind, message }) {
 }
 
 async function relist() {
-  const wanted = listingDue || !desk.name;
-  if (
-    !wanted ||
-    listing ||
-    refusal ||
-    !byId("link").classList.contains("up") ||
-    performance.now() - listedMs < RELIST_MS
-  )
-    return;
+  // A long directory costs the gateway more, so it is asked for less often.
+  const rested = performance.now() - listedMs > RELIST_MS + directory.size;
+  if (!(listingDue || !desk.name) || !connected || listing || !rested) return;
   const own = client;
   [listingDue, listing] = [false, true];
   const instruments = await own.instruments().catch((error) => (error instanceof Refused ? onRefusal(error) : null));
@@ -158,7 +157,8 @@ function redraw() {
 
 /** Books are read here and not kept from events, so what is painted was judged in the same frame. */
 function draw() {
-  drawDue = false;
+  [drawDue, drawnMs] = [false, performance.now()];
+  byId("link").classList.toggle("up", connected);
   setText(byId("clock"), `${new Date().toISOString().slice(11, 19)} UTC`);
   desk.draw(client, directory.get(fold(desk.name ?? "")), trouble);
   search.draw(client, desk.name);
@@ -175,7 +175,7 @@ addEventListener("hashchange", () => {
   survey();
 });
 setInterval(() => {
-  redraw();
+  if (performance.now() - drawnMs > TICK_MS) redraw();
   relist();
 }, TICK_MS);
 setInterval(survey, SURVEY_MS);

@@ -25,8 +25,10 @@ export class Tape {
 
   /** The stream may have been read while the history was being asked for. @param {Trade[]} history */
   addHistory(history) {
-    const first = this.#prints.find((print) => print.type === "trade");
-    const overlap = history.findIndex((trade) => trade.id === first?.id && trade.tsEvent === first.tsEvent);
+    const streamed = this.#prints.filter((print) => print.type === "trade");
+    const overlap = history.findIndex(({ id, tsEvent }) =>
+      streamed.some((each) => each.id === id && each.tsEvent === tsEvent),
+    );
     this.#prints = [...(overlap < 0 ? history : history.slice(0, overlap)), ...this.#prints].slice(-ROWS_KEPT);
     [this.#changed, this.#layout] = [true, ""];
   }

@@ -47,7 +47,7 @@ export function drawTree(nodes) {
   byId("tree").replaceChildren(...rows);
 
   const faults = nodes.flatMap((node) => [
-    node.down && `${node.role} ${node.address} ${node.down}`,
+    node.down && `${roleOf(node)} ${node.address} ${node.down}`,
     ...node.feeds.map((feed) => feed.fault),
   ]);
   const alerts = nodes.flatMap((node) => node.alerts.map((alert) => `${node.address}: ${alert}`));
@@ -137,7 +137,7 @@ function judge(node, feed) {
 function nodeRow(node, feed, guides, first, history) {
   const [word, tone] = judge(node, feed);
   const lines = (first ? guides : continued(guides)).map((guide) => element("i", guide));
-  const name = first ? [element("b", "", node.role), element("span", "dim", node.address)] : [];
+  const name = first ? [element("b", "", roleOf(node)), element("span", "dim", node.address)] : [];
   const own = first && !node.down ? node : null;
   return row(
     ["text", element("div", "node", ...lines, ...name)],
@@ -147,11 +147,21 @@ function nodeRow(node, feed, guides, first, history) {
     ["text", element("span", `badge ${tone}`, word)],
     ["text dim", feed?.upstream ?? ""],
     ["", figure(own?.rates?.updates)],
-    ["", feed ? `${figure(feed.instruments - feed.stale)} / ${figure(feed.instruments)}` : ""],
+    ["", feed ? `${liveBooks(feed)} / ${figure(feed.instruments)}` : ""],
     ["", figure(own?.session_count)],
     ["", own ? `${figure(own.cpu_percent)}%` : ""],
     ["", figure(own?.memory_bytes && own.memory_bytes / 1e6)],
   );
+}
+
+/** A node counts the books that its handler called live, however long ago that was. @param {Feed} feed */
+function liveBooks(feed) {
+  return figure(feed.lag_ms >= CRITICAL_LAG_MS ? 0 : feed.instruments - feed.stale);
+}
+
+/** @param {Report} node */
+function roleOf(node) {
+  return node.role === "unknown" ? "node" : node.role;
 }
 
 /** @param {number[]} values */
