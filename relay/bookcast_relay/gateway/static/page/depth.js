@@ -28,7 +28,11 @@ export class DepthChart {
   /** @param {Book | null} book @param {Columns} columns @param {number} depth the most levels that a book can have */
   draw(book, columns, depth) {
     const { clientWidth: width, clientHeight: height } = this.#canvas;
-    [this.#canvas.width, this.#canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+    const [across, down] = [width, height].map((pixels) => Math.round(pixels * devicePixelRatio));
+if (this.#canvas.width !== across || this.#canvas.height !== down) [this.#canvas.width, this.#canvas.height] = [across, down];
+const pen = /** @type {CanvasRenderingContext2D} */ (this.#canvas.getContext("2d"));
+pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+pen.clearRect(0, 0, width, height);
     const centre = book?.mid ?? (book?.bestBid ?? book?.bestAsk)?.[0];
     if (!book || !centre) return setText(byId("depth-legend"), "");
     const sides = [book.bids, book.asks].map((levels) =>
@@ -43,8 +47,7 @@ export class DepthChart {
     const floor = height - AXIS_PIXELS;
     const x = (/** @type {number} */ offset) => (width / 2) * (1 + offset / reach);
 
-    const pen = /** @type {CanvasRenderingContext2D} */ (this.#canvas.getContext("2d"));
-    pen.scale(devicePixelRatio, devicePixelRatio);
+    
     [pen.font, pen.textAlign] = [this.#font, "center"];
     const step = roundStep(Math.max((2 * reach * LABEL_PIXELS) / width, 10 ** -columns.price.places));
     const first = Math.ceil((centre.toNumber() - reach) / step) * step;

@@ -110,7 +110,7 @@ export class Desk {
     const book = this.name ? client.book(this.name) : Book.stale("", trouble);
     const picture = book.state === "stale" ? book.lastLive : book;
     const { price, size } = this.#columns;
-    // The state goes first: whatever happens below, an old book is never left looking current.
+    
     this.#drawState(book, picture);
     const feed = this.name ? client.feed(this.name) : null;
     const source = feed?.source ?? listing?.source ?? "";
@@ -123,7 +123,8 @@ export class Desk {
     size.widen(listing?.lotSize);
     this.#tape.draw(this.#columns);
     if (picture !== this.#drawn) this.#drawBook(picture);
-    this.#candles.draw(this.#columns);
+this.#candles.draw(this.#columns);
+this.#putOffVeil(book);
   }
 
   /** @param {Book} book @param {Book | null} picture */
@@ -136,7 +137,10 @@ export class Desk {
     setText(byId("reason"), book.reason ?? "");
     setText(byId("age"), picture && picture.age < Infinity ? `age ${duration(picture.age)}` : "");
     this.#setTitle(state);
-    // If scripts hang, nothing here can grey the book. The browser runs this without them, unless it is put off again.
+    }
+
+/** If scripts hang or fail, nothing here can grey the book, so the browser is left to cover it. @param {Book} book */
+#putOffVeil(book) {
     this.#veil?.cancel();
     const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.age);
     this.#veil =

@@ -2,6 +2,8 @@
 
 /** @import { Decimal } from "../client/index.js" */
 
+const THOUSANDS = new Intl.NumberFormat("en");
+
 /** One kind of figure, such as an instrument's prices. It widens to the most decimals seen, and never rounds. */
 export class Column {
   places = 0;
@@ -15,7 +17,7 @@ export class Column {
   /** @param {Decimal | null | undefined} value */
   show(value) {
     if (!value) return "–";
-    return value.toString(this.places).replace(/\d+/, (whole) => BigInt(whole).toLocaleString("en"));
+    return value.toString(this.places).replace(/\d+/, (whole) => THOUSANDS.format(BigInt(whole)));
   }
 }
 

@@ -160,8 +160,8 @@ function draw() {
   [drawDue, drawnMs] = [false, performance.now()];
   byId("link").classList.toggle("up", connected);
   setText(byId("clock"), `${new Date().toISOString().slice(11, 19)} UTC`);
-  desk.draw(client, directory.get(fold(desk.name ?? "")), trouble);
   search.draw(client, desk.name);
+desk.draw(client, directory.get(fold(desk.name ?? "")), trouble);
 }
 
 for (const label of INTERVALS.keys()) {
