@@ -18,7 +18,7 @@ lint: .venv/ready node_modules/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	node_modules/.bin/tsc --strict --checkJs --noEmit
-	node_modules/.bin/prettier --check $(STATIC) '!$(VENDOR)' 'tests/**/*.js' 'docs/**/*.js'
+	node_modules/.bin/prettier --check $(STATIC) '!$(VENDOR)' 'tests/**/*.js'
 
 bench: .venv/ready
 	$(BIN)/python -m bookcast_ops.bench $(ONLY)

@@ -29,10 +29,11 @@ export class DepthChart {
   draw(book, columns, depth) {
     const { clientWidth: width, clientHeight: height } = this.#canvas;
     const [across, down] = [width, height].map((pixels) => Math.round(pixels * devicePixelRatio));
-if (this.#canvas.width !== across || this.#canvas.height !== down) [this.#canvas.width, this.#canvas.height] = [across, down];
-const pen = /** @type {CanvasRenderingContext2D} */ (this.#canvas.getContext("2d"));
-pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
-pen.clearRect(0, 0, width, height);
+    if (this.#canvas.width !== across || this.#canvas.height !== down)
+      [this.#canvas.width, this.#canvas.height] = [across, down];
+    const pen = /** @type {CanvasRenderingContext2D} */ (this.#canvas.getContext("2d"));
+    pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+    pen.clearRect(0, 0, width, height);
     const centre = book?.mid ?? (book?.bestBid ?? book?.bestAsk)?.[0];
     if (!book || !centre) return setText(byId("depth-legend"), "");
     const sides = [book.bids, book.asks].map((levels) =>
@@ -47,7 +48,6 @@ pen.clearRect(0, 0, width, height);
     const floor = height - AXIS_PIXELS;
     const x = (/** @type {number} */ offset) => (width / 2) * (1 + offset / reach);
 
-    
     [pen.font, pen.textAlign] = [this.#font, "center"];
     const step = roundStep(Math.max((2 * reach * LABEL_PIXELS) / width, 10 ** -columns.price.places));
     const first = Math.ceil((centre.toNumber() - reach) / step) * step;

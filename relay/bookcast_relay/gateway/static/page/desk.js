@@ -110,7 +110,7 @@ export class Desk {
     const book = this.name ? client.book(this.name) : Book.stale("", trouble);
     const picture = book.state === "stale" ? book.lastLive : book;
     const { price, size } = this.#columns;
-    
+
     this.#drawState(book, picture);
     const feed = this.name ? client.feed(this.name) : null;
     const source = feed?.source ?? listing?.source ?? "";
@@ -123,8 +123,8 @@ export class Desk {
     size.widen(listing?.lotSize);
     this.#tape.draw(this.#columns);
     if (picture !== this.#drawn) this.#drawBook(picture);
-this.#candles.draw(this.#columns);
-this.#putOffVeil(book);
+    this.#candles.draw(this.#columns);
+    this.#putOffVeil(book);
   }
 
   /** @param {Book} book @param {Book | null} picture */
@@ -137,10 +137,10 @@ this.#putOffVeil(book);
     setText(byId("reason"), book.reason ?? "");
     setText(byId("age"), picture && picture.age < Infinity ? `age ${duration(picture.age)}` : "");
     this.#setTitle(state);
-    }
+  }
 
-/** If scripts hang or fail, nothing here can grey the book, so the browser is left to cover it. @param {Book} book */
-#putOffVeil(book) {
+  /** If scripts hang or fail, nothing here can grey the book, so the browser is left to cover it. @param {Book} book */
+  #putOffVeil(book) {
     this.#veil?.cancel();
     const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.age);
     this.#veil =

@@ -161,7 +161,7 @@ function draw() {
   byId("link").classList.toggle("up", connected);
   setText(byId("clock"), `${new Date().toISOString().slice(11, 19)} UTC`);
   search.draw(client, desk.name);
-desk.draw(client, directory.get(fold(desk.name ?? "")), trouble);
+  desk.draw(client, directory.get(fold(desk.name ?? "")), trouble);
 }
 
 for (const label of INTERVALS.keys()) {
