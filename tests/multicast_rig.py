@@ -8,7 +8,7 @@ from bookcast_core import kinds
 from bookcast_core.book import BookState, Replica, updates_of
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.wire import unpack
+from bookcast_core.wire import unpack_one
 from bookcast_handler.multicast.feeds import FEEDS
 from bookcast_handler.multicast.services import Patience, Services
 from bookcast_handler.multicast.source import Arrivals, Multicast
@@ -33,8 +33,7 @@ class Trunk:
         source.start(self.publication, now_ns)
 
     def take(self):
-        data = self.publication.outbox.take()
-        for record in unpack(data) if data else ():
+        for record in map(unpack_one, self.publication.outbox.take()):
             if record[0] == kinds.CLOSED:
                 continue
             if record[0] == kinds.DEFINE:

@@ -12,7 +12,7 @@ from bookcast_core import kinds
 from bookcast_core.book import BookState, updates_of
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
-from bookcast_core.wire import pack, unpack
+from bookcast_core.wire import pack, unpack_one
 from bookcast_handler.publication import Publication
 from bookcast_ops import Failure
 from bookcast_ops.bench import workload as workloads
@@ -76,7 +76,7 @@ def test_a_missing_server_is_named_with_its_package():
 
 
 def updates_in(tick):
-    return [update for record in unpack(tick) if record[0] == kinds.RUN for update in updates_of(record)]
+    return [update for record in map(unpack_one, tick) if record[0] == kinds.RUN for update in updates_of(record)]
 
 
 @pytest.mark.parametrize("weights", ["zipf", "equal", "hot"])
@@ -105,7 +105,7 @@ def as_messages(workload):
     """Each tick's records, behind the opening snapshots."""
     publication = Publication(Feed[BookState]("bench", "sim", "", 0, 1 << 30))
     workload.open_books(publication)
-    return [unpack(each) for each in (publication.outbox.take(), *record_tape(workload).ticks)]
+    return [[*map(unpack_one, each)] for each in (publication.outbox.take(), *record_tape(workload).ticks)]
 
 
 def check_relay(workload, messages):

@@ -20,7 +20,7 @@ from bookcast_core.wire import (
     Malformed,
     Record,
     pack,
-    unpack_delivery,
+    unpack,
 )
 
 _ACK_NS: Final = 75 * MS
@@ -169,7 +169,7 @@ class Connection:
 
     def _on_message(self, message: bytes, now_ns: int) -> None:
         try:
-            records = unpack_delivery(message)
+            records = unpack(message)
             match records.pop(0):
                 case [kinds.DATA, seq, flags, sent_ns, ages, *_] if seq == self._seq + 1 and type(ages) is list:
                     self._on_data(records, flags, sent_ns, ages, now_ns)

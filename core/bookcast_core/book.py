@@ -6,7 +6,7 @@ from bookcast_core import kinds
 from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.levels import Levels
 from bookcast_core.numbers import Scale, check_exponent, to_decimal
-from bookcast_core.wire import SEQ_MAX, Malformed, Record, pack, unpack_one
+from bookcast_core.wire import SEQ_MAX, Malformed, Record, pack, unpack_flat
 
 State = Literal["live", "partial", "stale"]
 LIVE: Final = "live"
@@ -169,17 +169,14 @@ def updates_of(run: Record) -> list[Record]:
     kind, instrument_id, seq, count, ts_event, ts_recv, keys, sizes = run[:8]
     if count == 1:
         return [run]
-    steps = unpack_one(run[8])
-    if len(steps) != 3 * (count - 1):
-        raise Malformed("a run's steps do not match its count")
-    lengths, event_steps, recv_steps = steps[0::3], steps[1::3], steps[2::3]
-    ts_event -= sum(event_steps)
-    ts_recv -= sum(recv_steps)
+    steps = unpack_flat(run[8], 3 * count)
+    seq, ts_event, ts_recv = seq - count, ts_event - sum(steps[1::3]), ts_recv - sum(steps[2::3])
+    if sum(steps[0::3]) != len(keys):
+        raise Malformed("a run's steps do not match its keys")
     updates: list[Record] = []
-    start = 0
-    for length, event_step, recv_step in zip([*lengths, len(keys)], [*event_steps, 0], [*recv_steps, 0]):
-        end = start + length
-        number = seq - count + len(updates) + 1
-        updates.append([kind, instrument_id, number, 1, ts_event, ts_recv, keys[start:end], sizes[start:end]])
-        start, ts_event, ts_recv = end, ts_event + event_step, ts_recv + recv_step
+    end, each = 0, iter(steps)
+    for length, event_step, recv_step in zip(each, each, each):
+        start, end, seq = end, end + length, seq + 1
+        ts_event, ts_recv = ts_event + event_step, ts_recv + recv_step
+        updates.append([kind, instrument_id, seq, 1, ts_event, ts_recv, keys[start:end], sizes[start:end]])
     return updates

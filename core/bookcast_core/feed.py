@@ -17,17 +17,30 @@ B = TypeVar("B", bound=BookState, covariant=True)
 
 
 class Instrument(Generic[B]):
-    __slots__ = ("bars", "book", "definition", "events", "id", "name", "states", "withheld")
+    __slots__ = ("_book", "_states", "bars", "definition", "events", "id", "name", "withheld")
 
     def __init__(self, book: B, states: Log, events: Log) -> None:
         self.id = book.id
         self.name = ""  # until its definition arrives
         self.definition: dict[str, Any] = {}
-        self.book = book
-        self.states = states
         self.events = events
         self.bars = BarHistory()
         self.withheld: str | None = None  # why this node cannot vouch for its copy
+        self._book = book
+        self._states = states
+
+    @property
+    def book(self) -> B:
+        return self._book
+
+    @property
+    def states(self) -> Log:
+        return self._states
+
+    @property
+    def status(self) -> tuple[str, str | None]:
+        """The book's state and reason, at no cost."""
+        return self._book.fields["state"], self._book.fields.get("reason")
 
     def define(self, definition: dict[str, Any]) -> None:
         self.name = definition["name"]
@@ -68,10 +81,10 @@ class Feed(Generic[B]):
         """`as_of_ns` on this node's clock."""
         return self.as_of_ns + self.clock_offset_ns
 
-    def add(self, new_book: Callable[[int], B]) -> Instrument[B]:
+    def add(self, new_book: Callable[[int], B], kind: type[Instrument[B]] = Instrument) -> Instrument[B]:
         if len(self.instruments) >= INSTRUMENTS_MAX:
             raise ValueError(f"a feed holds at most {INSTRUMENTS_MAX:,} instruments")
-        instrument = Instrument(new_book(len(self.instruments)), Log(self.pools[1]), Log(self.pools[2]))
+        instrument = kind(new_book(len(self.instruments)), Log(self.pools[1]), Log(self.pools[2]))
         self.instruments.append(instrument)
         return instrument
 

@@ -20,6 +20,7 @@ BEHIND: Final = 1
 CATCH_UP: Final = 2
 
 _TINY_BYTES: Final = 40
+_ARRAY_32: Final = b"\xdd"
 _BIG_INTEGER: Final = 1
 _BIG_INTEGER_BYTES_MAX: Final = 128
 
@@ -81,6 +82,21 @@ def pack(value: object) -> bytes:
     return _per_thread.pack(value)
 
 
+def pack_flat(values: list[int]) -> bytes:
+    """End to end, with no array around them."""
+    return pack(values)[1 if len(values) < 1 << 4 else 3 if len(values) < 1 << 16 else 5 :]
+
+
+def as_array(flat: bytes | bytearray, count: int) -> bytes:
+    return _ARRAY_32 + count.to_bytes(4) + flat
+
+
+def unpack_flat(flat: bytes, count: int) -> list[Any]:
+    """Raises one of `BAD_RECORD` unless there are just so many values."""
+    values: list[Any] = unpack_one(as_array(flat, count))
+    return values
+
+
 def _unpacker(data: bytes, items_max: int) -> Any:
     size = len(data) or 1
     unpacker = msgpack.Unpacker(
@@ -118,12 +134,16 @@ def unpack(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> list[Any]:
             return [unpack_one(data)]
         except BAD_RECORD:
             pass
-    return [value for value, _ in split(data, items_max)]
-
-
-def unpack_delivery(message: bytes) -> list[Any]:
-    """Every record of a relay's message to a session."""
-    return unpack(message)
+    unpacker, values, end = _unpacker(data, items_max), [], 0
+    try:
+        for value in unpacker:  # not `split`, whose slices cost half as much again
+            values.append(value)
+            end = unpacker.tell()
+    except BAD_RECORD as error:
+        raise Malformed(f"not msgpack ({type(error).__name__})") from error
+    if end != len(data):
+        raise Malformed("the message ends inside a record")
+    return values
 
 
 def unpack_one(data: bytes) -> Any:

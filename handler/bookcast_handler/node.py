@@ -102,10 +102,10 @@ class Handler:
         now_ns = outbox.stamp = self._network.now_ns()
         due_ns = self._source.step(now_ns)
         as_of_ns = max(feed.as_of_ns, min(now_ns, due_ns, self.publication.waiting_since_ns))
+        self.publication.write_digests(now_ns)
         beating = now_ns >= self._beat_ns
         if beating:
             self._beat_ns = now_ns + BEAT_NS
-            self.publication.write_digests()
             self._trunk.monitor.tick([feed], {}, now_ns)
         feed.as_of_ns, feed.arrival_age_ns = as_of_ns, now_ns - as_of_ns
         if records := outbox.take():

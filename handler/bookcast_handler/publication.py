@@ -1,19 +1,21 @@
 """A handler's feed: its instruments' writers, and the batch that they fill."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 from bookcast_core.bars import Rules
 from bookcast_core.book import BookState
 from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed
-from bookcast_core.freshness import FAR_FUTURE
+from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.meters import Latencies
 from bookcast_core.numbers import parse
 from bookcast_core.subscription import fold
+from bookcast_core.trunk.monitor import BEAT_NS
 from bookcast_handler.bars import BarClock
 from bookcast_handler.writer import Outbox, Writer
 
-_DIGEST_ROUNDS = 10  # so each instrument's comes round every ten heartbeats
+_DIGEST_ROUND_NS: Final = 2 * SECOND
+_DIGEST_SHARES: Final = 8  # the most that go at once, after a pause, is one of these
 
 
 class Publication:
@@ -31,7 +33,9 @@ class Publication:
         self.negative_latency: tuple[int, int] | None = None  # the newest, and when it was seen
         self.waiting_since_ns = FAR_FUTURE  # set by a source that knows of input which it cannot get yet
         self._stages = {channel: f"feed {feed.name} {channel}" for channel in ("book", "trades")}
-        self._round = 0
+        self._undigested: list[str] = []  # this round's, the next last
+        self._digest_ns = self._digest_step_ns = 0
+        self._digests_at_once = 1
 
     def define(self, name: str, tick: str | None = None, lot: str | None = None, bars: Rules | None = None) -> Writer:
         """The instrument's writer. Its definition is published when it is new or has changed.
@@ -63,9 +67,20 @@ class Publication:
         if latency_ns < 0:
             self.negative_latency = latency_ns, self.outbox.stamp
 
-    def write_digests(self) -> None:
-        self._round = (self._round + 1) % _DIGEST_ROUNDS
-        if not self._round:
-            self.clock.announce(self.clock.closed)  # for followers who came since
-        for writer in list(self.writers.values())[self._round :: _DIGEST_ROUNDS]:
-            writer.digest()
+    def write_digests(self, now_ns: int) -> None:
+        """Each instrument's comes round every 2 s. They are spread evenly, as each makes every relay read a book."""
+        written = 0
+        while now_ns >= self._digest_ns and written < self._digests_at_once:
+            if not self._undigested:
+                self._start_digest_round(now_ns)
+            elif writer := self.writers.get(self._undigested.pop()):
+                writer.digest()
+                written += 1
+            self._digest_ns += self._digest_step_ns
+
+    def _start_digest_round(self, now_ns: int) -> None:
+        self.clock.announce(self.clock.closed)  # for followers who came since
+        self._undigested = [*reversed(self.writers)]
+        self._digest_step_ns = _DIGEST_ROUND_NS // (len(self.writers) + 1)
+        self._digests_at_once = len(self.writers) // _DIGEST_SHARES + 2
+        self._digest_ns = max(self._digest_ns, now_ns - BEAT_NS)

@@ -10,7 +10,7 @@ from bookcast_core.book import STALE, BookState, State
 from bookcast_core.feed import Instrument
 from bookcast_core.levels import Levels
 from bookcast_core.numbers import Number, Scale, at_exponent, parse
-from bookcast_core.wire import Record, new_packer
+from bookcast_core.wire import Record, new_packer, pack_flat
 from bookcast_handler.bars import BarClock, Bars
 
 TextLevels = Sequence[tuple[str, str]]  # price and size, as the venue wrote them
@@ -30,13 +30,13 @@ class Outbox:
         self.stamp = 0  # the handler's clock, for the logs
         self.pack = new_packer()
 
-    def take(self) -> bytes:
+    def take(self) -> list[bytes]:
         for writer in self.open_runs:
             writer.close_run()
-        data = b"".join(self.records)
+        records = self.records.copy()
         self.open_runs.clear()
         self.records.clear()
-        return data
+        return records
 
 
 class _NeedsFinerScale(Exception):
@@ -86,7 +86,6 @@ class Writer:
         self._run_count = 0
         self._run_length = 0
         self._run_steps: list[int] = []
-        self._last_length = 0
         definition = instrument.definition
         self._set_scale(Scale(definition.get("tick", (0, 0))[1], definition.get("lot", (0, 0))[1]))
 
@@ -195,19 +194,17 @@ class Writer:
             del keys[length:], sizes[length:]
             run = [kinds.RUN, book.id, book.seq, count, book.ts_event, book.ts_recv, keys, sizes]
             if count > 1:
-                run.append(pack(self._run_steps))
+                run.append(pack_flat(self._run_steps))
             self._publish_state(pack(run))
             self._run_count, self._run_length, self._run_steps = 0, 0, []
 
     def _extend_run(self, ts_event: int, ts_recv: int) -> None:
         """What is staged becomes the run's next update."""
         book, length = self.book, len(self._keys)
-        if self._run_count:
-            self._run_steps += self._last_length, ts_event - book.ts_event, ts_recv - book.ts_recv
-        else:
+        if not self._run_count:
             self._outbox.open_runs[self] = None
         self._run_count += 1
-        self._last_length = length - self._run_length
+        self._run_steps += length - self._run_length, ts_event - book.ts_event, ts_recv - book.ts_recv
         self._run_length = length
         book.seq += 1
         book.ts_event = ts_event

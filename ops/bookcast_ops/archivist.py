@@ -8,11 +8,10 @@ from bookcast_core import kinds
 from bookcast_core.archive.segments import MARK, SEGMENT
 from bookcast_core.book import BookState, Replica
 from bookcast_core.events import Splice, TradeMark, backwards, last_trade, splice
-from bookcast_core.feed import Feed
+from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.log import NEVER, Page
 from bookcast_core.subscription import fold
-from bookcast_core.trunk.mirror import Copy
 from bookcast_core.wire import Record, pack
 
 _SPLICE_WAIT_NS: Final = 5 * SECOND
@@ -66,14 +65,14 @@ class Archivist:
 
     def __init__(self, bookmarks: dict[str, Bookmark], started_ns: int) -> None:
         self.feed: Feed[Replica] | None = None
-        self.due: dict[Copy, None] = {}
+        self.due: dict[Instrument[Replica], None] = {}
         self.holes = 0
         self._bookmarks = bookmarks
         self._started_ns = started_ns
         self._proved_ns = NEVER  # when the last epoch was last known to be whole
-        self._written: dict[Copy, _Written] = {}
+        self._written: dict[Instrument[Replica], _Written] = {}
         self._met = set(bookmarks)  # folded names
-        self._splice_due_ns: dict[Copy, int] = {}
+        self._splice_due_ns: dict[Instrument[Replica], int] = {}
         self._closed: object = None
 
     def open_segment(self, feed: Feed[Replica], now_ns: int) -> bytes:
@@ -111,7 +110,7 @@ class Archivist:
             records.append(pack([kinds.CLOSED, None, *feed.bars_closed]))
         return b"".join(records)
 
-    def _states(self, instrument: Copy, written: _Written) -> list[bytes]:
+    def _states(self, instrument: Instrument[Replica], written: _Written) -> list[bytes]:
         if instrument.withheld:
             was, written.withheld, written.state_seq = written.withheld, instrument.withheld, None
             return [] if was else [pack([kinds.SYNC, instrument.id, instrument.withheld])]
@@ -130,7 +129,9 @@ class Archivist:
         written.state_seq, written.withheld = instrument.book.seq, None
         return records
 
-    def _events(self, feed: Feed[Replica], instrument: Copy, written: _Written, now_ns: int) -> list[bytes]:
+    def _events(
+        self, feed: Feed[Replica], instrument: Instrument[Replica], written: _Written, now_ns: int
+    ) -> list[bytes]:
         key, log, gap = fold(instrument.name), instrument.events, None
         bookmark = self._bookmarks.get(key)
         if bookmark is None or bookmark.epoch != feed.epoch:
@@ -152,7 +153,9 @@ class Archivist:
             bookmark.event_seq, bookmark.trade = page.seq, last_trade(log, page.seq) or bookmark.trade
         return records
 
-    def _find_place(self, feed: Feed[Replica], instrument: Copy, old: Bookmark | None, now_ns: int) -> Splice | None:
+    def _find_place(
+        self, feed: Feed[Replica], instrument: Instrument[Replica], old: Bookmark | None, now_ns: int
+    ) -> Splice | None:
         log = instrument.events
         unheard = feed.started_ns + feed.clock_offset_ns > self._proved_ns  # for a while, nobody was listening
         if old is None or old.trade is None:

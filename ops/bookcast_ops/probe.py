@@ -22,6 +22,8 @@ from bookcast_ops.runner import new_id
 
 KEY: ContextVar[Credentials | None] = ContextVar("key", default=None)  # the command's --key
 
+_trunk_log = logging.getLogger("bookcast.trunk")
+
 
 class Silent(Failure):
     """The node is there, and says nothing."""
@@ -58,7 +60,8 @@ class Following:
     """A short-lived follower of one node."""
 
     def __init__(self, address: Address) -> None:
-        logging.getLogger("bookcast.trunk").setLevel(logging.ERROR)
+        self._log_level = _trunk_log.level
+        _trunk_log.setLevel(logging.ERROR)
         self._address = address
         self._network = SocketNetwork(KEY.get())
         outlet = Outlet(lambda message, sent_ns: None, Latencies())
@@ -92,12 +95,12 @@ class Following:
             self._network.wait(wake_ns)
             wake_ns = self._feeds.turn()
             for slot in self._feeds.slots.values():
-                slot.follower.mirror.log_changes()
                 slot.follower.mirror.forget_changes()
         return True
 
     def close(self) -> None:
         self._feeds.close()
+        _trunk_log.setLevel(self._log_level)
 
 
 def load_feeds(address: Address) -> dict[str, Feed[Replica]]:

@@ -133,9 +133,9 @@ class Recorder:
         follower, holes = slot.follower, archivist.holes
         for each in {follower, slot.serving or follower}:
             mirror = each.mirror
-            mirror.log_changes()
             if each is slot.serving:
-                archivist.due |= dict.fromkeys([*mirror.changed, *mirror.happened, *mirror.shifted])
+                changed = [mirror.copies[instrument_id] for instrument_id in mirror.changed]
+                archivist.due |= dict.fromkeys([*changed, *mirror.happened, *mirror.shifted])
             mirror.forget_changes()
         moving = slot.serving is not follower and not follower.mirror.unjoined
         if slot.serving and (moving or full or now_ns >= shelf.written_ns + _BLOCK_NS):

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from bookcast_core import kinds
 from bookcast_core.address import Address
-from bookcast_core.book import Replica
+from bookcast_core.book import Replica, updates_of
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import Page
@@ -58,6 +58,8 @@ def _at(instrument: Instrument[Replica], start: bytes, seq: int) -> Replica | No
     book.join(unpack_one(start))
     page = instrument.states.read(book.seq, MESSAGE_BYTES_MAX)
     for record in unpack(b"".join(page.items)) if isinstance(page, Page) else ():
-        if record[0] < kinds.FIRST_EVENT and record[2] <= seq:
-            book.apply(record)
+        # Two followers join runs at different places.
+        for update in updates_of(record) if record[0] == kinds.RUN else (record,):
+            if update[0] < kinds.FIRST_EVENT and update[2] <= seq:
+                book.apply(update)
     return book if book.seq == seq else None

@@ -88,9 +88,9 @@ class Channel:
         for view in self.views.values():
             view.restate = True
 
-    def sweep_state(self, chunk: bytes, to_send: Outboxes) -> None:
+    def sweep_state(self, records: list[bytes], to_send: Outboxes) -> None:
         if self.stream:
-            deliver(self.prefix + chunk, self.stream, to_send)
+            deliver(self.prefix + b"".join(records), self.stream, to_send)
         if self.views:
             status_seq = self.instrument.book.status_seq
             for view in self.views.values():
@@ -151,7 +151,7 @@ class Channel:
         key = want.view_depth, want.interval_ns
         if key == (None, 0):
             del self.stream[session]
-            reached = self.instrument.book.seq
+            reached = self.instrument.states.head  # which ends an entry of the log just there
         else:
             view = self.views[key]
             reached = view.seq

@@ -19,6 +19,7 @@ _NEWCOMER_NS: Final = 3 * SECOND
 _STORM_PACE_NS: Final = 100 * MS
 _HEADER_BYTES: Final = 32
 _TURNS_PER_ROUND: Final = 4
+_READING_NS_PER_SEND: Final = 10_000
 _SENDS_PER_TURN_MIN: Final = 34
 _ATTACHMENTS_PER_PAGE: Final = 256
 
@@ -42,10 +43,11 @@ class Delivery:
         if not session.paused:
             self.urgent[session] = session.outbox
 
-    def send_urgent(self, now_ns: int, sessions: int, *, storm: bool) -> None:
+    def send_urgent(self, now_ns: int, sessions: int, reading_ns: int, *, storm: bool) -> None:
         """Serves those who have waited longest, up to a share of all `sessions`.
 
         The trunk is read again before the next share, so an update waits for one round of sessions and not two.
+        That pays only while reading is cheap, so the share grows with `reading_ns`, the time that it just took.
         In a storm, those who have just joined are sent less often, to leave time for the rest to join.
         """
         urgent = self.urgent
@@ -57,7 +59,8 @@ class Delivery:
                 if now_ns - session.opened_ns >= _NEWCOMER_NS or now_ns - session.sent_ns >= _STORM_PACE_NS
             )
         ages = _ages(self.proof, now_ns)
-        for session in list(islice(due, max(-(-sessions // _TURNS_PER_ROUND), _SENDS_PER_TURN_MIN))):
+        share = max(-(-sessions // _TURNS_PER_ROUND), _SENDS_PER_TURN_MIN, reading_ns // _READING_NS_PER_SEND)
+        for session in list(islice(due, share)):
             if len(urgent.pop(session)) > 1:
                 self.send(session, now_ns, ages)
 

@@ -8,12 +8,12 @@ from typing import Any, Final
 from bookcast_core import kinds
 from bookcast_core.address import Address
 from bookcast_core.book import Replica
-from bookcast_core.feed import Feed
+from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.ports import Listener, Network
 from bookcast_core.trunk.feeds import Feeds, Slot
 from bookcast_core.trunk.follower import Outlet
-from bookcast_core.trunk.mirror import Copy
+from bookcast_core.trunk.mirror import Mirror
 from bookcast_core.trunk.server import REQUESTS, TrunkServer
 from bookcast_core.wire import BAD_RECORD, REQUEST_ITEMS_MAX, CloseReason, pack, unpack
 from bookcast_relay.channel import Channel, Outboxes
@@ -51,7 +51,7 @@ class Relay:
         self._listener = listener
         self._node_id = node_id
         self._delivery = self.sessions.delivery
-        self._channels: dict[int, dict[Copy, Channel]] = {}  # by slot
+        self._channels: dict[int, dict[int, Channel]] = {}  # by slot and id
         self._conflicts: dict[int, str] = {}  # by slot: the first instrument that another feed already had
         self._bars_closed: dict[int, object] = {}  # by slot
         self._announced: object = None
@@ -74,11 +74,13 @@ class Relay:
         now_ns = clock()
         wake_ns = min(wake_ns, delivery.cadences.schedule(delivery.proof, now_ns))
         self._announce(now_ns)
-        delivery.send_urgent(now_ns, len(self.sessions.by_peer), storm=self.sessions.in_storm)
+        delivery.send_urgent(now_ns, len(self.sessions.by_peer), now_ns - started_ns, storm=self.sessions.in_storm)
         if now_ns >= self._tick_ns:
             self._tick_ns = now_ns + _TICK_NS
             self.sessions.tick(now_ns)
-            totals = {"messages": self.sessions.counters.messages_sent, "bytes": self.sessions.counters.bytes_sent}
+            taken, given = self.feeds.counters, self.sessions.counters
+            totals = {"updates": taken.updates, "events": taken.events}
+            totals |= {"messages": given.messages_sent, "bytes": given.bytes_sent}
             self._trunk.monitor.tick(self._trunk.feeds.values(), totals, now_ns)
         now_ns = clock()
         if self.feeds.counters.batches != batches:
@@ -138,23 +140,16 @@ class Relay:
         delivery, follower = self._delivery, slot.follower
         if slot.serving:
             mirror, channels = slot.serving.mirror, self._channels[slot.number]
-            to_send, with_next_heartbeat = delivery.urgent, Outboxes()
-            for copy in mirror.verified:
-                if channel := channels.get(copy):
-                    channel.note_digest()
-            for copy, chunk, advanced in mirror.log_changes():
-                if channel := channels.get(copy):
-                    channel.sweep_state(chunk, to_send if advanced else with_next_heartbeat)
-                    while channel.ahead:
-                        delivery.queue(channel.ahead.pop())
+            to_send = delivery.urgent
+            self._sweep_states(mirror, channels)
             for copy, events in mirror.happened.items():
-                if channel := channels.get(copy):
+                if channel := channels.get(copy.id):
                     channel.sweep_events(events, to_send)
                     for attachment in list(channel.splicing):
                         delivery.queue(attachment)
             if mirror.shifted:
                 for copy in mirror.shifted:
-                    for attachment in channels[copy].attachments if copy in channels else ():
+                    for attachment in channels[copy.id].attachments if copy.id in channels else ():
                         delivery.queue(attachment)
                         if copy.withheld:
                             attachment.state_seq, attachment.synced = None, False
@@ -165,10 +160,23 @@ class Relay:
                     channel.sweep_closed(to_send)
             mirror.forget_changes()
         if slot.serving is not follower:
-            follower.mirror.log_changes()
             follower.mirror.forget_changes()
             if not follower.mirror.unjoined:
                 self._adopt(slot)
+
+    def _sweep_states(self, mirror: Mirror, channels: dict[int, Channel]) -> None:
+        delivery, changed = self._delivery, mirror.changed
+        to_send, with_next_heartbeat = delivery.urgent, Outboxes()
+        for instrument_id, digests in mirror.verified.items():
+            if channel := channels.get(instrument_id):
+                channel.note_digest()
+                if digests:
+                    channel.sweep_state(digests, to_send if instrument_id in changed else with_next_heartbeat)
+        for instrument_id, records in changed.items():
+            if channel := channels.get(instrument_id):
+                channel.sweep_state(records, to_send)
+                while channel.ahead:
+                    delivery.queue(channel.ahead.pop())
 
     def _adopt(self, slot: Slot) -> None:
         """Serve the epoch that has just finished loading."""
@@ -184,19 +192,19 @@ class Relay:
         self._list(slot, feed, feed.instruments)
         log.info("serving %s: %d instruments", feed.name, len(feed.instruments))
 
-    def _list(self, slot: Slot, feed: Feed[Replica], copies: Iterable[Copy]) -> None:
+    def _list(self, slot: Slot, feed: Feed[Replica], copies: Iterable[Instrument[Replica]]) -> None:
         channels, directory = self._channels[slot.number], self.sessions.directory
         several = len(self.feeds.slots) > 1
         listed: dict[str, Channel] = {}
         for copy in copies:
-            if copy.name and copy not in channels:
+            if copy.name and copy.id not in channels:
                 channel = Channel(feed, copy, pack([kinds.FROM, slot.number]) if several else b"")
                 if owner := directory.channels.get(channel.key) or listed.get(channel.key):
                     cause = f"feeds {owner.feed.name} and {feed.name} both claim {copy.name}; the first keeps it"
                     if self._conflicts.setdefault(slot.number, cause) is cause:
                         log.error("%s", cause)
                 else:
-                    channels[copy] = listed[channel.key] = channel
+                    channels[copy.id] = listed[channel.key] = channel
         directory.add(listed)
         if several:  # the first feed needed no prefix while it was the only one
             for channel in self._channels.get(0, {}).values():

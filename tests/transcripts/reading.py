@@ -24,7 +24,7 @@ def read(name):
 
 
 def _binary(fields):
-    return pack(fields["msgpack"]) if "msgpack" in fields else fields
+    return b"".join(map(pack, fields["msgpack"])) if "msgpack" in fields else fields
 
 
 def script_of(steps):

@@ -5,7 +5,7 @@ and joined again from a snapshot. One request is in flight at a time, and each r
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Final, NamedTuple
 
@@ -14,13 +14,12 @@ from bookcast_core.book import Replica
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
 from bookcast_core.freshness import MS, SECOND, check_time
 from bookcast_core.joiner import Joiner, Verdict
-from bookcast_core.log import NEVER
 from bookcast_core.meters import Latencies
 from bookcast_core.ports import Link, Network
 from bookcast_core.trunk.mirror import Mirror
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
 from bookcast_core.trunk.upstream import TrunkCounters, Upstream
-from bookcast_core.wire import BAD_RECORD, PAGE_BYTES, Malformed, Record, split
+from bookcast_core.wire import BAD_RECORD, PAGE_BYTES, Malformed, Record, unpack
 
 _BATCHES_PER_TURN: Final = 256
 _HELD_BYTES: Final = 64 << 20
@@ -110,6 +109,7 @@ class Follower:
                 self._on_stream(message, now_ns)
             except BAD_RECORD as error:
                 self._refuse(error)
+        self.mirror.close_runs()
         if clock := upstream.clocks.get(feed.epoch):
             feed.clock_offset_ns = clock.offset_ns
             if not upstream.failure:
@@ -139,17 +139,16 @@ class Follower:
 
     def _on_stream(self, message: bytes, now_ns: int) -> None:
         feed = self.feed
-        records = split(message)
-        match [value for value, _ in islice(records, 2)]:
-            case [feed.epoch, [kinds.BATCH, int(seq), as_of_ns, *_]] if seq < 1 << 62:
+        match unpack(message):
+            case [feed.epoch, [kinds.BATCH, int(seq), as_of_ns, list(records), *_], *stamps] if seq < 1 << 62:
                 check_time(as_of_ns)
                 verdict = self._batches.offer(seq - 1, seq, message, len(message))
                 if verdict is Verdict.APPLY:
                     self._apply(message, seq, as_of_ns, records)
-                    self._time_arrival(now_ns)
+                    self._time_arrival(stamps, now_ns)
                 self._counters.holes += verdict is Verdict.GAP
                 self._counters.overflows += verdict is Verdict.OVERFLOW
-            case [feed.epoch, [kinds.BEAT, int(seq), as_of_ns, *_]]:
+            case [feed.epoch, [kinds.BEAT, int(seq), as_of_ns, *_], *_]:
                 if seq == feed.batches.head:
                     feed.as_of_ns = max(feed.as_of_ns, check_time(as_of_ns))
                     feed.arrival_age_ns = now_ns - feed.proved_ns
@@ -157,12 +156,12 @@ class Follower:
                 elif seq > feed.batches.head and self._batches.seq is not None:
                     self._counters.holes += 1
                     self._batches.leave()
-            case [feed.epoch, [int(kind), *_]] if kind not in (kinds.BATCH, kinds.BEAT):
+            case [feed.epoch, [int(kind), *_], *_] if kind not in (kinds.BATCH, kinds.BEAT):
                 pass
             case _:
                 raise Malformed("a stream message has the wrong header")
 
-    def _apply(self, message: bytes, seq: int, as_of_ns: int, records: Iterator[tuple[Record, bytes]]) -> None:
+    def _apply(self, message: bytes, seq: int, as_of_ns: int, records: list[bytes]) -> None:
         feed = self.feed
         as_of_ns = max(feed.as_of_ns, as_of_ns)
         try:
@@ -178,23 +177,22 @@ class Follower:
         self._counters.batches += 1
         self._outlet.forward(message, self._network.now_ns() - feed.clock_offset_ns)
 
-    def _time_arrival(self, now_ns: int) -> None:
+    def _time_arrival(self, stamps: list[Record], now_ns: int) -> None:
         feed = self.feed
         feed.arrival_age_ns = now_ns - feed.proved_ns
-        if self.mirror.sent_ns != NEVER:
-            hop_ns = now_ns - feed.clock_offset_ns - self.mirror.sent_ns
+        if stamps and stamps[-1][0] == kinds.STAMP:
+            hop_ns = now_ns - feed.clock_offset_ns - check_time(stamps[-1][1])
             self._outlet.latencies[f"hop {feed.name}"].add(max(hop_ns, 0))
 
     def _apply_late(self, message: bytes) -> None:
-        records = split(message)
-        (_, _), (header, _) = islice(records, 2)
-        if header[1] == self.feed.batches.head + 1:
-            self._apply(message, self.feed.batches.head + 1, check_time(header[2]), records)
+        _, seq, as_of_ns, records = unpack(message)[1][:4]
+        if seq == self.feed.batches.head + 1:
+            self._apply(message, self.feed.batches.head + 1, check_time(as_of_ns), records)
 
     def _start_again(self, seq: int, instruments: int, reason: str) -> None:
         """Give up on the batches up to `seq`."""
         self.feed.batches.restart(seq, self.feed.as_of_ns)
-        for instrument in self.feed.instruments:
+        for instrument in self.mirror.copies:
             self.mirror.withhold(instrument, reason)
         self.mirror.expect(instruments)
         self.mirror.withheld_at_seq = seq

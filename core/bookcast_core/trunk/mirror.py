@@ -1,25 +1,29 @@
 """A follower's copy of a feed: applies batches and snapshots, and notes what changed. Knows no connection."""
 
 import logging
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, cast
 
 from bookcast_core import events, kinds
 from bookcast_core.bars import Closed, Rules
 from bookcast_core.book import OutOfStep, Replica
-from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed, Instrument
+from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed
 from bookcast_core.freshness import check_time
 from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.log import NEVER
 from bookcast_core.numbers import to_decimal
+from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.runs import decode_run, encode, join_runs
 from bookcast_core.trunk.upstream import TrunkCounters
-from bookcast_core.wire import BAD_RECORD, Malformed, Record, optional, pack, required, unpack, unpack_one
+from bookcast_core.wire import BAD_RECORD, SEQ_MAX, Malformed, Record, optional, pack, required, unpack, unpack_one
 
 _JOIN_BUFFER_LEVELS: Final = 200_000
 _JOIN_BUFFER_EVENTS: Final = 50_000
+_NO_ID: Final = 1 << 62
 _LOADING: Final = "loading its snapshot"
 
-Copy = Instrument[Replica]
 _Event = tuple[Record, bytes, int]
 
 log = logging.getLogger("bookcast.trunk")
@@ -28,31 +32,23 @@ log = logging.getLogger("bookcast.trunk")
 class Mirror:
     """Only records that applied cleanly are noted, so nothing unchecked is ever passed on.
 
-    The owner calls `log_changes` and then `forget_changes` after each turn.
+    An instrument's runs of one turn are joined into one. The owner calls `forget_changes` after each turn.
     """
 
     def __init__(self, feed: Feed[Replica], counters: TrunkCounters) -> None:
         self.feed = feed
-        self.changed: dict[Copy, list[bytes]] = {}  # state records and digests
-        self.verified: set[Copy] = set()
+        self.copies = cast(list[Copy], feed.instruments)
+        self.changed: defaultdict[int, list[bytes]] = defaultdict(list)  # by id: state records and digests
+        self.verified: dict[int, list[bytes]] = {}  # by id, with the digest if it came before any change
         self.happened: dict[Copy, list[tuple[int, bytes]]] = {}  # events, with their kinds
         self.shifted: dict[Copy, None] = {}  # defined, withheld or joined
         self.unjoined: dict[Copy, int | None] = {}  # with the event cursor to fetch from
         self.withheld_at_seq = 0  # a snapshot from before this batch may lack what was dropped
-        self.sent_ns = NEVER  # when the last hop sent the newest batch
         self._counters = counters
         self._tapes: list[Joiner[_Event]] = []
-
-    def log_changes(self) -> list[tuple[Copy, bytes, bool]]:
-        """Each changed instrument's records, joined, and whether they are more than a digest."""
-        chunks, stamp = [], self.feed.as_of_ns
-        for instrument, records in self.changed.items():
-            chunk, seq = b"".join(records), instrument.book.seq
-            advanced = seq > instrument.states.head
-            if advanced:
-                instrument.states.append(seq, stamp, chunk)
-            chunks.append((instrument, chunk, advanced))
-        return chunks
+        self._stamp = NEVER  # of the newest batch
+        self._open_runs: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._heads = array("q")  # by id: the sequence that a run must follow, or SEQ_MAX while none can
 
     def forget_changes(self) -> None:
         for noted in (self.changed, self.verified, self.happened, self.shifted):
@@ -65,52 +61,92 @@ class Mirror:
             instrument.withheld = _LOADING
             self.unjoined[instrument] = None
 
-    def apply(self, records: Iterable[tuple[Record, bytes]], stamp: int) -> None:
-        instruments, changed = self.feed.instruments, self.changed
-        updates = 0
-        for record, data in records:
-            kind, instrument_id = record[0], record[1]
-            if kind > kinds.DIGEST:
-                if kind == kinds.STAMP:
-                    self.sent_ns = check_time(record[1])
-                elif kind == kinds.CLOSED:
-                    self.feed.bars_closed = Closed.parse(record[2:])
-                continue
-            if kind < 0 or instrument_id < 0:
-                raise Malformed("a kind or an instrument id is negative")
-            if kind == kinds.DEFINE:
-                self._define(record)
-                continue
-            instrument = instruments[instrument_id]
+    def apply(self, records: list[bytes], stamp: int) -> None:
+        """Take a batch. The books have all of it only after `close_runs`."""
+        open_runs, known, self._stamp = self._open_runs, self.copies, stamp
+        for data in records:
+            # A short array, the kind RUN, and an id of one, two or three bytes: enough to sort it by, undecoded.
+            if not data[1] and data[0] < 0xA0:
+                instrument_id = data[2]
+                if instrument_id > 0x7F:
+                    form = instrument_id
+                    instrument_id = data[3] << 8 | data[4] if form == 0xCD else data[3] if form == 0xCC else _NO_ID
+                if instrument_id < len(known):
+                    open_runs[instrument_id].append(data)
+                    continue
+            self._apply_other(unpack_one(data), data)
+
+    def close_runs(self) -> None:
+        open_runs, self._open_runs = self._open_runs, defaultdict(list)
+        self._take_runs(open_runs.items())
+
+    def _close_run(self, instrument: Copy) -> None:
+        if records := self._open_runs.pop(instrument.id, None):
+            self._take_runs([(instrument.id, records)])
+
+    def _take_runs(self, open_runs: Iterable[tuple[int, list[bytes]]]) -> None:
+        copies, heads, changed, stamp, updates = self.copies, self._heads, self.changed, self._stamp, 0
+        for instrument_id, records in open_runs:
             try:
-                if kind < kinds.FIRST_EVENT:
-                    if not instrument.book.apply(record):
-                        continue
-                    updates += record[3]
-                elif kind < kinds.FIRST_UNSEQUENCED:
-                    self._offer_event(instrument, record, data, stamp)
-                    continue
-                elif instrument.book.verify(record):
-                    self.verified.add(instrument)
-                else:
-                    continue
-            except OutOfStep as error:
-                self._counters.out_of_step += 1
-                self.withhold(instrument, str(error))
-                log.warning("%s: %s; fetching a snapshot", instrument.name, error)
-            except BAD_RECORD:
-                self._counters.malformed_upstream += 1
-                instrument.book.joiner.restart()
-                self.withhold(instrument, "a malformed record came from upstream")
-            else:
-                if instrument in changed:
-                    changed[instrument].append(data)
-                else:
-                    changed[instrument] = [data]
+                run = join_runs(records) if len(records) > 1 else decode_run(records[0])
+            except (ValueError, RecursionError):
+                run = None
+            if run is None or run.seq - run.count != heads[instrument_id] or len(run.keys) != len(run.sizes):
+                for data in records:
+                    self._apply_to(copies[instrument_id], None, data)
+                continue
+            if len(records) > 1:
+                records = [encode(run)]
+            heads[instrument_id] = run.seq
+            updates += run.count
+            copies[instrument_id].take_run(run, records[0], stamp)
+            if changed.setdefault(instrument_id, records) is not records:
+                changed[instrument_id] += records
         self._counters.updates += updates
 
+    def _apply_other(self, record: Record, data: bytes) -> None:
+        kind, instrument_id = record[0], record[1]
+        if kind > kinds.DIGEST:
+            if kind == kinds.CLOSED:
+                self.feed.bars_closed = Closed.parse(record[2:])
+        elif kind < 0 or instrument_id < 0:
+            raise Malformed("a kind or an instrument id is negative")
+        elif kind == kinds.DEFINE:
+            self._define(record)
+        else:
+            self._apply_to(self.copies[instrument_id], record, data)
+
+    def _apply_to(self, instrument: Copy, record: Record | None, data: bytes) -> None:
+        try:
+            record = record or unpack_one(data)
+            if kinds.FIRST_EVENT <= record[0] < kinds.FIRST_UNSEQUENCED:
+                self._offer_event(instrument, record, data, self._stamp)
+                return
+            self._close_run(instrument)
+            if record[0] == kinds.DIGEST:
+                if instrument.book.verify(record):
+                    alone = self.verified.setdefault(instrument.id, [])
+                    self.changed.get(instrument.id, alone).append(data)
+                    instrument.keep_digest(data)
+            elif instrument.book.apply(record):
+                self._heads[instrument.id] = record[2]
+                self._counters.updates += record[3]
+                self.changed[instrument.id].append(data)
+                instrument.keep(data, self._stamp)
+        except OutOfStep as error:
+            self._counters.out_of_step += 1
+            self.withhold(instrument, str(error))
+            log.warning("%s: %s; fetching a snapshot", instrument.name, error)
+        except BAD_RECORD:
+            self._counters.malformed_upstream += 1
+            self.withhold(instrument, "a malformed record came from upstream")
+            instrument.book.joiner.restart()
+
     def withhold(self, instrument: Copy, reason: str) -> None:
+        self._close_run(instrument)
+        instrument.log_entry()
         instrument.book.joiner.leave()
+        self._heads[instrument.id] = SEQ_MAX
         self._tapes[instrument.id].leave()
         self.withheld_at_seq = self.feed.batches.head + 1
         if not instrument.withheld:
@@ -125,7 +161,7 @@ class Mirror:
         for record in records:
             if record[0] not in (kinds.DEFINE, kinds.HISTORY, kinds.STATES, kinds.SNAPSHOT):
                 continue
-            instrument = self.feed.instruments[record[1]]
+            instrument = self.copies[record[1]]
             if instrument not in self.unjoined:
                 continue
             if record[0] == kinds.DEFINE:
@@ -141,9 +177,10 @@ class Mirror:
         return progress
 
     def _add(self) -> Copy:
-        instrument = self.feed.add(lambda instrument_id: Replica(instrument_id, _JOIN_BUFFER_LEVELS))
+        self.feed.add(lambda instrument_id: Replica(instrument_id, _JOIN_BUFFER_LEVELS), Copy)
         self._tapes.append(Joiner(_JOIN_BUFFER_EVENTS))
-        return instrument
+        self._heads.append(SEQ_MAX)
+        return self.copies[-1]
 
     def _define(self, record: Record) -> None:
         instrument_id, definition = record[1:3]
@@ -154,8 +191,8 @@ class Mirror:
                 to_decimal(definition[size])
         Rules.from_fields(definition.get("bars"))
         if instrument_id == len(self.feed.instruments):
-            self._add().book.joiner.seq = self._tapes[instrument_id].seq = 0
-        instrument = self.feed.instruments[instrument_id]
+            self._add().book.joiner.seq = self._tapes[instrument_id].seq = self._heads[instrument_id] = 0
+        instrument = self.copies[instrument_id]
         if instrument.name not in ("", definition["name"]):
             raise Malformed("an instrument cannot change its name")
         if definition != instrument.definition:
@@ -226,7 +263,9 @@ class Mirror:
                 tape.leave()
         if later is not None:
             instrument.states.restart(instrument.book.seq, self.feed.as_of_ns)
-            self.changed.pop(instrument, None)
+            self._heads[instrument.id] = instrument.book.seq
+            self.changed.pop(instrument.id, None)
+            self.verified.pop(instrument.id, None)
             instrument.withheld = None
             del self.unjoined[instrument]
             self.shifted[instrument] = None

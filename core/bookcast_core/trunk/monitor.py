@@ -22,11 +22,14 @@ class Monitor:
         self._due_ns = 0
 
     def tick(self, feeds: Collection[Feed[BookState]], totals: dict[str, int], now_ns: int) -> None:
+        """Updates and events are counted from the instruments, unless `totals` has them."""
         if now_ns >= self._due_ns:
             self._due_ns = now_ns + SECOND
-            instruments = [instrument for feed in feeds for instrument in feed.instruments]
-            updates, events = sum(each.book.seq for each in instruments), sum(each.events.head for each in instruments)
-            self._rates.sample({"updates": updates, "events": events} | totals, now_ns)
+            if "updates" not in totals:
+                instruments = [instrument for feed in feeds for instrument in feed.instruments]
+                updates = sum(each.book.seq for each in instruments)
+                totals = {"updates": updates, "events": sum(each.events.head for each in instruments)} | totals
+            self._rates.sample(totals, now_ns)
             self.latencies.tick(now_ns)
 
     def report(self, feeds: Collection[Feed[BookState]], now_ns: int) -> dict[str, Any]:
@@ -43,8 +46,8 @@ class Monitor:
 
 
 def _describe(feed: Feed[BookState], now_ns: int) -> dict[str, Any]:
-    listed = [each for each in feed.instruments if not (each.book.fields.get("reason") or "").endswith(REMOVED)]
-    stale = [each for each in listed if each.withheld or each.book.fields["state"] == STALE]
+    listed = [each for each in feed.instruments if not (each.status[1] or "").endswith(REMOVED)]
+    stale = [each for each in listed if each.withheld or each.status[0] == STALE]
     # Between heartbeats a quiet feed's proof grows old, and that is no lag.
     lag_ns = max(feed.arrival_age_ns, now_ns - feed.proved_ns - BEAT_NS, 0)
     return {
@@ -58,5 +61,5 @@ def _describe(feed: Feed[BookState], now_ns: int) -> dict[str, Any]:
         "instruments": len(listed),
         "symbols_digest": f"{sum(zlib.crc32(fold(each.name).encode()) for each in listed) % 2**32:08x}",
         "stale": len(stale),
-        "stale_examples": {each.name: each.withheld or each.book.fields.get("reason") for each in stale[:_EXAMPLES]},
+        "stale_examples": {each.name: each.withheld or each.status[1] for each in stale[:_EXAMPLES]},
     }

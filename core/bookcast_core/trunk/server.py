@@ -34,10 +34,10 @@ class TrunkServer:
         self._identify = identify
         self._report = report
 
-    def publish(self, feed: Feed[BookState], records: bytes, as_of_ns: int, now_ns: int) -> None:
+    def publish(self, feed: Feed[BookState], records: list[bytes], as_of_ns: int, now_ns: int) -> None:
         """Send a new batch."""
         seq = feed.batches.head + 1
-        message = feed.topic + pack([kinds.BATCH, seq, as_of_ns]) + records
+        message = feed.topic + pack([kinds.BATCH, seq, as_of_ns, records])
         feed.as_of_ns = as_of_ns
         feed.batches.append(seq, as_of_ns, message)
         self.forward(message, now_ns)

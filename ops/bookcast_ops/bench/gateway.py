@@ -20,12 +20,12 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.numbers import Scale
 from bookcast_core.sockets import now_ns
 from bookcast_core.subscription import Want
-from bookcast_core.wire import VERSION, new_packer, unpack
+from bookcast_core.wire import VERSION, new_packer, unpack, unpack_one
 from bookcast_ops import Failure, probe
 from bookcast_ops.bench.driver import Cores
 from bookcast_ops.bench.publisher import publish
 from bookcast_ops.bench.results import Latencies
-from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Workload
+from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Ticks, Workload
 from bookcast_ops.processes import NodeProcess, child
 from bookcast_ops.runner import raise_descriptor_limit
 
@@ -223,13 +223,13 @@ def _seat(
     return [sinks[index] for index in reading], [sinks[index] for index in sorted(sampling)]
 
 
-def _top_changes(books: dict[str, Replica], ticks: list[bytes]) -> dict[str, list[tuple[int, int]]]:
+def _top_changes(books: dict[str, Replica], ticks: Ticks) -> dict[str, list[tuple[int, int]]]:
     """Plays the tape into `books`. Gives the sequence and the tick of each measured update that changed a top."""
     names = {book.id: name for name, book in books.items()}
     tops = {name: book.levels.top(_DEPTH) for name, book in books.items()}
     changes: dict[str, list[tuple[int, int]]] = {name: [] for name in books}
     for tick, data in enumerate(ticks):
-        runs = (record for record in unpack(data) if record[0] == kinds.RUN and record[1] in names)
+        runs = (record for record in map(unpack_one, data) if record[0] == kinds.RUN and record[1] in names)
         for update in (update for run in runs for update in updates_of(run)):
             name = names[update[1]]
             books[name].apply(update)
@@ -240,7 +240,7 @@ def _top_changes(books: dict[str, Replica], ticks: list[bytes]) -> dict[str, lis
 
 
 def _score(
-    sampled: list[_Sink], books: dict[str, Replica], ticks: list[bytes], start_ns: int, end_ns: int
+    sampled: list[_Sink], books: dict[str, Replica], ticks: Ticks, start_ns: int, end_ns: int
 ) -> dict[str, float]:
     changes = _top_changes({name: books[name] for sink in sampled for name in sink.names}, ticks)
     staleness, wrong, stale = Latencies(), 0, 0

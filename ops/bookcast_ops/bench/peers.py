@@ -13,7 +13,7 @@ from bookcast_core.address import Address
 from bookcast_core.book import updates_of
 from bookcast_core.sockets import now_ns
 from bookcast_core.subscription import Want
-from bookcast_core.wire import new_packer, split
+from bookcast_core.wire import new_packer, unpack_one
 from bookcast_ops import Failure
 from bookcast_ops.bench.brokers import BROKERS, Broker
 from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
@@ -28,9 +28,9 @@ _pack: Final = new_packer()
 Message = tuple[bytes, int, int]  # its payload, its tick, and how many updates it has: none in an event
 
 
-def payloads(tick: bytes, batched: bool) -> Iterator[tuple[int, bytes, int]]:
+def payloads(tick: list[bytes], batched: bool) -> Iterator[tuple[int, bytes, int]]:
     """Each message's instrument, bytes and count of updates. Peers are spared the digests."""
-    for record, data in split(tick):
+    for record, data in zip(map(unpack_one, tick), tick):
         if record[0] == kinds.RUN and not batched:
             for _, rank, seq, _, ts_event, ts_recv, keys, sizes in updates_of(record):
                 yield rank, _pack((seq, ts_event, ts_recv, keys, sizes)), 1

@@ -12,7 +12,7 @@ from bookcast_core.sockets import SocketNetwork
 from bookcast_handler.node import REQUEST_BYTES_MAX, Handler
 from bookcast_handler.publication import Publication
 from bookcast_ops.bench.results import Latencies
-from bookcast_ops.bench.workload import TICK_NS, Spans, Workload
+from bookcast_ops.bench.workload import TICK_NS, Spans, Ticks, Workload
 from bookcast_ops.runner import new_id
 
 
@@ -20,7 +20,7 @@ class Prepared:
     name = "bench"
     kind = "sim"
 
-    def __init__(self, workload: Workload, ticks: list[bytes]) -> None:
+    def __init__(self, workload: Workload, ticks: Ticks) -> None:
         self.start_ns = FAR_FUTURE
         self._workload = workload
         self._ticks = ticks
@@ -36,7 +36,7 @@ class Prepared:
             due_ns = self.start_ns + self._played * TICK_NS
             if due_ns > now_ns:
                 return due_ns
-            self._publication.outbox.records.append(self._ticks[self._played])
+            self._publication.outbox.records += self._ticks[self._played]
             self._publication.writers.clear()  # their books are now out of date; the ticks carry the digests
             self._lateness.add(now_ns - due_ns, 1)
             self._played += 1
@@ -51,7 +51,7 @@ def publish(workload: Workload, parent: Connection) -> None:
     play(workload, *workload.prepare(), Door(Address("127.0.0.1", 0)), parent)
 
 
-def play(workload: Workload, ticks: list[bytes], spans: Spans, door: Door, parent: Connection) -> None:
+def play(workload: Workload, ticks: Ticks, spans: Spans, door: Door, parent: Connection) -> None:
     """The same, with ticks that the parent has prepared."""
     source, network = Prepared(workload, ticks), SocketNetwork()
     listener = SocketListener(network, door, REQUEST_BYTES_MAX)

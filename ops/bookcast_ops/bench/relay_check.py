@@ -5,7 +5,7 @@ from typing import Final
 
 from bookcast_core import kinds
 from bookcast_core.book import OutOfStep, Replica, updates_of
-from bookcast_core.wire import Record, unpack_delivery
+from bookcast_core.wire import Record, unpack
 from bookcast_ops import Failure
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, Tape
@@ -27,7 +27,7 @@ class RelayCheck:
         books = {rank: Replica(rank) for rank in ranks}
         sums, events = dict.fromkeys(ranks, 0), dict.fromkeys(ranks, 0)
         for received_ns, message in kept:
-            for record in unpack_delivery(message)[1:]:
+            for record in unpack(message)[1:]:
                 kind = record[0]
                 if kind <= kinds.SNAPSHOT or kind == kinds.DIGEST:
                     book = books[record[1]]
@@ -61,7 +61,7 @@ class RelayCheck:
         for received_ns, message in kept:
             if received_ns >= tally.start_ns:
                 tally.behind_until_ns = max(tally.behind_until_ns, received_ns)
-                for record in unpack_delivery(message)[1:]:
+                for record in unpack(message)[1:]:
                     if kinds.DELTA <= record[0] <= kinds.SNAPSHOT:
                         measured = max(0, record[2] - self._tape.spans[record[1]][0])
                         due -= min(measured, record[3]) if record[0] == kinds.DELTA else measured

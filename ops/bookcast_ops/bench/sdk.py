@@ -23,7 +23,7 @@ from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.listening import Door
 from bookcast_core.sockets import now_ns
 from bookcast_core.subscription import Want
-from bookcast_core.wire import Record, pack, unpack
+from bookcast_core.wire import Record, pack, unpack_one
 from bookcast_handler.publication import Publication
 from bookcast_ops import Failure, probe
 from bookcast_ops.bench.brokers import Nats
@@ -31,7 +31,7 @@ from bookcast_ops.bench.driver import LOOPBACK
 from bookcast_ops.bench.publisher import play
 from bookcast_ops.bench.relay_sinks import RelaySink
 from bookcast_ops.bench.sinks import Sinks
-from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Workload
+from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Spans, Ticks, Workload
 from bookcast_ops.processes import NodeProcess, child
 from bookcast_ops.runner import raise_descriptor_limit
 
@@ -63,7 +63,7 @@ REGIMES: Final = {
 
 
 class _Trades(Workload):
-    def prepare(self) -> tuple[list[bytes], list[tuple[int, int]]]:
+    def prepare(self) -> tuple[Ticks, Spans]:
         publication = Publication(Feed[BookState]("bench", "sim", "", 0, 0))
         self.open_books(publication)
         publication.outbox.take()
@@ -241,10 +241,10 @@ def _consume_nats(address: str, task: _Task, parent: Connection) -> None:
     asyncio.run(consume())
 
 
-def _rows(tick: bytes, ranks: set[int]) -> dict[int, list[Record]]:
+def _rows(tick: list[bytes], ranks: set[int]) -> dict[int, list[Record]]:
     """By instrument, its updates one by one. A trade goes in the same shape, as one level."""
     rows: dict[int, list[Record]] = defaultdict(list)
-    for record in unpack(tick):
+    for record in map(unpack_one, tick):
         if record[0] == kinds.RUN and record[1] in ranks:
             rows[record[1]] += updates_of(record)
         elif record[0] == kinds.TRADE and record[1] in ranks:

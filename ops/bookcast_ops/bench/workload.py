@@ -10,7 +10,7 @@ from bookcast_core import kinds
 from bookcast_core.book import LIVE, BookState
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
-from bookcast_core.wire import Record, unpack
+from bookcast_core.wire import Record, pack_flat, unpack_flat, unpack_one
 from bookcast_handler.publication import Publication
 from bookcast_handler.writer import Writer
 
@@ -24,10 +24,10 @@ WEIGHTS: Final = ("zipf", "equal", "hot")
 _HOT_SHARE: Final = 0.9
 _TRADE_SHARE: Final = 0.02
 _FEED_LATENCY_NS: Final = 1_700_000
-_DIGEST_TICKS: Final = 200
 _CYCLE_TICKS_MIN: Final = 150
 _CYCLE_LEVELS_MIN: Final = 200_000
 
+Ticks = list[list[bytes]]  # the records of each
 Spans = list[tuple[int, int]]
 
 
@@ -49,7 +49,7 @@ LEVELS: Final = {
 class Tape(NamedTuple):
     """What is played, and by instrument, what a session must get."""
 
-    ticks: list[bytes]  # the records of each
+    ticks: Ticks
     spans: Spans  # the state sequences at the end of the warm-up and of the run
     sums: list[int]  # of every key and size in its runs
     events: list[int]  # the last event's sequence
@@ -112,7 +112,7 @@ class Workload:
             writer.stage_keys(keys, rng.choices(_sizes(), k=len(keys)))
             writer.commit(STAMP_BASE_NS, STAMP_BASE_NS, LIVE)
 
-    def prepare(self) -> tuple[list[bytes], Spans]:
+    def prepare(self) -> tuple[Ticks, Spans]:
         """Each tick's records, and for each instrument the span of sequences that falls after the warm-up."""
         return record_tape(self)[:2]
 
@@ -136,11 +136,11 @@ def record_tape(workload: Workload) -> Tape:
             market.draw(tick)
         else:
             market.repeat(drawn[tick % cycle], tick // cycle * cycle * TICK_NS)
-        if tick % _DIGEST_TICKS == 0:
-            market.publication.write_digests()
+        market.publication.write_digests(tick * TICK_NS)
         ticks.append(market.publication.outbox.take())
         if tick < min(cycle, workload.ticks - cycle):
-            drawn.append([(run, sum(run[6]) + sum(run[7])) for run in unpack(ticks[-1]) if run[0] == kinds.RUN])
+            runs = (record for record in map(unpack_one, ticks[-1]) if record[0] == kinds.RUN)
+            drawn.append([(run, sum(run[6]) + sum(run[7])) for run in runs])
     spans = [(after, writer.book.seq) for after, writer in zip(warm, market.writers)]
     return Tape(ticks, spans, market.sums, [writer.instrument.events.head for writer in market.writers])
 
@@ -154,6 +154,7 @@ class _Market:
         self.writers = list(self.publication.writers.values())
         self.sums = [0] * workload.instruments
         self._workload = workload
+        self._repeated_ns: dict[int, int] = {}  # by rank: how much later its last run was played than drawn
         self._rng = random.Random(workload.seed)
         self._weights = workload.cumulative_weights()
         self._levels = LEVELS[workload.levels]
@@ -182,12 +183,17 @@ class _Market:
     def repeat(self, runs: list[tuple[Record, int]], later_ns: int) -> None:
         outbox = self.publication.outbox
         for (kind, rank, _, count, ts_event, ts_recv, *rest), total in runs:
-            book = self.writers[rank].book
-            book.seq += count
+            book, ts_event, ts_recv = self.writers[rank].book, ts_event + later_ns, ts_recv + later_ns
+            if count > 1 and self._repeated_ns.get(rank) != later_ns:  # its first step is from the last cycle
+                steps = unpack_flat(rest[2], 3 * count)
+                steps[1] += ts_event - sum(steps[1::3]) - book.ts_event
+                steps[2] += ts_recv - sum(steps[2::3]) - book.ts_recv
+                rest[2] = pack_flat(steps)
+            self._repeated_ns[rank] = later_ns
+            book.seq, book.ts_event, book.ts_recv = book.seq + count, ts_event, ts_recv
             book.levels.pending.update(zip(rest[0], rest[1]))
             self.sums[rank] += total
-            run = [kind, rank, book.seq, count, ts_event + later_ns, ts_recv + later_ns, *rest]
-            outbox.records.append(outbox.pack(run))
+            outbox.records.append(outbox.pack([kind, rank, book.seq, count, ts_event, ts_recv, *rest]))
 
     def _draw_keys(self, lengths: list[int]) -> list[int]:
         if self._workload.levels == "small":

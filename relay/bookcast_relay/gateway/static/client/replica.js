@@ -14,7 +14,7 @@ import {
   sequence,
   small,
   text,
-  unpackList,
+  unpack,
 } from "./wire.js";
 
 /** @import { Decimal } from "./decimal.js" */
@@ -118,16 +118,16 @@ function readFields(value) {
 export function updatesOf(run) {
   const count = small(run[3]);
   if (count === 1) return [run];
-  const [keys, sizes, steps] = [list(run[6]), list(run[7]), unpackList(run[8]).map(integer)];
-  if (steps.length !== 3 * (count - 1)) throw new Malformed("a run's steps do not match its count");
-  let [seq, tsEvent, tsRecv, start] = [integer(run[2]) - BigInt(count), integer(run[4]), integer(run[5]), 0];
+  const [keys, sizes, steps] = [list(run[6]), list(run[7]), unpack(run[8]).map(integer)];
+  if (steps.length !== 3 * count) throw new Malformed("a run's steps do not match its count");
+  let [seq, tsEvent, tsRecv, end] = [integer(run[2]) - BigInt(count), integer(run[4]), integer(run[5]), 0];
   for (let at = 0; at < steps.length; at += 3) [tsEvent, tsRecv] = [tsEvent - steps[at + 1], tsRecv - steps[at + 2]];
-  steps.push(BigInt(keys.length), 0n, 0n);
   const updates = [];
   for (let at = 0; at < steps.length; at += 3) {
-    const end = start + Number(sequence(steps[at]));
+    const start = end;
+    [end, tsEvent, tsRecv] = [end + Number(sequence(steps[at])), tsEvent + steps[at + 1], tsRecv + steps[at + 2]];
     updates.push([Kind.RUN, run[1], ++seq, 1, tsEvent, tsRecv, keys.slice(start, end), sizes.slice(start, end)]);
-    [start, tsEvent, tsRecv] = [end, tsEvent + steps[at + 1], tsRecv + steps[at + 2]];
   }
+  if (end !== keys.length) throw new Malformed("a run's steps do not match its keys");
   return updates;
 }

@@ -1,0 +1,83 @@
+"""A follower's copy of one instrument, which puts off folding and logging until someone looks.
+
+With thousands of instruments, each book is out of the processor's cache by its next update, and fetching it costs
+several times as much as the update. So short runs wait, checked but still encoded, and are folded many at a time.
+"""
+
+from collections.abc import Iterable
+from typing import Final
+
+from bookcast_core.book import Replica
+from bookcast_core.feed import Instrument
+from bookcast_core.log import Log
+from bookcast_core.trunk.runs import Run, decode_runs
+
+_LONG_RUN_LEVELS: Final = 40  # from here on, decoding it again would cost more than fetching the book
+_ENTRY_BYTES: Final = 4096
+
+
+class Copy(Instrument[Replica]):
+    """`book` and `states` are up to date whenever they are read."""
+
+    __slots__ = ("_entry", "_entry_stamp", "_folded_bytes", "_unfolded_runs")
+
+    def __init__(self, book: Replica, states: Log, events: Log) -> None:
+        super().__init__(book, states, events)
+        self._entry = bytearray()  # the log's next: records that are folded, and then runs that are not
+        self._entry_stamp = 0  # of its first record
+        self._folded_bytes = self._unfolded_runs = 0
+
+    @property
+    def book(self) -> Replica:
+        if self._unfolded_runs:
+            _fold(self._book, decode_runs(self._entry[self._folded_bytes :], self._unfolded_runs))
+            self._folded_bytes, self._unfolded_runs = len(self._entry), 0
+        return self._book
+
+    @property
+    def states(self) -> Log:
+        self.log_entry()
+        return self._states
+
+    def take_run(self, run: Run, record: bytes, stamp: int) -> None:
+        """One that is well formed, and comes next."""
+        if len(run.keys) >= _LONG_RUN_LEVELS:
+            _fold(self.book, (run,))
+            self.keep(record, stamp)
+            return
+        entry = self._entry
+        if not entry:
+            self._entry_stamp = stamp
+        entry += record
+        self._unfolded_runs += 1
+        if len(entry) >= _ENTRY_BYTES:
+            self.log_entry()
+
+    def keep(self, record: bytes, stamp: int) -> None:
+        """For the log: a record that the book has just taken."""
+        if not self._entry:
+            self._entry_stamp = stamp
+        self._entry += record
+        self._folded_bytes = len(self._entry)
+        if self._folded_bytes >= _ENTRY_BYTES:
+            self.log_entry()
+
+    def keep_digest(self, record: bytes) -> None:
+        """One that the book has just passed. It ends the entry, so that none waits long."""
+        if self._entry:
+            self._entry += record
+            self.log_entry()
+
+    def log_entry(self) -> None:
+        if self._entry:
+            self._states.append(self.book.seq, self._entry_stamp, bytes(self._entry))
+            self._entry.clear()
+            self._folded_bytes = 0
+
+
+def _fold(book: Replica, runs: Iterable[Run]) -> None:
+    update = book.levels.pending.update
+    for run in runs:
+        update(zip(run.keys, run.sizes))
+    book.seq = book.joiner.seq = run.seq
+    book.ts_event, book.ts_recv = run.ts_event, run.ts_recv
