@@ -26,7 +26,7 @@ class Gateway(Listener):
         host.run(self.relay)
         self._tick()
 
-    def send(self, peer, *parts):
+    def send(self, peer, parts):
         if (form := self.forms.get(peer)) is None:
             return False
         if unpack(parts[0])[0][0] == kinds.CLOSE:

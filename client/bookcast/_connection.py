@@ -14,6 +14,7 @@ from bookcast_core.wire import (
     BAD_RECORD,
     BEHIND,
     CATCH_UP,
+    NO_REPLY,
     PAGE_BYTES,
     VERSION,
     CloseReason,
@@ -75,7 +76,7 @@ class Connection:
         self._mailbox = mailbox
         self._owner = owner
         self._random = rng
-        self._introduction = {"name": name, "sdk": f"python {__version__}", "heartbeat_ns": mailbox.max_age_ns // 4}
+        self._introduction = {"name": name, "sdk": f"python {__version__}", "heartbeat_ns": mailbox.max_age_ns * 3 // 8}
         self._silence_ns = max(_SILENCE_NS, mailbox.max_age_ns * 3 // 4)
         self._link: Link | None = None
         self._seq = self._acked_seq = self._unacked_bytes = 0
@@ -197,6 +198,8 @@ class Connection:
         self._owner.on_data(records, self.sent_ns, ages)
         if records and records[-1][0] < kinds.FIRST_UNSEQUENCED and any(ages):
             self._note_age(now_ns - self.sent_ns + min(filter(None, ages)), bool(flags & CATCH_UP) or self.timed)
+        if flags & NO_REPLY and self._acked_seq == self._seq:
+            self._acked_seq += 1
         self._seq, self.behind, self._forgiven = self._seq + 1, behind, False
         if now_ns - self._opened_ns > _STEADY_NS and not behind:
             self._failures = self._silences = 0

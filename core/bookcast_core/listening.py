@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,7 @@ class SocketListener:
         """It gives `network` the node's credentials, for its own upstreams."""
         self.gate: Gate | None = None
         self.more_facts: Callable[[], dict[str, Any]] = dict
-        self._bound = _resolve(door.listen)
+        self._bound = resolve(door.listen)
         if door.key and door.grants:
             network.credentials = Credentials.load(door.key)
             self.gate = Gate(network.credentials, door.grants)
@@ -121,7 +121,7 @@ class SocketListener:
             received.append((peer, message))
         return received
 
-    def send(self, peer: bytes, *parts: bytes) -> bool:
+    def send(self, peer: bytes, parts: Sequence[bytes]) -> bool:
         message = b"".join(parts)
         try:
             self._send(peer[self._routing_id], _MORE)
@@ -168,7 +168,7 @@ class SocketListener:
                 time.sleep(0.002)
 
 
-def _resolve(address: Address) -> Address:
+def resolve(address: Address) -> Address:
     """ZeroMQ binds to numbers, not names."""
     try:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

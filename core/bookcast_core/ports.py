@@ -4,6 +4,7 @@ No call here blocks. The clock is one of them because a clock bound is sound onl
 message that it answers.
 """
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from bookcast_core.address import Address
@@ -44,7 +45,7 @@ class Listener(Protocol):
         """Pairs of peer and message."""
         ...
 
-    def send(self, peer: bytes, *parts: bytes) -> bool:
+    def send(self, peer: bytes, parts: Sequence[bytes]) -> bool:
         """One message. Each part is whole records, and is the same object for all the peers that share it.
 
         False if the peer has gone, or has stopped reading for so long that its queue is full.

@@ -18,6 +18,7 @@ PAGE_BYTES: Final = 256 << 10
 # Bits of a DATA header's flags.
 BEHIND: Final = 1
 CATCH_UP: Final = 2
+NO_REPLY: Final = 4
 
 _TINY_BYTES: Final = 40
 _ARRAY_32: Final = b"\xdd"

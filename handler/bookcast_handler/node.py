@@ -102,8 +102,8 @@ class Handler:
         now_ns = outbox.stamp = self._network.now_ns()
         due_ns = self._source.step(now_ns)
         as_of_ns = max(feed.as_of_ns, min(now_ns, due_ns, self.publication.waiting_since_ns))
-        self.publication.write_digests(now_ns)
         beating = now_ns >= self._beat_ns
+        self.publication.write_digests(now_ns, beating=beating)
         if beating:
             self._beat_ns = now_ns + BEAT_NS
             self._trunk.monitor.tick([feed], {}, now_ns)
@@ -147,12 +147,12 @@ class Handler:
                     detail = (
                         f"this is a handler, and clients connect to a relay: run `bookcast relay --upstream {address}`"
                     )
-                    self._listener.send(peer, close_record(CloseReason.WRONG_ROLE, detail))
+                    self._listener.send(peer, [close_record(CloseReason.WRONG_ROLE, detail)])
                 case [[kinds.SYMBOLS, int(version), *_], *_] if version != VERSION:
-                    self._listener.send(peer, close_record(CloseReason.VERSION_MISMATCH, version_refusal(version)))
+                    self._listener.send(peer, [close_record(CloseReason.VERSION_MISMATCH, version_refusal(version))])
                 case [[kinds.SYMBOLS, _, list(added), list(removed), *_], *_]:
                     if self._trunk.permits(peer, "admin"):
-                        self._listener.send(peer, self._change_symbols(added, removed))
+                        self._listener.send(peer, [self._change_symbols(added, removed)])
                 case [[int(kind), *_] as request, *_]:
                     if kind in REQUESTS:
                         self._trunk.serve(peer, request, now_ns)
@@ -162,7 +162,7 @@ class Handler:
             if not self.counters.malformed:
                 log.warning("refused a malformed request (%s); any more are only counted", error)
             self.counters.malformed += 1
-            self._listener.send(peer, close_record(CloseReason.PROTOCOL_ERROR, str(error)[:200]))
+            self._listener.send(peer, [close_record(CloseReason.PROTOCOL_ERROR, str(error)[:200])])
 
     def _change_symbols(self, added: list[Any], removed: list[Any]) -> bytes:
         source = self._source

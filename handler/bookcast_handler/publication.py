@@ -67,8 +67,13 @@ class Publication:
         if latency_ns < 0:
             self.negative_latency = latency_ns, self.outbox.stamp
 
-    def write_digests(self, now_ns: int) -> None:
-        """Each instrument's comes round every 2 s. They are spread evenly, as each makes every relay read a book."""
+    def write_digests(self, now_ns: int, *, beating: bool) -> None:
+        """Each instrument's comes round every 2 s. They are spread evenly, as each makes every relay read a book.
+
+        They wait for a batch or a heartbeat that is going anyway.
+        """
+        if not (beating or self.outbox.records or self.outbox.open_runs):
+            return
         written = 0
         while now_ns >= self._digest_ns and written < self._digests_at_once:
             if not self._undigested:

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Final
 
+from msgspec.msgpack import encode
+
 from bookcast_core import kinds
-from bookcast_core.freshness import MS, SECOND
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.ports import Listener
-from bookcast_core.wire import BEHIND, CATCH_UP, PAGE_BYTES, new_packer
+from bookcast_core.wire import BEHIND, CATCH_UP, NO_REPLY, PAGE_BYTES
 from bookcast_relay.cadences import Cadences
 from bookcast_relay.catch_up import CatchUp, first_dirty_ns
 from bookcast_relay.channel import Outboxes
@@ -17,6 +19,8 @@ from bookcast_relay.session import Attachment, Backlog, Place, Proof, Session, o
 
 _NEWCOMER_NS: Final = 3 * SECOND
 _STORM_PACE_NS: Final = 100 * MS
+_REPLY_EVERY_NS: Final = 8 * SECOND
+_QUIET_BYTES: Final = 1024
 _HEADER_BYTES: Final = 32
 _TURNS_PER_ROUND: Final = 4
 _READING_NS_PER_SEND: Final = 10_000
@@ -36,7 +40,6 @@ class Delivery:
         self.slack_ns = 0
         self._listener = listener
         self._counters = counters
-        self._pack = new_packer()
 
     def post(self, session: Session, record: bytes) -> None:
         session.outbox.append(record)
@@ -64,23 +67,40 @@ class Delivery:
             if len(urgent.pop(session)) > 1:
                 self.send(session, now_ns, ages)
 
-    def send(self, session: Session, now_ns: int, ages: list[int | None] | None = None, flags: int = 0) -> None:
+    def send(
+        self, session: Session, now_ns: int, ages: list[int | None] | None = None, flags: int = 0, quiet: bool = False
+    ) -> None:
         outbox, window = session.outbox, session.window
         size = sum(map(len, outbox), _HEADER_BYTES)
-        in_window = window.send(size, now_ns, self.slack_ns) and not session.paused
         if ages is None or session.backlogs or session.intervals:
             ages = _ages(self.proof_for(session), now_ns)
-        if session.backlogs or not in_window:
+        if quiet and size <= _QUIET_BYTES:
+            window.pass_over()
+            flags = NO_REPLY
+        elif not window.send(size, now_ns, self.slack_ns) or session.paused:
             flags |= BEHIND
-        outbox[0] = self._pack([kinds.DATA, window.seq, flags, now_ns + session.clock.offset_ns, ages])
-        if not self._listener.send(session.peer, *outbox):
+            if not session.paused:
+                self._pause(session)
+        elif session.backlogs:
+            flags |= BEHIND
+        outbox[0] = encode((kinds.DATA, window.seq, flags, now_ns + session.clock.offset_ns, ages))
+        if not self._listener.send(session.peer, outbox):
             self.unreachable.append(session)
         outbox[:] = (b"",)
         session.sent_ns = now_ns
         self._counters.messages_sent += 1
         self._counters.bytes_sent += size
-        if not in_window and not session.paused:
-            self._pause(session)
+
+    def send_unhurried(self, sessions: Iterable[Session], now_ns: int) -> None:
+        """Replies cost more than the heartbeats that ask for them, so a quiet session is asked only now and then."""
+        ages = _ages(self.proof, now_ns)
+        for session in sessions:
+            quiet = (
+                now_ns - session.sent_ns >= session.heartbeat_ns
+                and now_ns - session.heard_ns < _REPLY_EVERY_NS
+                and not (session.window.bytes or session.paused or session.backlogs)
+            )
+            self.send(session, now_ns, ages, 0, quiet)
 
     def proof_for(self, session: Session) -> Proof:
         """A header vouches for every instrument of the session, so it is as old as the one furthest behind."""
@@ -189,4 +209,4 @@ class Delivery:
 
 
 def _ages(proof: Proof, now_ns: int) -> list[int | None]:
-    return [None if proved_ns is None else now_ns - proved_ns for proved_ns in proof]
+    return [None if proved_ns is None else min(max(now_ns - proved_ns, 0), FAR_FUTURE) for proved_ns in proof]

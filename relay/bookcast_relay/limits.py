@@ -6,18 +6,18 @@ from typing import Any
 from bookcast_core.feed import INSTRUMENTS_MAX, LOG_BYTES_DEFAULT
 
 
-def _limit(default: int, meaning: str, least: int = 1) -> Any:
+def limit(default: int, meaning: str, least: int = 1) -> Any:
     return field(default=default, metadata={"meaning": meaning, "least": least})
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    sessions: int = _limit(10_000, "Sessions at once.")
-    joining: int = _limit(2_000, "Sessions waiting for their first books; others are told when to try again.")
-    subscriptions: int = _limit(20_000, "Patterns per session.")
-    instruments: int = _limit(INSTRUMENTS_MAX, "Instruments per session.")
-    requests: int = _limit(50_000, "Requests per session that are waiting to be served.")
-    request_bytes: int = _limit(1 << 20, "Bytes in one message from a client.", 64 << 10)
-    window_bytes: int = _limit(8 << 20, "Unacknowledged bytes per session.")
-    log_bytes: int = _limit(LOG_BYTES_DEFAULT, "Bytes in all logs together.", 64 << 10)
-    silence_seconds: int = _limit(120, "Seconds for which a session may say nothing.")
+    sessions: int = limit(10_000, "Sessions at once.")
+    joining: int = limit(2_000, "Sessions waiting for their first books; others are told when to try again.")
+    subscriptions: int = limit(20_000, "Patterns per session.")
+    instruments: int = limit(INSTRUMENTS_MAX, "Instruments per session.")
+    requests: int = limit(50_000, "Requests per session that are waiting to be served.")
+    request_bytes: int = limit(1 << 20, "Bytes in one message from a client.", 64 << 10)
+    window_bytes: int = limit(8 << 20, "Unacknowledged bytes per session.")
+    log_bytes: int = limit(LOG_BYTES_DEFAULT, "Bytes in all logs together.", 64 << 10)
+    silence_seconds: int = limit(120, "Seconds for which a session may say nothing.")

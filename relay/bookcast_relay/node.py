@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from itertools import islice
 from typing import Any, Final
 
 from bookcast_core import kinds
@@ -235,11 +236,11 @@ class Relay:
             for _ in range(_CHORES_PER_ROUND):
                 if delivery.cadences.rounds:
                     delivery.cadences.publish_one(delivery.unhurried)
-                if delivery.unhurried:
-                    session = next(iter(delivery.unhurried))
-                    del delivery.unhurried[session]
-                    if self.sessions.by_peer.get(session.peer) is session:  # it may have closed during a round
-                        delivery.send(session, now_ns)
+            due, by_peer = list(islice(delivery.unhurried, _CHORES_PER_ROUND)), self.sessions.by_peer
+            for session in due:
+                del delivery.unhurried[session]
+            # Some may have closed during a round.
+            delivery.send_unhurried([session for session in due if by_peer.get(session.peer) is session], now_ns)
             now_ns = clock()
         return False
 

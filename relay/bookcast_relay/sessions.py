@@ -30,7 +30,7 @@ from bookcast_relay.queries import list_bars, list_instruments, list_trades
 from bookcast_relay.session import Close, Session, Subscription
 from bookcast_relay.window import Window
 
-HEARTBEAT_NS: Final = 400 * MS
+HEARTBEAT_NS: Final = 650 * MS
 _HEARTBEAT_NS_MIN: Final = 50 * MS
 _PROBE_NS: Final = 5 * SECOND  # how a relay learns that a paused session's peer has gone
 _STORM_SESSIONS: Final = 8
@@ -131,11 +131,11 @@ class Sessions:
     def tick(self, now_ns: int) -> None:
         delivery = self.delivery
         silent_ns = now_ns - self._limits.silence_seconds * SECOND
-        for session in list(self.by_peer.values()):
+        for session in [each for each in self.by_peer.values() if now_ns - each.sent_ns >= each.heartbeat_ns]:
             if session.heard_ns < silent_ns:
                 detail = f"nothing was heard from the client for {self._limits.silence_seconds} s"
                 self.close(session.peer, Close(CloseReason.SILENT, detail), now_ns)
-            elif now_ns - session.sent_ns >= (_PROBE_NS if session.paused else session.heartbeat_ns):
+            elif not session.paused or now_ns - session.sent_ns >= _PROBE_NS:
                 delivery.unhurried[session] = session.outbox
         while delivery.splices and delivery.splices[0][0] <= now_ns:
             _, attachment = delivery.splices.popleft()
@@ -166,7 +166,7 @@ class Sessions:
         """End a session, or refuse a peer that has none."""
         reason, detail = close.reason, str(close)[:300]
         goodbye = close_record(reason, detail, close.retry_ms)
-        self._listener.send(peer, goodbye)
+        self._listener.send(peer, [goodbye])
         closes = self.counters.closes
         closes[reason] = closes.get(reason, 0) + 1
         session = self.by_peer.pop(peer, None)
@@ -189,7 +189,7 @@ class Sessions:
     def said_goodbye(self, peer: bytes) -> bool:
         """Repeats the reason to a closed session that is still talking."""
         if goodbye := self._goodbyes.get(peer):
-            self._listener.send(peer, goodbye)
+            self._listener.send(peer, [goodbye])
         return goodbye is not None
 
     def _admit(self, peer: bytes, hello: Record, now_ns: int) -> Session:

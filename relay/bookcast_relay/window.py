@@ -37,6 +37,10 @@ class Window:
             and len(flights) < _MESSAGES_MAX
         )
 
+    def pass_over(self) -> None:
+        """Count a message as acknowledged already. Only while none is in flight."""
+        self.seq += 1
+
     def acknowledge(self, seq: int, away_ns: int, now_ns: int, slack_ns: int) -> None:
         """`away_ns` is for how long the client was not reading, which is no fault of its link."""
         flights = self._flights

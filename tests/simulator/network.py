@@ -130,7 +130,7 @@ class Listener:
     def receive(self, limit):
         return [self.inbox.popleft() for _ in range(min(limit, len(self.inbox)))]
 
-    def send(self, peer, *parts):
+    def send(self, peer, parts):
         if link := self.links.get(peer):
             link.push(b"".join(parts))
         return link is not None

@@ -66,7 +66,7 @@ class Feeds:
         now_ns = self._network.now_ns()
         if now_ns >= self._review_ns or any(upstream.news for upstream in self.upstreams):
             self._review(now_ns)
-        return min(wake_ns, self._review_ns)
+        return wake_ns  # the next poll is soon enough for a review
 
     def close(self) -> None:
         for slot in self.slots.values():

@@ -74,7 +74,7 @@ class TrunkServer:
             if grant
             else REVOKED
         )
-        self._listener.send(peer, close_record(CloseReason.UNAUTHORIZED, lacks))
+        self._listener.send(peer, [close_record(CloseReason.UNAUTHORIZED, lacks)])
         return False
 
     def serve(self, peer: bytes, request: Record, now_ns: int) -> None:
@@ -103,7 +103,7 @@ class TrunkServer:
                 reply = _fetch(self.feeds[epoch], request_id, since_ns, wanted, min(room, PAGE_BYTES))
             case _:
                 raise Malformed("a trunk request has the wrong shape")
-        self._listener.send(peer, reply)
+        self._listener.send(peer, [reply])
 
 
 def _right_needed(request: Record) -> Literal["follow", "admin"] | None:

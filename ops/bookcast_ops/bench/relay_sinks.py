@@ -11,7 +11,7 @@ from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
 from bookcast_core.sockets import DONTWAIT, Socket, is_readable, now_ns
 from bookcast_core.subscription import Want
-from bookcast_core.wire import BEHIND, CATCH_UP, PAGE_BYTES, VERSION, new_packer, split, unpack
+from bookcast_core.wire import BEHIND, CATCH_UP, NO_REPLY, PAGE_BYTES, VERSION, new_packer, split, unpack
 from bookcast_ops import Failure
 from bookcast_ops.bench import zmtp
 from bookcast_ops.bench.sinks import Sink, dial
@@ -101,10 +101,10 @@ class RelaySink(Sink):
             self._caught_up |= bool(flags & CATCH_UP)
         if self.live_ns == FAR_FUTURE and self._caught_up and not flags & BEHIND:
             self.live_ns = now_ns()
-        self._owe_acknowledgement(len(message), flags)
+        if not flags & NO_REPLY:
+            self._owe_acknowledgement(len(message), flags)
 
     def _owe_acknowledgement(self, size: int, flags: int) -> None:
-        """The whole rule of when to acknowledge. A bare heartbeat counts as any other message."""
         self._unacked_bytes += size
         self.due_ns = 0 if flags & BEHIND or self._unacked_bytes >= PAGE_BYTES else self._acked_ns + _ACK_NS
 

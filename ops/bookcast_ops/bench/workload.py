@@ -10,6 +10,7 @@ from bookcast_core import kinds
 from bookcast_core.book import LIVE, BookState
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
+from bookcast_core.trunk.monitor import BEAT_NS
 from bookcast_core.wire import Record, pack_flat, unpack_flat, unpack_one
 from bookcast_handler.publication import Publication
 from bookcast_handler.writer import Writer
@@ -136,7 +137,7 @@ def record_tape(workload: Workload) -> Tape:
             market.draw(tick)
         else:
             market.repeat(drawn[tick % cycle], tick // cycle * cycle * TICK_NS)
-        market.publication.write_digests(tick * TICK_NS)
+        market.publication.write_digests(tick * TICK_NS, beating=tick * TICK_NS % BEAT_NS == 0)
         ticks.append(market.publication.outbox.take())
         if tick < min(cycle, workload.ticks - cycle):
             runs = (record for record in map(unpack_one, ticks[-1]) if record[0] == kinds.RUN)

@@ -29,7 +29,7 @@ class Control(SocketListener):
             if _is_an_operators(message):
                 requests.append((peer, message))
             else:
-                self.send(peer, _REFUSAL)
+                self.send(peer, [_REFUSAL])
         return requests
 
     def _cut_followers(self) -> None:

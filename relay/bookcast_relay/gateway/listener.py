@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
@@ -72,10 +72,10 @@ class WebListener:
         received = [(connection.peer, message) for connection, message in requests if not connection.ended]
         return received + [(_CONTROL + peer, message) for peer, message in self._control.receive(limit)]
 
-    def send(self, peer: bytes, *parts: bytes) -> bool:
+    def send(self, peer: bytes, parts: Sequence[bytes]) -> bool:
         connection = self.connections.get(peer)
         if connection is None:
-            return peer.startswith(_CONTROL) and self._control.send(peer[1:], *parts)
+            return peer.startswith(_CONTROL) and self._control.send(peer[1:], parts)
         if parts[0].startswith(_CLOSE):
             self._say_goodbye(connection, parts[0])
         elif connection.form and not connection.ended:

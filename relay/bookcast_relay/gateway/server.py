@@ -20,7 +20,7 @@ from yarl import URL
 from bookcast_core.address import Address
 from bookcast_core.credentials import BadFile, read_text
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.listening import Door, ListenError, _resolve
+from bookcast_core.listening import Door, ListenError, resolve
 from bookcast_core.sockets import Socket, SocketNetwork, now_ns
 from bookcast_core.wire import CloseReason
 from bookcast_relay.gateway.control import Control
@@ -57,7 +57,7 @@ class Gateway:
         self._door = door
         self._front = front
         self._limits = limits
-        self._host = _resolve(door.listen).host
+        self._host = resolve(door.listen).host
         self._tls = _load_tls(front)
         if not (door.insecure or ipaddress.ip_address(self._host).is_loopback or (door.key and self._tls)):
             raise ListenError(
@@ -154,9 +154,8 @@ class Gateway:
     def _tick(self, tick_ns: int) -> None:
         self._tick_ns = tick_ns + _TICK_NS
         self._strangers.expire()
-        if (
-            self._closes >= _CLOSES_PER_COLLECTION
-        ):  # asyncio and aiohttp leave cycles, and a node never collects unasked
+        # asyncio and aiohttp leave cycles, and a node never collects unasked.
+        if self._closes >= _CLOSES_PER_COLLECTION:
             self._closes = 0
             gc.collect()
         for connection in self._listener.connections.values():

@@ -41,6 +41,7 @@ const BACKOFF_NS_MAX = SECOND;
 const STEADY_NS = 2 * SECOND;
 const REQUEST_BYTES = 60 << 10;
 const BEHIND = 1;
+const NO_REPLY = 4;
 const INCURABLE = ["unauthorized", "version_mismatch", "wrong_role", "limit_exceeded"];
 
 export class Connection {
@@ -82,7 +83,7 @@ export class Connection {
       .map((address) => ({ address, notBeforeNs: -Infinity, lot: network.random() }))
       .sort((one, other) => one.lot - other.lot); // so that a crowd spreads itself
     this.#network = network;
-    this.#introduction = { ...introduction, heartbeat_ns: wireTime(mailbox.maxAgeNs / 4) };
+    this.#introduction = { ...introduction, heartbeat_ns: wireTime(mailbox.maxAgeNs * 0.375) };
     this.#mailbox = mailbox;
     this.#owner = owner;
   }
@@ -183,6 +184,7 @@ export class Connection {
       if (!this.established) this.#establish();
       [this.sentNs, this.heardNs] = [Math.min(sentNs, nowNs), nowNs];
       this.#owner.onData(records, this.sentNs, ages);
+      if (flags & NO_REPLY && this.#ackedSeq === this.#seq) this.#ackedSeq = seq;
       [this.#seq, this.behind, this.#forgiven] = [seq, !!(flags & BEHIND), false];
       this.#unackedBytes += /** @type {Uint8Array} */ (message).length;
       if (nowNs - this.#openedNs > STEADY_NS && !this.behind) this.#failures = this.#silences = 0;
