@@ -169,7 +169,7 @@ def test_9_the_next_heartbeat_reveals_a_lost_last_update(world, venue, hop):
     world.run(0.01)
     world.route(*hop).tamper = None
     assert not application.is_current(venue)
-    world.run_until(lambda: application.is_current(venue), 0.7)
+    world.run_until(lambda: application.is_current(venue), 1)
 
 
 def test_a_kraken_update_that_comes_again_does_not_take_the_book_back(run):

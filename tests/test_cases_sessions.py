@@ -72,6 +72,7 @@ def test_13_each_trade_arrives_once_though_the_connection_drops_during_the_repla
     world.relay("r", "h", window_bytes=2000)
     application = subscribed(world)
     application.sleep()
+    venue.update("A", [("99", "1")])  # unacknowledged, so the relay stops sending
     world.run(1)
     for _ in range(2000):
         venue.trade("A")
@@ -247,6 +248,7 @@ def test_events_that_have_aged_out_are_a_gap_with_the_ids_on_either_side(world, 
     venue.trade("A")
     world.run(0.1)
     application.sleep()
+    venue.update("A", [("99", "1")])  # unacknowledged, so the relay stops sending
     world.run(1.5)
     world.hosts["r"].drop_connections() if reconnects else None
     for _ in range(1000):
@@ -271,3 +273,15 @@ def test_a_silent_session_is_kept_for_two_minutes_and_then_told_why(world, venue
     world.run(0.5)
     assert [notice.reason for notice in application.of(Notice) if notice.reason] == [CloseReason.SILENT]
     assert application.is_current(venue)
+
+
+def test_a_quiet_session_replies_seldom_and_is_never_taken_for_slow(world, venue):
+    application, heard = subscribed(world), set()
+    sessions = world.hosts["r"].node.sessions
+    for _ in range(300):
+        world.run(0.1)
+        heard |= {session.heard_ns for session in sessions.by_peer.values()}
+    assert 4 <= len(heard) <= 5 and not sessions.counters.pauses
+    venue.update("A", [("99", "1")])
+    world.run(0.01)
+    assert application.is_current(venue) and application.notices() == ["connected"]

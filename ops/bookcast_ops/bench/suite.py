@@ -19,11 +19,11 @@ THREE_TIERS: Final = Server(tiers=3)
 
 _FAN_OUT: Final = Workload(0, 2, 500)
 _HINTS: Final = {
-    BOOKCAST: 400_000,
-    REDIS: 38_000,
+    BOOKCAST: 470_000,
+    REDIS: 42_000,
     NATS: 27_000,
     XPUB: 28_000,
-    REDIS_BATCHED: 140_000,
+    REDIS_BATCHED: 180_000,
     NATS_BATCHED: 55_000,
     XPUB_BATCHED: 72_000,
 }
@@ -49,7 +49,7 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         "Capacity with 500 sessions, encrypted",
         _FAN_OUT,
         500,
-        [Contender(CURVE, 60_000), Contender(REDIS_TLS, 27_000), Contender(NATS_TLS, 18_000)],
+        [Contender(CURVE, 80_000), Contender(REDIS_TLS, 27_000), Contender(NATS_TLS, 18_000)],
     ),
     # There is hardly anything to batch: an instrument seldom has two updates in a millisecond.
     "equal": Capacities(
@@ -57,8 +57,8 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         Workload(0, 1.5, 8000, weights="equal"),
         500,
         [
-            Contender(BOOKCAST, 200_000),
-            Contender(REDIS, 1_000_000),
+            Contender(BOOKCAST, 180_000),
+            Contender(REDIS, 950_000),
             Contender(NATS, 330_000, rough=True),
             Contender(XPUB, 250_000, rough=True),
         ],
@@ -108,7 +108,7 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         (*_LATENCY, "kb_per_session"),
         times=1,
     ),
-    "idle": Repeats("An idle relay with 1,000 sessions", {str(BOOKCAST): _at(0, 1000, seconds=3)}, ("relay_cpu",)),
+    "idle": Repeats("An idle relay with 1,000 sessions", {str(BOOKCAST): _at(0, 1000, seconds=9)}, ("relay_cpu",)),
     "load": Repeats(
         "Latency against load, with 500 sessions",
         {
