@@ -5,7 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bookcast import Book, CloseReason, Notice, Trade, TradeGap
+from bookcast_core import kinds
+from bookcast_core.address import Address
 from bookcast_core.freshness import MS
+from bookcast_core.wire import pack
+from simulator.network import Host
 from simulator.world import World
 
 
@@ -285,3 +289,25 @@ def test_a_quiet_session_replies_seldom_and_is_never_taken_for_slow(world, venue
     venue.update("A", [("99", "1")])
     world.run(0.01)
     assert application.is_current(venue) and application.notices() == ["connected"]
+
+
+@pytest.mark.parametrize("seconds", [1, 2, 5])
+def test_a_quiet_session_is_asked_to_reply_before_it_would_count_as_silent(world, seconds):
+    world.handler("h", world.venue("A"))
+    world.relay("r", "h", silence_seconds=seconds)
+    subscribed(world)
+    world.run(20)
+    assert relay_counters(world).closes == {}
+
+
+def test_a_turn_reads_an_acknowledgement_from_each_of_many_sessions(world, venue):
+    crowd, host, links = Host(world, "crowd"), world.hosts["r"], []
+    for _ in range(1500):
+        links.append(crowd.dial(Address("r", 1)))
+        links[-1].send(pack([kinds.HELLO, 1, 0, {}]))
+        world.run(0.0001)
+    world.run(0.01)
+    assert len(host.node.sessions.by_peer) == len(links)
+    host.listener.inbox.extend((link.peer, pack([kinds.ACK, 1, 0, 0])) for link in links)
+    host.node.turn()
+    assert not host.listener.inbox

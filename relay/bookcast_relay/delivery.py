@@ -29,7 +29,7 @@ _ATTACHMENTS_PER_PAGE: Final = 256
 
 
 class Delivery:
-    def __init__(self, listener: Listener, counters: RelayCounters) -> None:
+    def __init__(self, listener: Listener, counters: RelayCounters, silence_ns: int) -> None:
         self.urgent: Outboxes = {}  # sent as soon as can be, longest waiting first
         self.unhurried: Outboxes = {}  # timed views and heartbeats: spread over turns
         self.needy: dict[Session, None] = {}  # in window, with requests or a backlog
@@ -40,6 +40,7 @@ class Delivery:
         self.slack_ns = 0
         self._listener = listener
         self._counters = counters
+        self._reply_every_ns = min(_REPLY_EVERY_NS, silence_ns // 4)
 
     def post(self, session: Session, record: bytes) -> None:
         session.outbox.append(record)
@@ -97,7 +98,7 @@ class Delivery:
         for session in sessions:
             quiet = (
                 now_ns - session.sent_ns >= session.heartbeat_ns
-                and now_ns - session.heard_ns < _REPLY_EVERY_NS
+                and now_ns - session.heard_ns < self._reply_every_ns
                 and not (session.window.bytes or session.paused or session.backlogs)
             )
             self.send(session, now_ns, ages, 0, quiet)

@@ -60,7 +60,8 @@ class Relay:
 
     def turn(self) -> int:
         delivery, clock = self._delivery, self._network.now_ns
-        requests = self._listener.receive(_REQUESTS_PER_TURN)
+        # One from each session at least, or acknowledgements would queue and make sound sessions look slow.
+        requests = self._listener.receive(_REQUESTS_PER_TURN + len(self.sessions.by_peer))
         started_ns = clock()
         self.sessions.enforce_grants(started_ns)
         for peer, message in requests:

@@ -56,7 +56,7 @@ class ClosedSession(NamedTuple):
 class Sessions:
     def __init__(self, listener: Listener, limits: Limits, latencies: Latencies) -> None:
         self.counters = RelayCounters()
-        self.delivery = Delivery(listener, self.counters)
+        self.delivery = Delivery(listener, self.counters, limits.silence_seconds * SECOND)
         self.directory = Directory(self.delivery, limits)
         self.by_peer: dict[bytes, Session] = {}
         self.recent_closes: deque[ClosedSession] = deque(maxlen=_RECENT_CLOSES)

@@ -70,7 +70,7 @@ class RelayCheck:
     def _time(self, record: Record, received_ns: int) -> None:
         if record[2] <= self._tape.spans[record[1]][0]:
             return
-        if record[3] == 1:
+        if record[3] == 1 or record[0] != kinds.RUN:  # a delta may start early, and yet bring only one update
             self._tally.time((record[4] - STAMP_BASE_NS) // TICK_NS, received_ns, 1)
             return
         run = record[1], record[2], record[3]
