@@ -58,7 +58,9 @@ def visit(browser):
                 faults.append(request.url)
 
         def on_console(message):
-            if message.type in ("error", "warning") and not re.search(excused, message.text):
+            # A page may outlive its gateway by a moment, at the end of a test.
+            outlived = re.search("net::ERR_|WebSocket connection", message.text) and gateway.process.poll() is not None
+            if message.type in ("error", "warning") and not (outlived or re.search(excused, message.text)):
                 faults.append(message.text)
 
         page = context.new_page()
