@@ -12,6 +12,7 @@ from bookcast_core import kinds, wire
 from bookcast_core.address import Address
 from bookcast_core.credentials import BadFile, Credentials
 from bookcast_core.freshness import SECOND
+from bookcast_core.gate import Gate
 from bookcast_core.grants import Grant, load_grants
 from bookcast_core.sockets import SocketNetwork
 from bookcast_ops.commands.keys import command as keys_command
@@ -224,3 +225,15 @@ def test_a_bad_grants_file_names_the_cause(tmp_path, text, cause):
     (tmp_path / "grants").write_text(text)
     with pytest.raises(BadFile, match=cause):
         load_grants(tmp_path / "grants")
+
+
+def test_a_grants_file_that_is_caught_half_saved_revokes_nobody(keys):
+    path = keys.folder / "grants.toml"
+    gate, whole = Gate(Credentials.load(keys.new("relay", "--node")), path), path.read_text()
+    before = gate.grants
+    path.write_text("")
+    assert not gate.refresh(SECOND) and gate.grants == before
+    path.write_text(whole)
+    assert not any(gate.refresh(second * SECOND) for second in (2, 3)) and gate.grants == before
+    path.write_text("")
+    assert [gate.refresh(now_ns) for now_ns in (4 * SECOND, 4 * SECOND + SECOND // 4)] == [False, True]

@@ -9,9 +9,10 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from bookcast_core import grants
 from bookcast_core.credentials import BadFile, Credentials
-from bookcast_core.freshness import SECOND
+from bookcast_core.freshness import MS, SECOND
 
 _CHECK_NS: Final = SECOND // 2
+_SETTLE_NS: Final = 200 * MS
 
 log = logging.getLogger("bookcast.gate")
 
@@ -29,6 +30,7 @@ class Gate:
         self.grants = grants.load_grants(path)
         self.digest = grants.digest(self.grants)
         self._check_ns = 0
+        self._changing = self._stamp
         self._authenticator: ThreadAuthenticator | None = None
 
     def open(self, context: zmq.Context[Any], requests_domain: str, stream_domain: str) -> None:
@@ -65,12 +67,17 @@ class Gate:
         stamp = self._read_stamp()
         if stamp == self._stamp:
             return False
+        if stamp != self._changing:  # a file that is being saved is empty or cut short, and would revoke keys
+            self._changing, self._check_ns = stamp, now_ns + _SETTLE_NS
+            return False
         self._stamp = stamp
         try:
             new = grants.load_grants(self._path)
         except BadFile as error:
             self.alert = f"the grants were not reloaded, and the old ones stand: {error}"
             log.error("%s", self.alert)
+            return False
+        if self._read_stamp() != stamp:  # another save began meanwhile
             return False
         old, self.grants, self.digest, self.alert = self.grants, new, grants.digest(new), None
         self.version += 1
