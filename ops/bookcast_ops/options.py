@@ -47,6 +47,14 @@ def _use_key(ctx: click.Context, param: click.Parameter, path: Path | None) -> N
 
 
 FILE = click.Path(path_type=Path)
+upstream_option = click.option(
+    "--upstream",
+    "upstreams",
+    type=ADDRESS,
+    multiple=True,
+    required=True,
+    help="A handler or a relay. Repeat it for more feeds, or for standbys in order of preference.",
+)
 key_option = click.option(
     "--key", type=FILE, metavar="FILE", callback=_use_key, expose_value=False, help="From `bookcast keys new`."
 )

@@ -14,7 +14,7 @@ from bookcast_core.freshness import SECOND
 from bookcast_core.sockets import SocketNetwork, flush_and_close_all
 from bookcast_ops import runner, tree
 from bookcast_ops.metrics import Exporter
-from bookcast_ops.options import ADDRESS, FILE, limit_options, node_options
+from bookcast_ops.options import ADDRESS, FILE, limit_options, node_options, upstream_option
 from bookcast_ops.vitals import Vitals
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.origins import parse_origin
@@ -26,14 +26,7 @@ log = logging.getLogger("bookcast")
 
 
 @click.command("gateway")
-@click.option(
-    "--upstream",
-    "upstreams",
-    type=ADDRESS,
-    multiple=True,
-    required=True,
-    help="A handler or a relay. Repeat it for more feeds, or for standbys in order of preference.",
-)
+@upstream_option
 @node_options(GATEWAY_DEFAULT, stream=False)
 @click.option("--control", type=ADDRESS, help="Where top, check and drain reach it.  [default: the next port up]")
 @click.option("--tls-cert", type=FILE, metavar="FILE", help="A certificate chain, in PEM. Reloaded on SIGHUP.")
