@@ -11,10 +11,11 @@ from bookcast._series import Series
 from bookcast._subscriptions import Pattern, Patterns, bar_intervals
 from bookcast_core import events, kinds
 from bookcast_core.bars import HISTORY_BARS_MAX, Closed, Rules
+from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.numbers import to_decimal
-from bookcast_core.subscription import Cursor, check_pattern, fold, matching, suggest
+from bookcast_core.subscription import check_pattern, fold, matching, suggest
 from bookcast_core.wire import BAD_RECORD, Record, required
 
 T = TypeVar("T")

@@ -8,10 +8,11 @@ from bookcast._book import Book, Currency, Proof
 from bookcast._series import Series
 from bookcast_core import kinds
 from bookcast_core.book import LIVE, PARTIAL, STALE, OutOfStep, Replica, State
+from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
 from bookcast_core.levels import Levels
 from bookcast_core.numbers import Scale
-from bookcast_core.subscription import Cursor, Want
+from bookcast_core.subscription import Want
 from bookcast_core.wire import Record
 
 _EPOCHS_REMEMBERED: Final = 8

@@ -60,6 +60,7 @@ class Feed(Generic[B]):
         self.topic = pack(epoch)
         self.started_ns = started_ns
         self.as_of_ns = NEVER  # every book is current up to this time
+        self.heard_ns: int | None = None  # the source's last sign of life, where that is earlier than `as_of_ns`
         self.arrival_age_ns = 0  # of the newest message, when it came
         self.clock_offset_ns = 0  # added to the handler's time, gives the earliest it can be here
         self.instruments: list[Instrument[B]] = []

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 from bookcast_core.bars import INTERVALS_MAX, check_intervals
-from bookcast_core.events import TradeMark
 from bookcast_core.feed import NAME_CHARACTERS_MAX
-from bookcast_core.freshness import MS, check_time
-from bookcast_core.wire import Malformed, optional, required
+from bookcast_core.freshness import MS
+from bookcast_core.wire import optional
 
 VIEW_DEPTH_MAX: Final = 50
 INTERVAL_NS_MIN: Final = 10 * MS
@@ -123,36 +122,3 @@ def suggest(word: str, known: Sequence[str]) -> str:
     if close := difflib.get_close_matches(typed, forms, cutoff=0.7):
         return f"did you mean {' or '.join([name for form in close for name in forms[form]][:3])}?"
     return f"the choices are {', '.join(known[:8])}{' and more' if len(known) > 8 else ''}"
-
-
-class Cursor(NamedTuple):
-    """How far a client has got with one instrument. It is all that any relay needs to carry on."""
-
-    epoch: str
-    state_seq: int | None  # it must never be sent an older book than this
-    whole: bool  # it holds the full book at that sequence, to build on
-    event_seq: int | None  # None until its place in this epoch's events is known
-    trades: bool  # False if it was following only phases
-    trade: TradeMark | None
-    proved_ns: int  # when its tape was last known to be whole
-
-    def to_fields(self, now_ns: int) -> dict[str, Any]:
-        fields = self._asdict()
-        fields["age_ns"] = min(now_ns - fields.pop("proved_ns"), 1 << 59)
-        return fields
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any], now_ns: int) -> "Cursor":
-        match fields.get("trade"):
-            case None:
-                trade = None
-            case [str(trade_id), int(ts_event), *_] if len(trade_id) <= NAME_CHARACTERS_MAX:
-                trade = TradeMark(trade_id, ts_event)
-            case _:
-                raise Malformed("a cursor's trade must be an id and a time")
-        state_seq, event_seq = optional(fields, "state_seq", int), optional(fields, "event_seq", int)
-        epoch = required(fields, "epoch", str)
-        if len(epoch) > NAME_CHARACTERS_MAX or not all(0 <= (seq or 0) < 1 << 62 for seq in (state_seq, event_seq)):
-            raise Malformed("a cursor is out of range")
-        proved_ns = now_ns - check_time(fields.get("age_ns"))
-        return cls(epoch, state_seq, bool(fields.get("whole")), event_seq, bool(fields.get("trades")), trade, proved_ns)

@@ -47,6 +47,7 @@ class CloseReason(StrEnum):
     BUSY = "busy"
     LIMIT_EXCEEDED = "limit_exceeded"
     PROTOCOL_ERROR = "protocol_error"
+    INTERNAL_ERROR = "internal_error"
     VERSION_MISMATCH = "version_mismatch"
     WRONG_ROLE = "wrong_role"
     UNKNOWN_SESSION = "unknown_session"

@@ -7,10 +7,10 @@ from typing import Final
 
 from bookcast_core import kinds
 from bookcast_core.bars import Rules
+from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark, backwards, last_trade, next_trade_id
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.log import Lost, Page
-from bookcast_core.subscription import Cursor
 from bookcast_core.wire import CloseReason, pack, unpack_one
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.session import Attachment, Close

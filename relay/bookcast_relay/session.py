@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
+from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
 from bookcast_core.freshness import ClockBound
 from bookcast_core.grants import Grant
-from bookcast_core.subscription import Cursor, Want
+from bookcast_core.subscription import Want
 from bookcast_core.wire import CloseReason, Record
 from bookcast_relay.window import Window
 

@@ -7,10 +7,11 @@ from typing import Any, Final, NamedTuple
 
 from bookcast_core import kinds
 from bookcast_core.bars import check_intervals
+from bookcast_core.cursor import Cursor
 from bookcast_core.freshness import MS, SECOND, ClockBound, check_time
 from bookcast_core.meters import Latencies
 from bookcast_core.ports import Listener
-from bookcast_core.subscription import Cursor, Want, check_bars, check_pattern, fold, is_glob, matching
+from bookcast_core.subscription import Want, check_bars, check_pattern, fold, is_glob, matching
 from bookcast_core.trunk.server import REVOKED
 from bookcast_core.wire import (
     VERSION,

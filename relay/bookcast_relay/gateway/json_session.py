@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any, Final
 
 from bookcast_core import kinds
+from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
-from bookcast_core.subscription import Cursor, Want, fold, is_glob, matching
+from bookcast_core.subscription import Want, fold, is_glob, matching
 from bookcast_core.wire import CloseReason, Record
 from bookcast_relay.gateway import json_resume
 from bookcast_relay.gateway.json_books import Books, Source
