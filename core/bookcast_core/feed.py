@@ -66,6 +66,7 @@ class Feed(Generic[B]):
         self.instruments: list[Instrument[B]] = []
         self.path: list[str] = []  # the nodes it has passed through
         self.fault: str | None = None  # the hop at fault, while it is not current
+        self.blames_source = True  # `fault` is the handler's word that its source is overdue, and no hop has failed
         self.bars_closed = Closed()
         self.cut_off = False  # the handler runs, but has lost its venue
         self.pools = LogPool(0), LogPool(0), LogPool(0)
@@ -81,6 +82,12 @@ class Feed(Generic[B]):
     def proved_ns(self) -> int:
         """`as_of_ns` on this node's clock."""
         return self.as_of_ns + self.clock_offset_ns
+
+    def prove(self, as_of_ns: int, heard_ns: int | None) -> None:
+        """Take a proof from upstream, unless a newer one is known."""
+        if as_of_ns >= self.as_of_ns:
+            self.as_of_ns = as_of_ns
+            self.heard_ns = heard_ns if heard_ns is not None and heard_ns < as_of_ns else None
 
     def add(self, new_book: Callable[[int], B], kind: type[Instrument[B]] = Instrument) -> Instrument[B]:
         if len(self.instruments) >= INSTRUMENTS_MAX:

@@ -16,6 +16,10 @@ def check_time(value: object) -> int:
     return value
 
 
+def optional_time(value: object) -> int | None:
+    return None if value is None else check_time(value)
+
+
 class ClockBound:
     """Turns a time on the server's clock into the earliest that it can be on the asker's.
 

@@ -9,10 +9,11 @@ from bookcast_core.address import Address
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.ports import Network
 from bookcast_core.trunk.follower import Follower, Outlet
-from bookcast_core.trunk.offer import Offer
+from bookcast_core.trunk.offer import LAGGING_NS, Offer
 from bookcast_core.trunk.upstream import SILENT_NS, TrunkCounters, Upstream
 
 _DWELL_NS: Final = 5 * SECOND  # before leaving an upstream that answers, so that two poor ones do not alternate
+_OVERDUE_NS: Final = 750 * MS  # for which a standby must hear its source while the handler in use does not
 _BACKFILL_MARGIN_NS: Final = 10 * SECOND
 _REVIEW_NS: Final = 25 * MS
 _HOPS_MAX: Final = 32
@@ -29,6 +30,7 @@ class Slot:
     chosen_ns: int
     serving: Follower | None = None  # the same, once its directory and books are loaded
     has_standby: bool = False
+    unrivalled_ns: int = 0  # when its source was last heard in time, or no standby's was
     troubled_ns: int = 0  # when its present or last fault began
 
 
@@ -127,8 +129,11 @@ class Feeds:
         candidates.sort(key=lambda candidate: candidate[0] is not current)  # it never fails back by itself
         healthy = [(upstream, offer) for upstream, offer in candidates if offer.healthy]
         others = [candidate for candidate in healthy if candidate[0] is not current]
+        offered = next((offer for upstream, offer in candidates if upstream is current), None)
         if slot:
             slot.has_standby = bool(others)
+            if not (others and offered and offered.overdue):
+                slot.unrivalled_ns = now_ns
         if not candidates:
             return
         if slot is None:
@@ -138,7 +143,6 @@ class Feeds:
             if not undecided or now_ns - self._started_ns > SILENT_NS:
                 self.slots[name] = Slot(len(self.slots), self._new_follower(upstream, offer, None), now_ns)
             return
-        offered = next((offer for upstream, offer in candidates if upstream is current), None)
         if offered is None or offered.epoch != slot.follower.feed.epoch:
             self._move(slot, *(healthy or candidates)[0], slot.follower.trouble(now_ns) or "is unusable", now_ns)
         elif others and (cause := self._cause_to_leave(slot, offered, now_ns)):
@@ -162,7 +166,8 @@ class Feeds:
         return True
 
     def _cause_to_leave(self, slot: Slot, offer: Offer, now_ns: int) -> str | None:
-        if offer.fault:
+        # Two connections to a quiet venue hear from it at different moments, and either may be a little late.
+        if offer.fault and (not offer.overdue or now_ns - slot.unrivalled_ns > _OVERDUE_NS):
             return f"reports a fault ({offer.fault})"
         if offer.draining:
             return "is draining"
@@ -177,7 +182,7 @@ class Feeds:
         action = "following its new epoch" if upstream is old.upstream else f"failing over to {upstream.address}"
         log.warning("%s: upstream %s %s; %s", offer.name, old.upstream.address, cause, action)
         self.counters.failovers += upstream is not old.upstream
-        slot.chosen_ns = now_ns
+        slot.chosen_ns = slot.unrivalled_ns = now_ns
         old.close()
         same = next((each for each in (old, slot.serving) if each and each.feed.epoch == offer.epoch), None)
         if same:
@@ -205,17 +210,21 @@ class Feeds:
         follower = slot.follower
         feed, upstream = follower.feed, follower.upstream
         offer = upstream.offers.get(feed.name)
-        fault = None
+        fault, blames_source = None, False
         if trouble := follower.trouble(now_ns):
             fault = f"{self._label}: upstream {upstream.address} {trouble}"
         elif offer and self._node_id in offer.path:
             fault = f"{self._label}: upstream {upstream.address} leads back to this relay"
         elif offer:
             fault, feed.cut_off, feed.path = offer.fault, offer.cut_off, [*offer.path, self._node_id]
+            blames_source = offer.overdue
+            if not fault and feed.blames_source and now_ns - feed.proved_ns > LAGGING_NS:
+                fault, blames_source = feed.fault, True  # the source is back, and the proof of that is on its way
         if fault != feed.fault:
             slot.troubled_ns = slot.troubled_ns if feed.fault else now_ns
             recovery = f"current again after {(now_ns - slot.troubled_ns) / SECOND:.1f} s"
             log.log(logging.WARNING if fault else logging.INFO, "%s: %s", feed.name, fault or recovery)
-        feed.fault = fault
+        feed.fault, feed.blames_source = fault, blames_source
         if slot.serving and slot.serving is not follower:
+            slot.serving.feed.blames_source = False
             slot.serving.feed.fault = fault or f"{self._label}: loading a new epoch from upstream {upstream.address}"

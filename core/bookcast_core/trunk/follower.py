@@ -12,8 +12,9 @@ from typing import Final, NamedTuple
 from bookcast_core import kinds
 from bookcast_core.book import Replica
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
-from bookcast_core.freshness import MS, SECOND, check_time
+from bookcast_core.freshness import MS, SECOND, check_time, optional_time
 from bookcast_core.joiner import Joiner, Verdict
+from bookcast_core.log import NEVER
 from bookcast_core.meters import Latencies
 from bookcast_core.ports import Link, Network
 from bookcast_core.trunk.mirror import Mirror
@@ -27,6 +28,8 @@ _FETCH_INSTRUMENTS: Final = 512
 _RETRY_NS: Final = 50 * MS
 _PAGE_BYTES_MIN: Final = 2048
 _STREAM_SILENT_NS: Final = 1500 * MS
+
+_Proof = tuple[int, int | None]  # as of when, and when the source was last heard
 
 log = logging.getLogger("bookcast.trunk")
 
@@ -50,7 +53,7 @@ class Follower:
     ) -> None:
         """Events are backfilled from `since_ns` on the handler's clock, or from as far back as the log goes."""
         self.feed: Feed[Replica] = Feed(offer.name, offer.source, offer.epoch, offer.started_ns, log_bytes)
-        self.feed.as_of_ns = offer.as_of_ns
+        self.feed.prove(offer.as_of_ns, offer.heard_ns)
         self.feed.batches.restart(offer.seq, offer.as_of_ns)
         self.mirror = Mirror(self.feed, counters)
         self.mirror.expect(offer.instruments)
@@ -64,6 +67,7 @@ class Follower:
         self._stream: Link | None = None
         self._stream_heard_ns = 0
         self._stream_patience_ns = _STREAM_SILENT_NS
+        self._excused_ns = NEVER  # when the upstream last reported a fault above it
         self._request_id = 0
         self._request_due_ns = 0
         self._request_connection = 0
@@ -89,7 +93,10 @@ class Follower:
         offer = self.upstream.offers.get(self.feed.name)
         if offer is None or offer.epoch != self.feed.epoch:
             return "no longer serves this epoch of the feed"
-        if now_ns - self.feed.proved_ns > LAGGING_NS and not offer.fault:
+        if offer.fault:
+            self._excused_ns = now_ns
+        # News that a fault is over may come before the stream's next proof does.
+        if now_ns - max(self.feed.proved_ns, self._excused_ns) > LAGGING_NS:
             return "is lagging" if now_ns - self._stream_heard_ns < LAGGING_NS else "has a silent stream"
         return None
 
@@ -140,17 +147,17 @@ class Follower:
     def _on_stream(self, message: bytes, now_ns: int) -> None:
         feed = self.feed
         match unpack(message):
-            case [feed.epoch, [kinds.BATCH, int(seq), as_of_ns, list(records), *_], *stamps] if seq < 1 << 62:
-                check_time(as_of_ns)
+            case [feed.epoch, [kinds.BATCH, int(seq), as_of_ns, list(records), *rest], *stamps] if seq < 1 << 62:
+                proof = _proof(as_of_ns, rest)
                 verdict = self._batches.offer(seq - 1, seq, message, len(message))
                 if verdict is Verdict.APPLY:
-                    self._apply(message, seq, as_of_ns, records)
+                    self._apply(message, seq, proof, records)
                     self._time_arrival(stamps, now_ns)
                 self._counters.holes += verdict is Verdict.GAP
                 self._counters.overflows += verdict is Verdict.OVERFLOW
-            case [feed.epoch, [kinds.BEAT, int(seq), as_of_ns, *_], *_]:
+            case [feed.epoch, [kinds.BEAT, int(seq), as_of_ns, *rest], *_]:
                 if seq == feed.batches.head:
-                    feed.as_of_ns = max(feed.as_of_ns, check_time(as_of_ns))
+                    feed.prove(*_proof(as_of_ns, rest))
                     feed.arrival_age_ns = now_ns - feed.proved_ns
                     self._outlet.forward(message, now_ns - feed.clock_offset_ns)
                 elif seq > feed.batches.head and self._batches.seq is not None:
@@ -161,9 +168,9 @@ class Follower:
             case _:
                 raise Malformed("a stream message has the wrong header")
 
-    def _apply(self, message: bytes, seq: int, as_of_ns: int, records: list[bytes]) -> None:
+    def _apply(self, message: bytes, seq: int, proof: _Proof, records: list[bytes]) -> None:
         feed = self.feed
-        as_of_ns = max(feed.as_of_ns, as_of_ns)
+        as_of_ns = max(feed.as_of_ns, proof[0])
         try:
             self.mirror.apply(records, as_of_ns)
         except BAD_RECORD as error:
@@ -172,7 +179,7 @@ class Follower:
             count = offer.instruments if offer and offer.epoch == feed.epoch else 0
             self._start_again(seq, count, "a malformed batch came from upstream")
             return
-        feed.as_of_ns = as_of_ns
+        feed.prove(*proof)
         feed.batches.append(seq, as_of_ns, message)
         self._counters.batches += 1
         self._outlet.forward(message, self._network.now_ns() - feed.clock_offset_ns)
@@ -185,9 +192,9 @@ class Follower:
             self._outlet.latencies[f"hop {feed.name}"].add(max(hop_ns, 0))
 
     def _apply_late(self, message: bytes) -> None:
-        _, seq, as_of_ns, records = unpack(message)[1][:4]
+        _, seq, as_of_ns, records, *rest = unpack(message)[1]
         if seq == self.feed.batches.head + 1:
-            self._apply(message, self.feed.batches.head + 1, check_time(as_of_ns), records)
+            self._apply(message, self.feed.batches.head + 1, _proof(as_of_ns, rest), records)
 
     def _start_again(self, seq: int, instruments: int, reason: str) -> None:
         """Give up on the batches up to `seq`."""
@@ -249,3 +256,7 @@ class Follower:
         for message in held or ():
             self._apply_late(message)
         return held is not None
+
+
+def _proof(as_of_ns: object, rest: list[object]) -> _Proof:
+    return check_time(as_of_ns), optional_time(rest[0]) if rest else None

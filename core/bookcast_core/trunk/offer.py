@@ -4,7 +4,7 @@ from typing import Any, Final, NamedTuple
 
 from bookcast_core.book import BookState
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
-from bookcast_core.freshness import SECOND, check_time
+from bookcast_core.freshness import SECOND, check_time, optional_time
 from bookcast_core.log import NEVER
 from bookcast_core.wire import Malformed, optional, required
 
@@ -26,6 +26,8 @@ class Offer(NamedTuple):
     fault: str | None
     cut_off: bool
     draining: bool
+    heard_ns: int | None  # the source's last sign of life, where that is earlier than `as_of_ns`
+    overdue: bool  # `fault` says that the source is silent, and every hop from it is sound
 
     @classmethod
     def of(cls, feed: Feed[BookState], now_ns: int, draining: bool) -> "Offer":
@@ -42,6 +44,8 @@ class Offer(NamedTuple):
             feed.fault,
             feed.cut_off,
             draining,
+            feed.heard_ns,
+            feed.fault is not None and feed.blames_source,
         )
 
     @classmethod
@@ -62,6 +66,8 @@ class Offer(NamedTuple):
             optional(fields, "fault", str),
             bool(fields.get("cut_off")),
             bool(fields.get("draining")),
+            optional_time(fields.get("heard_ns")),
+            bool(fields.get("overdue")),
         )
         if not (0 <= offer.seq < 1 << 62 and 0 <= offer.instruments <= INSTRUMENTS_MAX):
             raise Malformed("a feed's sequence or instrument count is out of range")

@@ -37,7 +37,7 @@ class TrunkServer:
     def publish(self, feed: Feed[BookState], records: list[bytes], as_of_ns: int, now_ns: int) -> None:
         """Send a new batch."""
         seq = feed.batches.head + 1
-        message = feed.topic + pack([kinds.BATCH, seq, as_of_ns, records])
+        message = feed.topic + pack([kinds.BATCH, seq, as_of_ns, records, feed.heard_ns])
         feed.as_of_ns = as_of_ns
         feed.batches.append(seq, as_of_ns, message)
         self.forward(message, now_ns)
@@ -48,7 +48,7 @@ class TrunkServer:
 
     def beat(self, feed: Feed[BookState]) -> None:
         if feed.as_of_ns != NEVER:
-            self._listener.publish(feed.topic + pack([kinds.BEAT, feed.batches.head, feed.as_of_ns]))
+            self._listener.publish(feed.topic + pack([kinds.BEAT, feed.batches.head, feed.as_of_ns, feed.heard_ns]))
 
     def report(self, now_ns: int) -> dict[str, Any]:
         """The part of a node's report that is the same for every role."""
