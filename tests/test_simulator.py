@@ -5,9 +5,8 @@ import logging
 import pytest
 
 from bookcast_core import kinds, wire
-from bookcast_core.events import Splice
 from bookcast_core.joiner import Joiner
-from bookcast_relay.channel import Channel
+from bookcast_core.splice import Splice, Splicer
 from bookcast_relay.deltas import NetDeltas
 from simulator.chaos import Chaos
 from simulator.world import BrokenPromise, World
@@ -66,10 +65,10 @@ def reuse_epochs(monkeypatch):
     monkeypatch.setattr(World, "handler", handler)
 
 
-def splice_one_too_early(monkeypatch):
-    real = Channel.splice
+def splice_one_too_late(monkeypatch):
+    real = Splicer.place
     monkeypatch.setattr(
-        Channel, "splice", lambda self, mark: (found := real(self, mark)) and Splice(max(found.cursor - 1, 0), True)
+        Splicer, "place", lambda self, now_ns: (found := real(self, now_ns)) and Splice(found.cursor + 1, True)
     )
 
 
@@ -78,7 +77,7 @@ def take_arrival_for_freshness(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "plant", [skip_deletes, join_one_too_far, reuse_epochs, splice_one_too_early, take_arrival_for_freshness]
+    "plant", [skip_deletes, join_one_too_far, reuse_epochs, splice_one_too_late, take_arrival_for_freshness]
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant):
     plant(monkeypatch)

@@ -1,11 +1,13 @@
 """A client's place in one instrument, as it restates it to any relay."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from bookcast_core.events import TradeMark
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import check_time
 from bookcast_core.wire import Malformed, optional, required
+
+_ID_CHARACTERS_MAX: Final = 1000
 
 
 class Cursor(NamedTuple):
@@ -26,13 +28,9 @@ class Cursor(NamedTuple):
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any], now_ns: int) -> "Cursor":
-        match fields.get("trade"):
-            case None:
-                trade = None
-            case [str(trade_id), int(ts_event), *_] if len(trade_id) <= NAME_CHARACTERS_MAX:
-                trade = TradeMark(trade_id, ts_event)
-            case _:
-                raise Malformed("a cursor's trade must be an id and a time")
+        trade = None if fields.get("trade") is None else TradeMark.parse(fields["trade"])
+        if trade and len(trade.id) > _ID_CHARACTERS_MAX:
+            trade = trade._replace(id="")  # it is not kept, and the place is found by the time instead
         state_seq, event_seq = optional(fields, "state_seq", int), optional(fields, "event_seq", int)
         epoch = required(fields, "epoch", str)
         if len(epoch) > NAME_CHARACTERS_MAX or not all(0 <= (seq or 0) < 1 << 62 for seq in (state_seq, event_seq)):

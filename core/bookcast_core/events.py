@@ -1,18 +1,15 @@
-"""Event records, and finding one's place in another epoch's tape."""
+"""Event records, and the trades among those in a log."""
 
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from bookcast_core import kinds
 from bookcast_core.bars import Built
-from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import Log
-from bookcast_core.numbers import check_number
+from bookcast_core.numbers import Number, check_number
 from bookcast_core.wire import SEQ_MAX, Malformed, Record, unpack_one
 
 _SIDES: Final = ("buy", "sell", None)
-_SAME_TIME_NS: Final = MS  # vendors round a venue's stamps differently
-_DISORDER_NS: Final = SECOND  # and a venue's stamps are not quite in order
 
 
 def check(record: Record) -> None:
@@ -38,10 +35,26 @@ def check(record: Record) -> None:
 
 
 class TradeMark(NamedTuple):
-    """A place in a tape that means the same in every epoch."""
+    """A trade by which a reader finds its place in another epoch. The more that is known of it, the surer the place."""
 
     id: str
     ts_event: int
+    ts_recv: int | None = None
+    price: Number | None = None
+    size: Number | None = None
+
+    @classmethod
+    def of(cls, trade: Record) -> "TradeMark":
+        return cls(trade[7], trade[5], trade[6], tuple(trade[8]), tuple(trade[9]))
+
+    @classmethod
+    def parse(cls, parts: object) -> "TradeMark":
+        match parts:
+            case [str(trade_id), int(ts_event), int(ts_recv), [int(), int()] as price, [int(), int()] as size, *_]:
+                return cls(trade_id, ts_event, ts_recv, (price[0], price[1]), (size[0], size[1]))
+            case [str(trade_id), int(ts_event), *_]:
+                return cls(trade_id, ts_event)
+        raise Malformed("a trade's mark must be an id and a time")
 
 
 def backwards(log: Log, cursor: int) -> Iterator[Record]:
@@ -50,40 +63,17 @@ def backwards(log: Log, cursor: int) -> Iterator[Record]:
         yield unpack_one(log.items[index])
 
 
+def find_trade(log: Log, indexes: range) -> int | None:
+    """The first of `indexes` that holds a trade. A trade is a short array, so its kind is its second byte."""
+    items = log.items
+    return next((index for index in indexes if items[index][1] == kinds.TRADE and items[index][0] < 0xA0), None)
+
+
 def last_trade(log: Log, cursor: int) -> TradeMark | None:
-    trades = (record for record in backwards(log, cursor) if record[0] == kinds.TRADE)
-    return next((TradeMark(record[7], record[5]) for record in trades), None)
+    index = find_trade(log, range(log.index_after(cursor) - 1, -1, -1))
+    return None if index is None else TradeMark.of(unpack_one(log.items[index]))
 
 
-def next_trade_id(log: Log, cursor: int) -> str | None:
-    for index in range(log.index_after(cursor), len(log.items)):
-        record = unpack_one(log.items[index])
-        if record[0] == kinds.TRADE:
-            return str(record[7])
-    return None
-
-
-class Splice(NamedTuple):
-    cursor: int
-    whole: bool  # False if trades may be missing at the join
-
-
-def splice(log: Log, mark: TradeMark) -> Splice | None:
-    """Where the tape goes on after `mark`, or None while this log has not reached it."""
-    following: Record | None = None
-    for record in backwards(log, log.head):
-        if record[0] != kinds.TRADE:
-            continue
-        if record[7] == mark.id and abs(record[5] - mark.ts_event) <= _SAME_TIME_NS:
-            return Splice(record[2], whole=True)
-        if record[5] < mark.ts_event - _DISORDER_NS:
-            break
-        if record[5] > mark.ts_event or (record[5] == mark.ts_event and _is_next(mark.id, record[7])):
-            following = record
-    if following is None:
-        return None
-    return Splice(following[2] - 1, whole=_is_next(mark.id, following[7]))
-
-
-def _is_next(earlier: str, later: str) -> bool:
-    return earlier.isdecimal() and len(earlier) < 40 and str(int(earlier) + 1) == later
+def next_trade(log: Log, cursor: int) -> Record | None:
+    index = find_trade(log, range(log.index_after(cursor), len(log.items)))
+    return None if index is None else unpack_one(log.items[index])

@@ -7,15 +7,15 @@ from typing import Final
 from bookcast_core import kinds
 from bookcast_core.archive.segments import MARK, SEGMENT
 from bookcast_core.book import BookState, Replica
-from bookcast_core.events import Splice, TradeMark, backwards, last_trade, splice
+from bookcast_core.events import TradeMark, last_trade
 from bookcast_core.feed import Feed, Instrument
-from bookcast_core.freshness import FAR_FUTURE, SECOND
+from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.log import NEVER, Page
+from bookcast_core.splice import UNJOINED, Splice, Splicer
 from bookcast_core.subscription import fold
 from bookcast_core.wire import Record, pack
 
-_SPLICE_WAIT_NS: Final = 5 * SECOND
-_UNJOINED: Final = "archive: the feed has a new epoch, whose tape does not join the old one"
+_UNJOINED: Final = f"archive: {UNJOINED}"
 _GONE: Final = "archive: the recorder was away for longer than its upstream keeps events"
 
 
@@ -38,16 +38,16 @@ def bookmarks_in(blocks: Iterable[list[Record]], found: dict[str, Bookmark]) -> 
             if kind == SEGMENT:
                 epoch = record[1]["epoch"]
                 for key, old_epoch, event_seq, trade in record[1]["bookmarks"]:
-                    found[key] = Bookmark(old_epoch, event_seq, trade and TradeMark(*trade))
+                    found[key] = Bookmark(old_epoch, event_seq, trade and TradeMark.parse(trade))
             elif kind == kinds.DEFINE:
                 keys[record[1]] = fold(record[2]["name"])
             elif kind == MARK:
-                found[keys[record[1]]] = Bookmark(epoch, record[2], record[3] and TradeMark(*record[3]))
+                found[keys[record[1]]] = Bookmark(epoch, record[2], record[3] and TradeMark.parse(record[3]))
             elif kinds.FIRST_EVENT <= kind < kinds.FIRST_UNSEQUENCED:
                 bookmark = found[keys[record[1]]]
                 bookmark.event_seq = record[2]
                 if kind == kinds.TRADE:
-                    bookmark.trade = TradeMark(record[7], record[5])
+                    bookmark.trade = TradeMark.of(record)
 
 
 @dataclass(slots=True)
@@ -72,14 +72,14 @@ class Archivist:
         self._proved_ns = NEVER  # when the last epoch was last known to be whole
         self._written: dict[Instrument[Replica], _Written] = {}
         self._met = set(bookmarks)  # folded names
-        self._splice_due_ns: dict[Instrument[Replica], int] = {}
+        self._splicers: dict[Instrument[Replica], Splicer] = {}
         self._closed: object = None
 
     def open_segment(self, feed: Feed[Replica], now_ns: int) -> bytes:
         """The first block, which holds all that a reader needs to start here."""
         if feed is not self.feed:
             self._proved_ns = self.feed.proved_ns if self.feed else NEVER
-            self.feed, self._splice_due_ns = feed, {}
+            self.feed, self._splicers = feed, {}
         self._written, self._closed = {}, None
         self.due = dict.fromkeys(feed.instruments)
         header = {
@@ -161,9 +161,14 @@ class Archivist:
         if old is None or old.trade is None:
             since = 0 if instrument.states.floor == 0 else log.cursor_since(self._started_ns - feed.clock_offset_ns)
             return Splice(since, whole=old is None or not unheard)
-        if found := splice(log, old.trade):
+        if instrument not in self._splicers:
+            self._splicers[instrument] = Splicer(feed, log, old.trade, now_ns, restarted=unheard)
+        splicer = self._splicers[instrument]
+        if not splicer.scan():
+            return None
+        if found := splicer.place(now_ns):
             return found
-        if (unheard or log.head) and now_ns >= self._splice_due_ns.setdefault(instrument, now_ns + _SPLICE_WAIT_NS):
-            trades = (record[2] for record in backwards(log, log.head) if record[0] == kinds.TRADE)
-            return Splice(next(trades, log.floor), whole=False)
+        # An epoch with no trade has nothing to repeat yet, and its reader drops any repeat that comes later.
+        if last_trade(log, log.head) is None and (splicer.tells_gap(now_ns) or (log.head and not unheard)):
+            return Splice(log.floor, whole=not unheard)
         return None

@@ -8,14 +8,15 @@ from typing import Final
 from bookcast_core import kinds
 from bookcast_core.bars import Rules
 from bookcast_core.cursor import Cursor
-from bookcast_core.events import TradeMark, backwards, last_trade, next_trade_id
+from bookcast_core.events import TradeMark, last_trade, next_trade
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.log import Lost, Page
+from bookcast_core.splice import UNJOINED, Splicer
 from bookcast_core.wire import CloseReason, pack, unpack_one
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.session import Attachment, Close
 
-SPLICE_WAIT_NS: Final = 5 * SECOND
+_LOOK_AGAIN_NS: Final = SECOND
 
 
 def first_dirty_ns(attachment: Attachment) -> int:
@@ -31,14 +32,15 @@ def first_dirty_ns(attachment: Attachment) -> int:
 def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
     """What the client would restate, for an attachment that is out of the sweep."""
     instrument, event_seq = attachment.channel.instrument, attachment.event_seq
-    if event_seq is None:
-        if attachment.resumed and attachment.synced and attachment.splice_due_ns is None:
-            return attachment.resumed._replace(proved_ns=proved_ns)  # this epoch listened, and heard no trade
+    if attachment.resumed and attachment.splicer and attachment.synced and attachment.splicer.has_missed_nothing():
+        return attachment.resumed._replace(proved_ns=proved_ns)
+    if event_seq is None or attachment.splicer:
         return attachment.resumed
     ahead = event_seq > instrument.events.head  # it has trades from another relay that never reached this one
     mark = attachment.floor_trade if ahead else last_trade(instrument.events, event_seq)
     if mark is None and instrument.events.floor:
         mark = TradeMark("", instrument.book.ts_event)  # forgotten: matches nothing, so the client hears of a gap
+    mark = mark or attachment.floor_trade
     return Cursor(attachment.channel.feed.epoch, None, False, event_seq, attachment.want.trades, mark, proved_ns)
 
 
@@ -61,10 +63,11 @@ class CatchUp:
             return
         if attachment.is_ahead():
             return
-        if attachment.event_seq is None:
+        if attachment.event_seq is None or attachment.splicer:
             self._find_place(now_ns)
-        bars = attachment.want.bars and attachment.event_seq is not None
-        if bars and not attachment.bars_sent:
+            if not self.done:
+                return
+        if attachment.want.bars and attachment.event_seq is not None and not attachment.bars_sent:
             self._recent_bars()
         if attachment.want.every_update:
             self._every_update(room)
@@ -73,7 +76,7 @@ class CatchUp:
             self._events(room, None)
             if self.done and attachment.want.books:
                 self._state()
-        if self.done and bars:
+        if self.done and attachment.want.bars and attachment.has_every_event():
             self.records.append(attachment.channel.closed_record())
         if self.done and not attachment.synced:
             attachment.synced = True
@@ -108,59 +111,83 @@ class CatchUp:
         elif not trades:
             since = log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND * (cursor.epoch == feed.epoch))
             self._start_tape(max(since, cursor.event_seq or 0) if cursor.epoch == feed.epoch else since, None)
-        elif cursor.epoch == feed.epoch and cursor.event_seq is not None:
-            attachment.floor_trade = cursor.trade
-            self._start_tape(cursor.event_seq, None)
+        elif attachment.splicer:
+            self._splice(attachment.splicer, now_ns)
         else:
-            self._splice(cursor, now_ns)
+            attachment.floor_trade = cursor.trade
+            self._resume(cursor, now_ns)
 
     def _since_subscribed(self) -> int:
         attachment = self._attachment
         since_ns = min(each.since_ns for each in attachment.subscriptions if each.want.trades == attachment.want.trades)
         return self._instrument.events.cursor_since(since_ns - attachment.channel.feed.clock_offset_ns)
 
-    def _splice(self, cursor: Cursor, now_ns: int) -> None:
+    def _resume(self, cursor: Cursor, now_ns: int) -> None:
         attachment, log = self._attachment, self._instrument.events
         feed = attachment.channel.feed
-        unheard = feed.started_ns + feed.clock_offset_ns > cursor.proved_ns  # for a while, no handler was listening
-        gap = "the feed has a new epoch, whose tape does not join the old one"
-        if cursor.trade is None:
-            self._start_tape(self._since_subscribed(), gap if unheard else None)
-        elif found := attachment.channel.splice(cursor.trade):
-            self._start_tape(found.cursor, None if found.whole else gap)
-        elif attachment.splice_due_ns is None:
-            # A standby that has heard no trade yet has missed none, and its first will tell.
-            attachment.splice_due_ns = now_ns + SPLICE_WAIT_NS if unheard or log.head else None
-        elif now_ns >= attachment.splice_due_ns:
-            trades = (record[2] for record in backwards(log, log.head) if record[0] == kinds.TRADE)
-            self._start_tape(next(trades, log.floor), gap)
+        event_seq = cursor.event_seq if cursor.epoch == feed.epoch else None
+        restarted = feed.started_ns + feed.clock_offset_ns > cursor.proved_ns  # for a while, nobody was listening
+        # A place before this epoch's first trade says nothing of which trades the client has had from another.
+        before_trades = event_seq is not None and not log.floor and event_seq <= log.head
+        if event_seq is not None and not (cursor.trade and before_trades and last_trade(log, event_seq) is None):
+            self._start_tape(event_seq, None)
+        elif cursor.trade is None:
+            self._start_tape(self._since_subscribed(), UNJOINED if restarted else None)
+        else:
+            attachment.splicer = Splicer(feed, log, cursor.trade, now_ns, restarted=restarted)
+            if event_seq is not None:
+                self._tell_place(event_seq, None, None)
+            self._splice(attachment.splicer, now_ns)
 
-    def _start_tape(self, event_seq: int, gap: str | None) -> None:
+    def _splice(self, splicer: Splicer, now_ns: int) -> None:
+        attachment, log = self._attachment, self._instrument.events
+        if not splicer.scan():
+            self.done = False
+        elif found := splicer.place(now_ns):
+            attachment.bars_sent = False
+            event_seq = max(found.cursor, attachment.event_seq or 0)
+            self._start_tape(event_seq, None if found.whole or splicer.gap_told else UNJOINED, found.mark)
+        else:
+            # Meanwhile the client gets the events from before the first trade, and hears of a likely loss.
+            gap = UNJOINED if splicer.tells_gap(now_ns) else None
+            if gap or (attachment.event_seq is None and log.head and splicer.has_missed_nothing()):
+                self._tell_place(attachment.event_seq or 0, gap, None)
+            if now_ns >= (attachment.splice_due_ns or 0) and splicer.waits_for_time():
+                attachment.splice_due_ns = now_ns + _LOOK_AGAIN_NS
+
+    def _start_tape(self, event_seq: int, gap: str | None, mark: TradeMark | None = None) -> None:
         attachment, log = self._attachment, self._instrument.events
         if event_seq < log.floor:
             event_seq, gap = log.floor, gap or "the relay no longer has those events"
-        attachment.event_seq, attachment.resumed, attachment.splice_due_ns = event_seq, None, None
+        if not attachment.splicer:
+            mark = last_trade(log, event_seq)
+        attachment.resumed = attachment.splicer = attachment.splice_due_ns = None
+        self._tell_place(event_seq, gap, mark)
+
+    def _tell_place(self, event_seq: int, gap: str | None, mark: TradeMark | None) -> None:
+        attachment, instrument = self._attachment, self._instrument
+        following = next_trade(instrument.events, event_seq) if gap and not attachment.splicer else None
+        self.records.append(pack([kinds.TAPE, instrument.id, event_seq, mark, gap, following and following[7]]))
+        attachment.event_seq = event_seq
         self._counters.trade_gaps += gap is not None
-        before_id = next_trade_id(log, event_seq) if gap else None
-        self.records.append(
-            pack([kinds.TAPE, self._instrument.id, event_seq, last_trade(log, event_seq), gap, before_id])
-        )
 
     def _events(self, room: int, state_seq_max: int | None) -> None:
         attachment, log = self._attachment, self._instrument.events
         if attachment.event_seq is None or attachment.event_seq >= log.head:
             return
-        if attachment.event_seq < log.floor:
+        if attachment.event_seq < log.floor and not attachment.splicer:
             self._start_tape(attachment.event_seq, None)
         page = log.read(attachment.event_seq, room)
         if not isinstance(page, Page):
             return
-        if attachment.want.trades and state_seq_max is None:
+        if attachment.want.trades and state_seq_max is None and not attachment.splicer:
             self.records += page.items
             attachment.event_seq = page.seq
         else:
             for data in page.items:
                 record = unpack_one(data)
+                if attachment.splicer and record[0] == kinds.TRADE:
+                    return
                 if state_seq_max is not None and record[4] > state_seq_max:
                     break
                 if attachment.want.trades or record[0] == kinds.PHASE:

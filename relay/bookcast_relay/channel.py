@@ -2,7 +2,6 @@
 
 from bookcast_core import kinds
 from bookcast_core.book import Replica
-from bookcast_core.events import Splice, TradeMark, splice
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.subscription import fold
 from bookcast_core.wire import pack
@@ -51,7 +50,6 @@ class View:
 
 class Channel:
     __slots__ = (
-        "_splices",
         "ahead",
         "attachments",
         "bars",
@@ -81,7 +79,6 @@ class Channel:
         self.views: dict[tuple[int | None, int], View] = {}
         self.splicing: dict[Attachment, None] = {}  # swept, but still looking for their place in the tape
         self.ahead: list[Attachment] = []  # parked until the book reaches theirs
-        self._splices: tuple[int, dict[TradeMark, Splice | None]] = -1, {}
 
     def note_digest(self) -> None:
         self.deltas.release_if_unused()
@@ -114,12 +111,12 @@ class Channel:
         """The attachment has caught up with the heads of the logs. Returns the view that it joins, if any."""
         session, want = attachment.session, attachment.want
         attachment.place = Place.SWEPT
-        if attachment.event_seq is None:
+        if attachment.event_seq is None or attachment.splicer:
             self.splicing[attachment] = None
         else:
             (self.trades if want.trades else self.phases)[session] = session.outbox
-            if want.bars:
-                self.bars[session] = session.outbox
+        if want.bars and attachment.has_every_event():
+            self.bars[session] = session.outbox
         if not want.books:
             return None
         key = want.view_depth, want.interval_ns
@@ -140,11 +137,11 @@ class Channel:
             return
         session, want = attachment.session, attachment.want
         attachment.place = Place.PARKED
-        if attachment.event_seq is None:
+        self.bars.pop(session, None)
+        if attachment.event_seq is None or attachment.splicer:
             del self.splicing[attachment]
         else:
             del (self.trades if want.trades else self.phases)[session]
-            self.bars.pop(session, None)
             attachment.event_seq = max(attachment.event_seq, self.instrument.events.head)
         if not want.books:
             return
@@ -159,13 +156,3 @@ class Channel:
             if not view.members:
                 del self.views[key]
         attachment.state_seq = max(attachment.state_seq or 0, reached)
-
-    def splice(self, mark: TradeMark) -> Splice | None:
-        """After a failover a whole crowd asks for the same few marks."""
-        log = self.instrument.events
-        if self._splices[0] != log.head or len(self._splices[1]) > 256:
-            self._splices = log.head, {}
-        found = self._splices[1]
-        if mark not in found:
-            found[mark] = splice(log, mark)
-        return found[mark]

@@ -149,7 +149,7 @@ class Delivery:
             if page.records:
                 outbox.append(channel.prefix + b"".join(page.records))
                 room -= len(outbox[-1])
-            if attachment.splice_due_ns and not splice_due_ns:
+            if attachment.splice_due_ns and attachment.splice_due_ns != splice_due_ns:
                 self.splices.append((attachment.splice_due_ns, attachment))
             waiting = backlogs[0].attachments
             if not page.done:

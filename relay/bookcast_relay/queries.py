@@ -55,4 +55,5 @@ def list_trades(
         if record[0] == kinds.TRADE:
             items.append(record)
     place = {"name": channel.instrument.name, "epoch": channel.feed.epoch, "event_seq": cursor}
-    return {"items": items, "more": more, "trade": last_trade(log, cursor)} | place
+    mark = last_trade(log, cursor)
+    return {"items": items, "more": more, "trade": mark and [mark.id, mark.ts_event]} | place

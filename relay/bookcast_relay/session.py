@@ -9,6 +9,7 @@ from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
 from bookcast_core.freshness import ClockBound
 from bookcast_core.grants import Grant
+from bookcast_core.splice import Splicer
 from bookcast_core.subscription import Want
 from bookcast_core.wire import CloseReason, Record
 from bookcast_relay.window import Window
@@ -62,6 +63,7 @@ class Attachment:
         "resumed",
         "session",
         "splice_due_ns",
+        "splicer",
         "state_seq",
         "subscriptions",
         "synced",
@@ -80,12 +82,16 @@ class Attachment:
         self.state_seq: int | None = None
         self.event_seq: int | None = None
         self.resumed: Cursor | None = None  # kept until its place in the events is found
-        self.splice_due_ns: int | None = None
+        self.splicer: Splicer | None = None  # while it looks for its last trade in this epoch
+        self.splice_due_ns: int | None = None  # when to look again, if no event comes first
         self.floor_seq = 0  # what the client had from another relay
         self.floor_trade: TradeMark | None = None
 
     def is_ahead(self) -> bool:
         return self.floor_seq > self.channel.instrument.book.seq
+
+    def has_every_event(self) -> bool:
+        return self.event_seq is not None and self.event_seq >= self.channel.instrument.events.head
 
 
 @dataclass(slots=True)

@@ -140,7 +140,7 @@ class Sessions:
                 delivery.unhurried[session] = session.outbox
         while delivery.splices and delivery.splices[0][0] <= now_ns:
             _, attachment = delivery.splices.popleft()
-            if attachment.event_seq is None:
+            if attachment.splicer:
                 delivery.queue(attachment)
 
     def enforce_grants(self, now_ns: int) -> None:
