@@ -17,7 +17,9 @@ from bookcast_core.wire import Record, pack, unpack_one
 UNJOINED: Final = "the feed has a new epoch, whose tape does not join the old one"
 
 _SAME_TIME_NS: Final = MS  # vendors round a venue's stamps differently
-_SKEW_NS: Final = 5 * SECOND  # how far honest stamps and clocks may disagree
+_UNEQUAL_NS: Final = SECOND  # how far two vendors' stamps of one trade may differ
+_SKEW_NS: Final = 5 * SECOND  # how far a venue's clock may be ahead of a handler's
+_WAIT_NS: Final = 5 * SECOND  # for a trade that is unlikely to come
 _DELAY_NS: Final = 45 * SECOND  # how far behind a standby is taken to be, when nothing in its trades shows it
 _NUMBERING_SPAN: Final = 1_000_000  # ids that are further apart come from different counters
 _FIRST_SCAN: Final = 256
@@ -55,6 +57,7 @@ class Splicer:
         self._namesake: Record | None = None  # the same id at another time
         self._successor: Record | None = None
         self._foreign = False  # the new epoch is known to number its trades in its own way
+        self._stamps_agree = False
 
     def scan(self) -> bool:
         """Searches a bounded stretch of the log, without decoding it. True once there is no more to search."""
@@ -92,7 +95,7 @@ class Splicer:
 
     def tells_gap(self, now_ns: int) -> bool:
         """True once, when a restarted handler has gone so long without a place that the reader should be warned."""
-        due = self._restarted and not self.gap_told and now_ns >= self._began_ns + _SKEW_NS
+        due = self._restarted and not self.gap_told and now_ns >= self._began_ns + _WAIT_NS
         self.gap_told |= due
         return due
 
@@ -127,8 +130,10 @@ class Splicer:
                 self._namesake = record
         elif found.id == self._next_id:
             self._successor = self._successor or record
-        elif found.ts_event == mark.ts_event and same_terms and mark.ts_event % MS:
-            self._foreign = True  # the same trade under another id, as the stamp is too fine to match by chance
+        elif found.ts_event == mark.ts_event and same_terms:
+            self._stamps_agree = True
+            # A stamp that is finer than a millisecond does not match by chance, so this is the trade under another id.
+            self._foreign |= mark.ts_event % MS != 0
 
     def _step(self, trade: Record) -> int | None:
         """How far its id is past the reader's, if both are numbers from one counter."""
@@ -147,7 +152,7 @@ class Splicer:
         step = self._step(newest)
         if step is not None:
             return _DELAY_NS if step < 0 else 0
-        return 0 if self._foreign or self._restarted or newest[5] > self._latest_ns + _SKEW_NS else _SKEW_NS
+        return 0 if self._foreign or self._restarted or newest[5] > self._latest_ns + _WAIT_NS else _WAIT_NS
 
     def _is_later(self, index: int) -> bool:
         trade = unpack_one(self._log.items[index])
@@ -155,15 +160,19 @@ class Splicer:
         arrived_ns = self._log.stamps[index] + self._feed.clock_offset_ns
         if ts_recv < self._latest_ns and arrived_ns > self._began_ns + _DELAY_NS:
             return True  # the new handler's clock is far behind the old one's, so no stamp will ever tell
+        # One that was made while a restarted handler was listening needs no allowance for unequal stamps.
+        prompt = self._restarted and ts_recv - ts_event <= self._log.stamps[index] - self._feed.started_ns
+        margin_ns = 0 if prompt or self._stamps_agree else _UNEQUAL_NS
         if (self._step(trade) or 0) > 0:
-            return bool(ts_event >= min(self._mark.ts_event, self._latest_ns))
-        if ts_event == ts_recv and not self._restarted:  # stamped on arrival, which says nothing of a delay
+            return bool(ts_event > min(self._mark.ts_event, self._latest_ns) + margin_ns)
+        if ts_event == ts_recv and not (self._restarted or self._stamps_agree):
+            # It was stamped on arrival, so its stamp says nothing of the standby's delay.
             return bool(ts_recv > self._latest_ns + _DELAY_NS)
         # A stamp far ahead of the handler's clock is taken to be wrong, unless the reader's own was as far ahead.
         ahead_ns = self._mark.ts_event - (self._mark.ts_recv or ts_recv)
         if ahead_ns > _SKEW_NS and ts_event > ts_recv + _SKEW_NS:
             return bool(ts_event > self._mark.ts_event)
-        return bool(self._latest_ns < ts_event <= ts_recv + _SKEW_NS)
+        return bool(self._latest_ns + margin_ns < ts_event <= ts_recv + _SKEW_NS)
 
     def _first_later(self, newest: int) -> int:
         """A bisection that ends on a later trade even where stamps are out of order. All that follow it are later."""
