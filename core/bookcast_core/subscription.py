@@ -1,20 +1,30 @@
 """What a session wants of an instrument, and how patterns name instruments."""
 
 import difflib
-import fnmatch
-import re
 from collections.abc import Iterable, Sequence
+from functools import cache
+from heapq import nsmallest
+from itertools import pairwise
 from typing import Any, Final, NamedTuple
 
 from bookcast_core.bars import INTERVALS_MAX, check_intervals
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import MS
-from bookcast_core.wire import optional
+from bookcast_core.globs import is_glob as is_glob
+from bookcast_core.patterns import select
+from bookcast_core.wire import describe, optional
 
 VIEW_DEPTH_MAX: Final = 50
 INTERVAL_NS_MIN: Final = 10 * MS
 INTERVAL_NS_MAX: Final = 3_600_000 * MS
 DEPTH_MAX: Final = 1 << 31
+
+_FOLDED_CHARACTERS_MAX: Final = 3  # that one character can fold to
+# These bound the cost of a suggestion, whatever the names.
+_SEARCHED_CHARACTERS: Final = 3_000_000
+_SHORTLIST_NAMES: Final = 300
+_COMPARED_NAMES: Final = 12
+_COMPARED_CHARACTERS: Final = 48
 
 
 class Want(NamedTuple):
@@ -44,7 +54,8 @@ class Want(NamedTuple):
         if not (self.books or self.trades or self.bars):
             raise ValueError("a subscription needs books, trades or bars")
         if self.depth is not None and not (type(self.depth) is int and 1 <= self.depth <= DEPTH_MAX):
-            raise ValueError(f"depth must be a whole number from 1 up, or None for the full book, not {self.depth!r}")
+            given = describe(self.depth)
+            raise ValueError(f"depth must be a whole number from 1 up, or None for the full book, not {given}")
         if self.interval_ns and not INTERVAL_NS_MIN <= self.interval_ns <= INTERVAL_NS_MAX:
             raise ValueError("interval must be from 0.01 to 3600 seconds, or None")
         if self.every_update and self.interval_ns:
@@ -93,32 +104,73 @@ def fold(name: str) -> str:
 
 
 def check_pattern(pattern: object) -> str:
-    if not isinstance(pattern, str) or not 0 < len(fold(pattern)) <= NAME_CHARACTERS_MAX:
-        raise ValueError(
-            f"a pattern is text of 1 to {NAME_CHARACTERS_MAX} characters, such as 'binance:BTC*', not {pattern!r:.60}"
-        )
-    return pattern
+    """The limit counts characters as written. Folding can lengthen a name, and its folded form is accepted too."""
+    if isinstance(pattern, str):
+        text = pattern.lstrip("\ufeff").strip()
+        if text and (len(text) <= NAME_CHARACTERS_MAX or _is_folded_name(text)):
+            return pattern
+    raise ValueError(
+        f"a pattern is text of 1 to {NAME_CHARACTERS_MAX} characters, such as 'binance:BTC*', not {describe(pattern)}"
+    )
 
 
-def is_glob(pattern: str) -> bool:
-    return "*" in pattern or "?" in pattern or "[" in pattern
+def _is_folded_name(text: str) -> bool:
+    """Whether some text within the limit folds to this, as "ß" does to "ss"."""
+    if len(text) > NAME_CHARACTERS_MAX * _FOLDED_CHARACTERS_MAX or text != text.casefold():
+        return False
+    expansions = _expansions()
+    fewest = [0]  # characters that fold to each prefix of the text
+    for end in range(1, len(text) + 1):
+        best = fewest[end - 1]
+        for start in range(max(end - _FOLDED_CHARACTERS_MAX, 0), end - 1):
+            if text[start:end] in expansions:
+                best = min(best, fewest[start])
+        fewest.append(best + 1)
+    return fewest[-1] <= NAME_CHARACTERS_MAX
+
+
+@cache
+def _expansions() -> frozenset[str]:
+    """What single characters fold to, where that is several. All such characters are in the first plane."""
+    return frozenset(folded for folded in map(str.casefold, map(chr, range(1 << 16))) if len(folded) > 1)
 
 
 def matching(pattern: str, folded_names: dict[str, Any]) -> list[str]:
-    """The folded names that a folded pattern selects."""
-    if pattern in folded_names or not is_glob(pattern):
-        return [pattern] if pattern in folded_names else []
-    return list(filter(re.compile(fnmatch.translate(pattern)).match, folded_names))
+    return select(pattern, folded_names)
 
 
 def suggest(word: str, known: Sequence[str]) -> str:
     """The end of a message about an unknown name. A symbol typed without its venue is found too."""
     if not known:
         return "none is listed yet"
-    typed = fold(word).strip("*")
+    typed = fold(word[:NAME_CHARACTERS_MAX]).strip("*")
     forms: dict[str, list[str]] = {}
-    for name in known:
-        forms.setdefault(fold(name) if ":" in typed else fold(name).rpartition(":")[2], []).append(name)
-    if close := difflib.get_close_matches(typed, forms, cutoff=0.7):
+    for name in _shortlist(typed, known):
+        form = fold(name) if ":" in typed else fold(name).rpartition(":")[2]
+        forms.setdefault(form[-_COMPARED_CHARACTERS:], []).append(name)
+    typed = typed[-_COMPARED_CHARACTERS:]
+    pairs = set(pairwise(f" {typed} "))
+    likeliest = nsmallest(_COMPARED_NAMES, forms, key=lambda form: len(pairs ^ set(pairwise(f" {form} "))))
+    if close := difflib.get_close_matches(typed, likeliest, cutoff=0.7):
         return f"did you mean {' or '.join([name for form in close for name in forms[form]][:3])}?"
     return f"the choices are {', '.join(known[:8])}{' and more' if len(known) > 8 else ''}"
+
+
+def _shortlist(typed: str, known: Sequence[str]) -> Sequence[str]:
+    """A few hundred names at most. A slip leaves the start or the end of a symbol intact, so those are searched for."""
+    if len(known) <= _SHORTLIST_NAMES:
+        return known
+    text = "\n".join(known)[:_SEARCHED_CHARACTERS].casefold() + "\n"
+    symbol = typed.rpartition(":")[2] + "\n"
+    sizes = [max(len(symbol) * quarters // 4, 1) for quarters in (4, 3, 2, 1)]
+    pieces = dict.fromkeys(piece for size in sizes for piece in (symbol[:size], symbol[-size:]))
+    lines: dict[int, None] = {}
+    for piece in pieces:
+        line = position = 0
+        for _ in range(_SHORTLIST_NAMES // len(pieces)):
+            if (found := text.find(piece, position)) < 0:
+                break
+            line += text.count("\n", position, found)
+            lines[line] = None
+            line, position = line + 1, text.index("\n", found) + 1
+    return [known[line] for line in lines if line < len(known)]

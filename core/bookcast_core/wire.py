@@ -1,7 +1,8 @@
 """Bytes to records and back. A message is one frame of msgpack arrays, end to end."""
 
+import reprlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from enum import StrEnum
 from typing import Any, Final, TypeVar
 
@@ -20,10 +21,14 @@ BEHIND: Final = 1
 CATCH_UP: Final = 2
 NO_REPLY: Final = 4
 
-_TINY_BYTES: Final = 40
+_TINY_BYTES: Final = 64
+_REQUEST_DEPTH_MAX: Final = _TINY_BYTES  # so that a tiny message needs no check
+_REQUEST_VALUES_MAX: Final = 5 * REQUEST_ITEMS_MAX
 _ARRAY_32: Final = b"\xdd"
 _BIG_INTEGER: Final = 1
 _BIG_INTEGER_BYTES_MAX: Final = 128
+_BRIEF: Final = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring = 2, 60
 
 Record = list[Any]
 T = TypeVar("T")
@@ -99,7 +104,7 @@ def unpack_flat(flat: bytes, count: int) -> list[Any]:
     return values
 
 
-def _unpacker(data: bytes, items_max: int) -> Any:
+def _unpacker(data: bytes, items_max: int, **hooks: object) -> Any:
     size = len(data) or 1
     unpacker = msgpack.Unpacker(
         max_buffer_size=size,
@@ -107,10 +112,70 @@ def _unpacker(data: bytes, items_max: int) -> Any:
         max_array_len=min(items_max, size),
         max_map_len=min(REQUEST_ITEMS_MAX, size),
         max_ext_len=_BIG_INTEGER_BYTES_MAX,
-        ext_hook=_unpack_extension,
+        **{"ext_hook": _unpack_extension} | hooks,
     )
     unpacker.feed(data)
     return unpacker
+
+
+class _RequestShape:
+    """Counts a request's arrays, maps and extensions and the values in them, and stops the decoder at too many."""
+
+    def __init__(self) -> None:
+        self.parts = self.values = 0
+
+    def count(self, part: Sized) -> Sized:
+        self.parts += 1
+        self.values += len(part)
+        if self.values + self.parts > _REQUEST_VALUES_MAX:
+            raise Malformed(f"a request may have {_REQUEST_VALUES_MAX:,} values")
+        return part
+
+    def count_extension(self, code: int, data: bytes) -> int | None:
+        self.count(())
+        return _unpack_extension(code, data)
+
+
+def requests(data: bytes) -> Iterator[Record]:
+    """The records of a message from a peer that is not trusted, each decoded only when it is asked for.
+
+    Each is an array that starts with an integer, and is too small and shallow to harm `repr`, comparison or encoding.
+    Anything else, and an empty message, raises `Malformed` and nothing but that.
+    """
+    if len(data) <= _TINY_BYTES:  # an acknowledgement, most often, and too short to hide anything
+        yield from map(_as_request, unpack(data, REQUEST_ITEMS_MAX) or [None])
+        return
+    shape, end = _RequestShape(), 0
+    hooks = {"list_hook": shape.count, "object_hook": shape.count, "ext_hook": shape.count_extension}
+    unpacker = _unpacker(data, REQUEST_ITEMS_MAX, timestamp=2, **hooks)  # a timestamp object is slow to build
+    try:
+        for value in unpacker:
+            if shape.parts > _REQUEST_DEPTH_MAX:
+                _check_depth(value)
+            shape.parts, shape.values, end = 0, 0, unpacker.tell()
+            yield _as_request(value)
+    except Malformed:
+        raise
+    except BAD_RECORD as error:
+        raise Malformed(f"not msgpack ({type(error).__name__})") from error
+    if end != len(data):
+        raise Malformed("the message ends inside a record")
+
+
+def _check_depth(value: object) -> None:
+    level = [value]
+    for _ in range(_REQUEST_DEPTH_MAX + 1):
+        parts = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)]
+        if not parts:
+            return
+        level = [each for part in parts for each in part]
+    raise Malformed(f"a request may be nested {_REQUEST_DEPTH_MAX} deep")
+
+
+def _as_request(value: object) -> Record:
+    if type(value) is not list or not value or type(value[0]) is not int:
+        raise Malformed("a request is an array that starts with its kind")
+    return value
 
 
 def split(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> Iterator[tuple[Any, bytes]]:
@@ -151,6 +216,11 @@ def unpack(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> list[Any]:
 def unpack_one(data: bytes) -> Any:
     """The only value in `data`."""
     return msgpack.unpackb(data, ext_hook=_unpack_extension)
+
+
+def describe(value: object) -> str:
+    """For an error message. It is short and quick however long or deeply nested the value is."""
+    return f"{_BRIEF.repr(value):.60}"
 
 
 def required(fields: dict[str, Any], name: str, kind: type[T]) -> T:

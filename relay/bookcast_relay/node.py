@@ -16,7 +16,7 @@ from bookcast_core.trunk.feeds import Feeds, Slot
 from bookcast_core.trunk.follower import Outlet
 from bookcast_core.trunk.mirror import Mirror
 from bookcast_core.trunk.server import REQUESTS, TrunkServer
-from bookcast_core.wire import BAD_RECORD, REQUEST_ITEMS_MAX, CloseReason, pack, unpack
+from bookcast_core.wire import BAD_RECORD, CloseReason, pack, requests
 from bookcast_relay.channel import Channel, Outboxes
 from bookcast_relay.limits import Limits
 from bookcast_relay.reporting import report_sessions
@@ -61,10 +61,10 @@ class Relay:
     def turn(self) -> int:
         delivery, clock = self._delivery, self._network.now_ns
         # One from each session at least, or acknowledgements would queue and make sound sessions look slow.
-        requests = self._listener.receive(_REQUESTS_PER_TURN + len(self.sessions.by_peer))
+        received = self._listener.receive(_REQUESTS_PER_TURN + len(self.sessions.by_peer))
         started_ns = clock()
         self.sessions.enforce_grants(started_ns)
-        for peer, message in requests:
+        for peer, message in received:
             self._on_request(peer, message, started_ns)
         batches = self.feeds.counters.batches
         wake_ns = self.feeds.turn()
@@ -128,7 +128,7 @@ class Relay:
     def _on_request(self, peer: bytes, message: bytes, now_ns: int) -> None:
         sessions = self.sessions
         try:
-            records = unpack(message, REQUEST_ITEMS_MAX)
+            records = list(requests(message))
             if records[0][0] in REQUESTS:
                 self._trunk.serve(peer, records[0], now_ns)
             elif not sessions.said_goodbye(peer):
