@@ -7,6 +7,7 @@ import os
 import platform
 import resource
 import secrets
+import selectors
 import signal
 import sys
 import time
@@ -21,6 +22,7 @@ from bookcast_core.freshness import MS
 from bookcast_core.listening import Door, SocketListener
 from bookcast_core.ports import Node
 from bookcast_core.sockets import SocketNetwork, flush_and_close_all, now_ns
+from bookcast_core.turns import TurnMeter
 from bookcast_ops.vitals import Vitals
 
 _DRAIN_EVERY_NS: Final = 10 * MS  # of this thread's own work
@@ -82,7 +84,7 @@ def serve(
     with ExitStack() as stack:
         stack.callback(flush_and_close_all)
         listener = stack.enter_context(closing(SocketListener(network, settings.door, request_bytes_max)))
-        listener.more_facts = Vitals().facts
+        turns = report_vitals(listener)
         node = build(network, listener)
         exporter = None
         if settings.metrics:
@@ -93,6 +95,7 @@ def serve(
         gc.freeze()
         writer = SocketThread()
         while not node.finished and stop.count < 2:  # a second signal cuts the drain short
+            turns.start()
             if stop.count:
                 node.stop()
             if hangups:
@@ -101,9 +104,33 @@ def serve(
             wake_ns = node.turn()
             if exporter:
                 exporter.refresh(node)
+            turns.stop()
             writer.let_finish()
             network.wait(0 if node.finished else wake_ns)
     log.info("%s stopped", role)
+
+
+def report_vitals(listener: SocketListener) -> TurnMeter:
+    """Adds the process's own state to the node's report. The caller times its turns with the meter."""
+    vitals, turns = Vitals(), TurnMeter()
+    listener.more_facts = lambda: vitals.facts() | turns.facts()
+    return turns
+
+
+class TimedSelector(selectors.DefaultSelector):
+    """For a node on an event loop, whose turn is all that runs between two looks at its sockets."""
+
+    def __init__(self, turns: TurnMeter) -> None:
+        super().__init__()
+        self._turns = turns
+        turns.start()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self._turns.stop()
+        try:
+            return super().select(timeout)
+        finally:
+            self._turns.start()
 
 
 def _reload(listener: SocketListener, reload: Callable[[], None]) -> None:

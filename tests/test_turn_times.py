@@ -1,0 +1,44 @@
+"""A node tells operators its worst recent turn."""
+
+from bookcast_core.address import Address
+from bookcast_core.freshness import MS, SECOND
+from bookcast_core.turns import TurnMeter
+from bookcast_ops import probe
+
+
+class Clocks:
+    now_ns = cpu_ns = 0
+
+    def __init__(self):
+        self.meter = TurnMeter(lambda: self.now_ns, lambda: self.cpu_ns)
+
+    def turn(self, elapsed_ms, cpu_ms, after_seconds=0):
+        self.now_ns += after_seconds * SECOND
+        self.meter.start()
+        self.now_ns += elapsed_ms * MS
+        self.cpu_ns += cpu_ms * MS
+        self.meter.stop()
+        facts = self.meter.facts()
+        return facts["worst_turn_ms"], facts["worst_turn_cpu_ms"]
+
+
+def test_the_worst_elapsed_and_cpu_times_may_be_of_different_turns():
+    clocks = Clocks()
+    assert [clocks.turn(90, 2), clocks.turn(30, 30), clocks.turn(5, 5)] == [(90, 2), (90, 30), (90, 30)]
+
+
+def test_the_wait_between_turns_is_not_counted():
+    assert Clocks().turn(3, 1, after_seconds=5) == (3, 1)
+
+
+def test_a_long_turn_is_shown_for_at_least_a_minute_and_then_forgotten():
+    clocks = Clocks()
+    clocks.turn(400, 300, after_seconds=59)
+    assert [clocks.turn(2, 1, after_seconds=seconds) for seconds in (1, 59, 1)] == [(400, 300), (400, 300), (2, 1)]
+
+
+def test_a_running_node_reports_its_worst_turn(handler):
+    address = Address.parse(handler.address)
+    while not (report := probe.status(address))["worst_turn_cpu_ms"]:
+        pass
+    assert report["worst_turn_ms"] > 0
