@@ -16,6 +16,8 @@ STALE: Final = "stale"
 NO_SNAPSHOT_YET: Final = "handler: waiting for the venue's snapshot"
 REMOVED: Final = "the symbol was removed"  # stale by the operator's wish, and so no fault
 
+LEVELS_MAX: Final = 250_000  # in one book, enforced at its source: every hop takes a snapshot in one step
+
 _SHORT_RUN_LEVELS: Final = 6
 
 
@@ -129,10 +131,12 @@ class Replica(BookState):
                 for key in keys:
                     pending[key | 0] = sizes[index] | 0
                     index += 1  # noqa: SIM113 (enumerate costs more than it saves here)
-            elif type(sum(keys, sum(sizes))) is int:
-                pending.update(zip(keys, sizes))
-            else:
+            elif type(sum(keys, sum(sizes))) is not int:
                 raise Malformed("a state record's columns must be integers")
+            elif record[0] == kinds.SNAPSHOT:
+                self.levels.load(keys, sizes)
+            else:
+                pending.update(zip(keys, sizes))
             self.ts_event, self.ts_recv = ts_event, ts_recv
         self.seq = record[2]
 

@@ -74,9 +74,9 @@ class Feed(Generic[B]):
         self.batches = Log(self.pools[0])
 
     def __del__(self) -> None:
-        # Pools and logs refer to each other, and nodes all but never run a full collection.
+        # Nodes all but never run a full collection.
         for pool in self.pools:
-            pool.logs.clear()
+            pool.forget()
 
     @property
     def proved_ns(self) -> int:

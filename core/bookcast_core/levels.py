@@ -1,10 +1,10 @@
 """Both sides of a book, by key, and their digest."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import chain, compress
-from operator import countOf
+from functools import partial, reduce
+from itertools import chain, compress, islice
+from operator import and_, countOf, lt, or_
 from typing import Final
 
 _DIGEST_OFFSET: Final = 506_952_113
@@ -13,6 +13,9 @@ _PICTURE_TOP: Final = 32
 _COPIED_WHOLE: Final = 4 * _PICTURE_TOP
 _JOURNAL_ENTRY_LEVELS: Final = 4
 _FEW_LEVELS: Final = 16
+_DEEP_LEVELS: Final = 8192
+_KEPT_SORTED_LEVELS: Final = 65_536  # from here on, sorting a book afresh would hold up a node
+_EDITS_MAX: Final = 256  # of a deep book, where each may move a whole side, before one merge is cheaper
 
 Side = tuple[list[int], list[int]]  # keys and sizes, worst price first
 
@@ -36,6 +39,26 @@ class Levels:
         bids, asks = self.sides()
         return len(bids[0]) + len(asks[0])
 
+    def length_bound(self) -> int:
+        """The book has no more levels. It takes no sorting."""
+        bids, asks = self._sides
+        return len(bids[0]) + len(asks[0]) + len(self.pending)
+
+    def load(self, keys: list[int], sizes: list[int]) -> None:
+        """Fill an empty book. A very deep one needs no sorting if it comes in the order that `columns` gives."""
+        if len(keys) >= _KEPT_SORTED_LEVELS and all(sizes):
+            split = bisect_left(keys, 1, key=partial(and_, 1))
+            bids, asks = keys[:split], keys[split:]
+            if not reduce(or_, bids, 0) & 1 and reduce(and_, asks, 1) and _rises(bids) and _rises(asks):
+                self._sides = (bids, sizes[:split]), (asks, sizes[split:])
+                return
+        self.pending.update(zip(keys, sizes))
+
+    def settle(self) -> None:
+        """Sort in a very deep book's changes before there are so many that reading it would take long."""
+        if len(self.pending) >= _DEEP_LEVELS and self.length_bound() >= _KEPT_SORTED_LEVELS:
+            self.sides()
+
     def side_length_bound(self) -> int:
         """Neither side has more levels. It takes no sorting."""
         bids, asks = self._sides
@@ -46,8 +69,13 @@ class Levels:
         pending, sides = self.pending, self._sides
         if not pending:
             return sides
-        if len(pending) > len(sides[0][0]) + len(sides[1][0]) + _FEW_LEVELS:
+        held = len(sides[0][0]) + len(sides[1][0])
+        if len(pending) > held + _FEW_LEVELS:
             self._sort_afresh()
+        elif held >= _DEEP_LEVELS and len(pending) > _EDITS_MAX:
+            ordered = sorted(pending)
+            for side, columns in enumerate(sides):
+                _merge(columns, [key for key in ordered if key & 1 == side], pending)
         else:
             for key, size in pending.items():
                 keys, sizes = sides[key & 1]
@@ -128,6 +156,27 @@ class Levels:
         for side, (keys, sizes) in enumerate(self._sides):
             keys += [key for key in ordered if key & 1 == side]
             sizes += map(levels.__getitem__, keys)
+
+
+def _rises(keys: list[int]) -> bool:
+    return all(map(lt, keys, islice(keys, 1, None)))
+
+
+def _merge(side: Side, changed: list[int], changes: dict[int, int]) -> None:
+    """`changed` is in order. Each level is moved once at most, however many come and go."""
+    keys, sizes = side
+    first = start = bisect_left(keys, changed[0]) if changed else len(keys)
+    new_keys: list[int] = []
+    new_sizes: list[int] = []
+    for key in changed:
+        end = bisect_left(keys, key, start)
+        new_keys += keys[start:end]
+        new_sizes += sizes[start:end]
+        start = end + (end < len(keys) and keys[end] == key)
+        if size := changes[key]:
+            new_keys.append(key)
+            new_sizes.append(size)
+    keys[first:start], sizes[first:start] = new_keys, new_sizes
 
 
 class Picture:

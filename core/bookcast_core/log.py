@@ -10,6 +10,8 @@ NEVER: Final = -(1 << 62)
 _ENTRY_OVERHEAD: Final = 72  # the bytes object, its allocator's rounding and three slots
 _MARKS: Final = 512
 _MARKS_PER_ROUND: Final = 96
+_VISITS_PER_MARK: Final = 8192
+_SLICES_PER_VISITS: Final = 4  # of room kept free for each further mark that a round of the logs takes
 
 
 class Lost(NamedTuple):
@@ -27,30 +29,50 @@ class LogPool:
     A quarter of the budget is shared out equally, so a busy instrument cannot erase a quiet one's history.
     """
 
-    __slots__ = ("_horizon", "_marks", "_share", "_untrimmed", "budget", "evicted", "logs", "next_mark", "used")
+    __slots__ = (
+        "_horizon",
+        "_marks",
+        "_share",
+        "_untrimmed",
+        "budget",
+        "count",
+        "evicted",
+        "logs",
+        "next_mark",
+        "used",
+    )
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.used = 0
         self.evicted = 0
-        self.logs: list[Log] = []
+        self.count = 0  # of its logs
+        self.logs: dict[Log, None] = {}  # those that hold anything
         self.next_mark = 0
         self._marks: list[int] = []  # a sample of stamps, one per slice of the budget
-        self._untrimmed = self._horizon = self._share = 0  # of this round: logs to go, and what they may keep
+        self._untrimmed: list[Log] = []  # of this round
+        self._horizon = self._share = 0  # what they may keep
 
     def mark(self, stamp: int) -> None:
         """Makes room for one more slice. The logs are trimmed in turn, so that no append pays for them all."""
         heappush(self._marks, stamp)
-        slice_bytes, logs = self.budget // _MARKS, self.logs
-        while self.used > self.budget - slice_bytes:
+        slice_bytes = self.budget // _MARKS
+        room = slice_bytes * (1 + _SLICES_PER_VISITS * (len(self.logs) // _VISITS_PER_MARK))
+        visits = 0
+        while self.used > self.budget - room and (visits < _VISITS_PER_MARK or self.used > self.budget - slice_bytes):
             if not self._untrimmed:
                 marks = [heappop(self._marks) for _ in range(min(_MARKS_PER_ROUND, len(self._marks)))]
-                self._horizon, self._share = (marks[-1], self.budget // (4 * len(logs))) if marks else (-NEVER, 0)
-                self._untrimmed = len(logs)
-            self._untrimmed -= 1
-            if (log := logs[self._untrimmed]).size > self._share:
+                self._horizon, self._share = (marks[-1], self.budget // (4 * self.count)) if marks else (-NEVER, 0)
+                self._untrimmed = list(self.logs)
+            visits += 1
+            if (log := self._untrimmed.pop()).size > self._share:
                 log.evict(self._horizon, self._share)
         self.next_mark = self.used + slice_bytes
+
+    def forget(self) -> None:
+        """Let go of every log, when nothing more will be written. Pools and logs refer to each other."""
+        self.logs.clear()
+        self._untrimmed.clear()
 
 
 class Log:
@@ -60,7 +82,7 @@ class Log:
 
     def __init__(self, pool: LogPool) -> None:
         self._pool = pool
-        pool.logs.append(self)
+        pool.count += 1
         self.items: list[bytes] = []
         self.seqs = array("q")
         self.stamps = array("q")
@@ -75,8 +97,10 @@ class Log:
         self.items.append(data)
         self.head = seq
         size = len(data) + _ENTRY_OVERHEAD
-        self.size += size
         pool = self._pool
+        if not self.size:
+            pool.logs[self] = None
+        self.size += size
         pool.used += size
         if pool.used > pool.next_mark:
             pool.mark(stamp)
@@ -125,3 +149,5 @@ class Log:
             del self.items[:count], self.seqs[:count], self.stamps[:count]
             self.size -= freed
             self._pool.used -= freed
+            if not self.size:
+                self._pool.logs.pop(self, None)

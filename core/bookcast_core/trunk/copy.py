@@ -79,5 +79,6 @@ def _fold(book: Replica, runs: Iterable[Run]) -> None:
     update = book.levels.pending.update
     for run in runs:
         update(zip(run.keys, run.sizes))
+    book.levels.settle()
     book.seq = book.joiner.seq = run.seq
     book.ts_event, book.ts_recv = run.ts_event, run.ts_recv
