@@ -15,17 +15,19 @@ from bookcast._subscriptions import Intervals, Patterns, checked_want
 from bookcast._tracked import stale_book
 from bookcast_core import kinds
 from bookcast_core.archive.ordering import TORN
-from bookcast_core.archive.reader import READY, Archive, Item, Moment, Track
+from bookcast_core.archive.reader import READY, Archive, Item, Track
 from bookcast_core.bars import HISTORY_BARS_MAX, Closed
 from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.subscription import Want, check_pattern, fold, matching, suggest
+from bookcast_core.times import Time
 from bookcast_core.wire import Record
 
 
-def replay(path: str | os.PathLike[str], *, start: Moment | None = None, end: Moment | None = None) -> "Replay":
+def replay(path: str | os.PathLike[str], *, start: Time | None = None, end: Time | None = None) -> "Replay":
     """The events of an archive from `bookcast record`, with no servers. Use it as you would a `Client`.
 
-    `start` and `end` are of `ts_recv`: nanoseconds, a `datetime` or ISO 8601 text, in UTC unless it says otherwise.
+    `start` and `end` are of `ts_recv`: seconds, ms, µs or ns since 1970, a `datetime`, or ISO 8601 text.
+    A time with no zone is in UTC.
     """
     return Replay(Archive(Path(path).expanduser(), start, end))
 

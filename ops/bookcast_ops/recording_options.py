@@ -8,10 +8,11 @@ from typing import Any, Final, NamedTuple
 
 import click
 
-from bookcast_core.archive.reader import Archive, moment_ns
+from bookcast_core.archive.reader import Archive
 from bookcast_core.archive.segments import is_archive
 from bookcast_core.bars import Rules
 from bookcast_core.freshness import SECOND
+from bookcast_core.times import read_time
 from bookcast_handler.archive_replay import ArchiveReplay
 from bookcast_handler.capture import NOTES_FORMAT, Capture, Header
 from bookcast_handler.capture_writer import CaptureWriter
@@ -74,7 +75,7 @@ class Recording(NamedTuple):
                 raise ValueError(f"--bars takes seconds, such as 1,60, or `none`; not {self.bars!r}") from None
             rules = rules._replace(intervals_ns=intervals_ns)
         if self.bar_origin is not None:
-            rules = rules._replace(origin_ns=moment_ns(self.bar_origin))
+            rules = rules._replace(origin_ns=read_time(self.bar_origin, "--bar-origin", small_seconds=True))
         if self.bar_grace is not None:
             rules = rules._replace(grace_ns=round(self.bar_grace * SECOND))
         return Rules.from_fields(rules._asdict())

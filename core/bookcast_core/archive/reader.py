@@ -2,8 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime, timedelta
-from decimal import Decimal
+from datetime import UTC, datetime
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Final
@@ -15,28 +14,13 @@ from bookcast_core.archive.segments import ArchiveError
 from bookcast_core.bars import BarHistory, Built, Rules
 from bookcast_core.book import OutOfStep, Replica
 from bookcast_core.freshness import SECOND
+from bookcast_core.times import Time, read_time
 from bookcast_core.wire import BAD_RECORD, Record, pack, unpack_one
-
-Moment = int | str | datetime
 
 TICK: Final = -2
 READY: Final = -3  # the instruments are known, and nothing has happened to them yet
 
 _NO_BOOK: Final = "archive: waiting for a snapshot"
-_SECONDS_MAX: Final = 10**11
-
-
-def moment_ns(moment: Moment) -> int:
-    """From ISO 8601, which is UTC unless it has a zone, or from seconds or nanoseconds since 1970."""
-    try:
-        if isinstance(moment, int) or (isinstance(moment, str) and moment.strip().replace(".", "", 1).isdecimal()):
-            number = Decimal(moment)
-            return int(number * SECOND if number < _SECONDS_MAX else number)
-        when = moment if isinstance(moment, datetime) else datetime.fromisoformat(moment.strip().upper())
-    except (ValueError, AttributeError):
-        raise ValueError(f"{moment!r:.60} is not a time such as 2026-03-01T14:30:00, or nanoseconds") from None
-    since = when.replace(tzinfo=when.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)
-    return since // timedelta(microseconds=1) * 1000
 
 
 class Track:
@@ -60,11 +44,12 @@ Item = tuple[int, Track | None, Record]
 
 
 class Archive:
-    def __init__(self, path: Path, start: Moment | None = None, end: Moment | None = None) -> None:
+    def __init__(self, path: Path, start: Time | None = None, end: Time | None = None) -> None:
         """`path` is a recorder's folder, or one segment."""
         self.path = path
         self.tracks: dict[str, Track] = {}  # by folded name
-        self._start_ns, self._end_ns = (None if each is None else moment_ns(each) for each in (start, end))
+        self._start_ns = None if start is None else read_time(start, "start", small_seconds=True)
+        self._end_ns = None if end is None else read_time(end, "end", small_seconds=True)
         if self._start_ns is not None and self._end_ns is not None and self._end_ns <= self._start_ns:
             raise ArchiveError("the end must be after the start")
         if not segments.is_archive(path):
