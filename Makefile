@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SEEDS ?= 0-999
+SECONDS ?= 600
 STATIC := relay/bookcast_relay/gateway/static
 VENDOR := $(STATIC)/vendor
 
-.PHONY: demo test lint bench drill simulate vendor
+.PHONY: demo test lint bench drill simulate fuzz vendor
 
 demo: .venv/ready
 	$(BIN)/bookcast demo
@@ -29,6 +30,10 @@ drill: .venv/ready
 simulate: .venv/ready
 	PYTHONPATH=tests $(BIN)/python -m simulator $(SEEDS)
 
+# Each parser in turn, or those in ONLY. Where atheris has no wheel, it needs a C++ compiler and clang's libFuzzer.
+fuzz: .venv/fuzz
+	PYTHONPATH=tests $(BIN)/python -m fuzz --seconds $(SECONDS) $(ONLY)
+
 # The page's libraries, unmodified, at the versions in package.json. Each .d.mts points tsc at the library's own types.
 vendor: node_modules/ready
 	rm -rf $(VENDOR)/msgpack $(VENDOR)/lightweight-charts
@@ -42,6 +47,10 @@ vendor: node_modules/ready
 
 node_modules/ready: package-lock.json
 	npm ci --silent --ignore-scripts
+	touch $@
+
+.venv/fuzz: .venv/ready
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
 	touch $@
 
 .venv/ready: pyproject.toml

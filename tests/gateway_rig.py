@@ -22,22 +22,38 @@ class Gateway(Listener):
         host = world.hosts[name] = Host(world, name)
         super().__init__(host)
         self.translator, self.forms = Translator(), {}
+        self.step_ns, self._stepping = 0, set()
         self.relay = Relay(host, self, [Address(each, 1) for each in upstreams], world.new_id(), Limits(**limits))
         host.run(self.relay)
         self._tick()
 
     def send(self, peer, parts):
         if (form := self.forms.get(peer)) is None:
-            return False
+            return super().send(peer, parts)
         if unpack(parts[0])[0][0] == kinds.CLOSE:
             self.forms.pop(peer).on_close(parts[0])
         else:
             form.on_message(parts, self.host.now_ns())
+        self.finish(form)
         return True
+
+    def finish(self, form):
+        """Take the steps that it has left, each of which takes `step_ns`."""
+        while form.busy and not self.step_ns:
+            form.work(self.host.now_ns())
+        if form.busy and form not in self._stepping:
+            self._stepping.add(form)
+            self.host.world.at(self.host.world.now + self.step_ns, lambda: self._step(form))
+
+    def _step(self, form):
+        self._stepping.remove(form)
+        form.work(self.host.now_ns())
+        self.finish(form)
 
     def _tick(self):
         for form in self.forms.values():
             form.tick(self.host.now_ns())
+            self.finish(form)
         self.host.world.at(self.host.world.now + 100 * MS, self._tick)
 
 
@@ -49,6 +65,7 @@ class Script:
         self.request = {"subscribe": "*", "depth": depth} | request
         self.events, self.resume, self.books, self.ladders = [], {}, {}, {}
         self.epochs, self.last_trade, self.in_gap = {}, {}, set()
+        self.ages = {}
         self.busy = self.asleep = False
         self.connect(gateway)
 
@@ -67,6 +84,7 @@ class Script:
     def ask(self, request):
         if form := self.gateway.forms.get(self.peer):
             form.on_frame(json.dumps(request).encode(), self.gateway.host.now_ns())
+            self.gateway.finish(form)
 
     def to_relay(self, message):
         self.gateway.inbox.append((self.peer, message))
@@ -96,6 +114,7 @@ class Script:
         for event in message["events"]:
             self._take(event)
         self.resume |= message["resume"]
+        self.ages = message["ages"]
 
         def finish():
             if self.asleep:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bookcast_core.subscription import Want
-from bookcast_core.wire import BAD_RECORD, pack, unpack
+from bookcast_core.wire import BAD_RECORD, Malformed, pack, unpack
 from bookcast_relay.gateway import json_records, json_requests, json_resume
 from bookcast_relay.gateway.json_form import JsonForm
 from bookcast_relay.gateway.json_records import Translator
@@ -328,6 +328,6 @@ def test_damaged_requests_are_taken_or_refused():
         try:
             feed(bytes(frame))
         except BAD_RECORD as error:
-            assert type(error) is ValueError
+            assert type(error) is Malformed
             refused += 1
     assert 1000 < refused < 3000

@@ -1,29 +1,38 @@
 """One client's WebSocket."""
 
 import asyncio
+import logging
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, TypeVarTuple
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from bookcast_core.freshness import SECOND
-from bookcast_core.wire import CloseReason
+from bookcast_core.wire import CloseReason, Malformed
 from bookcast_relay.gateway.forms import Form
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.session import Close
 
 GOODBYE_SECONDS: Final = 2
+OUR_BUG: Final = "the gateway hit a bug of its own, and has logged it"
 
 _BURST_SECONDS: Final = 10
 _BYTES_PER_REQUEST: Final = 4096
+_RESTATED_BYTES_EACH: Final = 2048  # more than the longest name and trade id take
 _CLOSE_TEXT_BYTES_MAX: Final = 123
 _CODES: Final[dict[str, WSCloseCode]] = {
     CloseReason.CLIENT_CLOSED: WSCloseCode.OK,
     CloseReason.DRAINING: WSCloseCode.GOING_AWAY,
     CloseReason.BUSY: WSCloseCode.TRY_AGAIN_LATER,
+    CloseReason.INTERNAL_ERROR: WSCloseCode.INTERNAL_ERROR,
 }
+
+Arguments = TypeVarTuple("Arguments")
+
+log = logging.getLogger("bookcast.gateway")
 
 
 @dataclass(slots=True)
@@ -33,6 +42,7 @@ class Traffic:
     requests: deque[tuple["Connection", bytes]] = field(default_factory=deque)
     frames: list[tuple["Connection", bytes]] = field(default_factory=list)
     endings: dict["Connection", Close] = field(default_factory=dict)  # of which the relay has yet to hear
+    busy: dict["Connection", None] = field(default_factory=dict)  # whose forms have work left, in turn
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -52,21 +62,57 @@ class Connection:
         self.token_hash = ""
         self.ended = False  # nothing more that it says counts
         self.told: tuple[str, str] | None = None  # the reason that it was given, and its detail
+        self.unserved = 0  # its requests that the relay has yet to take
         self.released = asyncio.Event()  # the relay has forgotten it, and its last frame is written
         self._transport = transport
         self._traffic = traffic
         self._limits = limits
         self._allowance = 0.0
         self._allowed_ns = -_BURST_SECONDS * SECOND
+        self._restating_bytes = (limits.instruments + limits.subscriptions) * _RESTATED_BYTES_EACH
+        self._largest_frame = 0
 
     def to_relay(self, message: bytes) -> None:
+        self.unserved += 1
         self._traffic.requests.append((self, message))
 
     def to_client(self, frame: bytes) -> None:
         self._allowance += 1  # for its acknowledgement
         self._traffic.frames.append((self, frame))
 
-    def count_request(self, size: int, now_ns: int) -> None:
+    @property
+    def has_backlog(self) -> bool:
+        return not self.ended and (self.unserved > 0 or self in self._traffic.busy)
+
+    def run(self, call: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        """All work for a connection goes through here, so that whatever it raises ends only that connection."""
+        try:
+            call(*arguments)
+        except Exception as error:
+            self.fail(error)
+        if self.form and self.form.busy:
+            self._traffic.busy[self] = None
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, Close):
+            self.end(error)
+        elif isinstance(error, Malformed):
+            self.end(Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}"))
+        elif isinstance(error, OSError):
+            self.lose()
+        else:
+            log.error("a bug of the gateway's has ended a connection", exc_info=error)
+            self.end(Close(CloseReason.INTERNAL_ERROR, OUR_BUG))
+
+    def lose(self) -> None:
+        self.end(Close(CloseReason.DISCONNECTED, "the connection was lost"))
+
+    def count_request(self, frame: bytes, now_ns: int) -> None:
+        """A client with many instruments must be able to say where it was, so that much is not counted."""
+        size = len(frame)
+        if _BYTES_PER_REQUEST <= size <= self._restating_bytes and self.form and self.form.restates(frame):
+            self._restating_bytes -= size
+            return
         rate = self._limits.request_rate
         earned = self._allowance + (now_ns - self._allowed_ns) * rate / SECOND
         self._allowance, self._allowed_ns = min(earned, rate * _BURST_SECONDS) - 1 - size // _BYTES_PER_REQUEST, now_ns
@@ -83,14 +129,18 @@ class Connection:
 
     async def write(self, frame: bytes) -> None:
         """Never waits: a socket that is full fills a bounded buffer."""
-        most = self._limits.unread_bytes
-        if self._transport.get_write_buffer_size() > most:
-            detail = f"the client acknowledges without reading: {most:,} bytes wait (the gateway's --max-unread-bytes)"
-            self.end(Close(CloseReason.TOO_SLOW, detail))
         try:
+            if self._transport.is_closing():  # a TLS transport cannot even be asked its size then
+                self.lose()
+                return
+            most = self._limits.unread_bytes
+            if self._transport.get_write_buffer_size() > most + self._largest_frame:
+                detail = f"{most:,} bytes wait (the gateway's --max-unread-bytes)"
+                self.end(Close(CloseReason.TOO_SLOW, f"the client acknowledges without reading: {detail}"))
+            self._largest_frame = max(self._largest_frame, len(frame))  # one message may be larger than the limit
             await self.socket.send_frame(frame, self.opcode)
-        except ConnectionError:
-            self.end(Close(CloseReason.DISCONNECTED, "the connection was lost"))
+        except Exception as error:
+            self.fail(error)
 
     async def hang_up(self) -> None:
         """It waits for the client's own close, as a reset could overtake the reason."""

@@ -6,10 +6,11 @@ from typing import Final
 from bookcast_core import kinds
 from bookcast_core.listening import Door, ListenError, SocketListener
 from bookcast_core.sockets import SocketNetwork
-from bookcast_core.wire import BAD_RECORD, REQUEST_ITEMS_MAX, CloseReason, close_record, unpack
+from bookcast_core.wire import CloseReason, Malformed, close_record, requests
 
 _REQUEST_BYTES_MAX: Final = 64 << 10
 _REFUSAL: Final = close_record(CloseReason.WRONG_ROLE, "that is a gateway, which serves only WebSockets: use a relay")
+_TOO_LARGE: Final = close_record(CloseReason.LIMIT_EXCEEDED, f"a request may have {_REQUEST_BYTES_MAX:,} bytes")
 
 
 class Control(SocketListener):
@@ -24,13 +25,15 @@ class Control(SocketListener):
         self._stream.close(0)
 
     def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
-        requests = []
+        admitted = []
         for peer, message in super().receive(limit):
-            if _is_an_operators(message):
-                requests.append((peer, message))
+            if len(message) > _REQUEST_BYTES_MAX:
+                self.send(peer, [_TOO_LARGE])
+            elif _is_an_operators(message):
+                admitted.append((peer, message))
             else:
                 self.send(peer, [_REFUSAL])
-        return requests
+        return admitted
 
     def _cut_followers(self) -> None:
         pass
@@ -38,6 +41,6 @@ class Control(SocketListener):
 
 def _is_an_operators(message: bytes) -> bool:
     try:
-        return unpack(message, REQUEST_ITEMS_MAX)[0][0] in (kinds.INSPECT, kinds.DRAIN)
-    except BAD_RECORD:
+        return next(requests(message))[0] in (kinds.INSPECT, kinds.DRAIN)
+    except Malformed:
         return False

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Final, Protocol
 
 from bookcast_core import kinds
-from bookcast_core.wire import REQUEST_ITEMS_MAX, CloseReason, Malformed, optional, split
+from bookcast_core.wire import CloseReason, Malformed, optional, requests
 from bookcast_relay.session import Close
 
 _TRUNK_KINDS: Final = {bytes([kind]) for kind in range(kinds.POLL, kinds.REPORT + 1)}
+_RESTATING_KINDS: Final = {bytes([kinds.CURSOR]), bytes([kinds.SUBSCRIBE])}
 
 
 class Ends(Protocol):
@@ -19,7 +20,20 @@ class Ends(Protocol):
 
 
 class Form(Protocol):
-    """`greet` and `on_frame` raise `Close`, or one of `BAD_RECORD`, to end the connection."""
+    """A method raises `Close` or `Malformed` to end the connection. Any other exception is a bug."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `work` has something to do."""
+        ...
+
+    def work(self, now_ns: int) -> None:
+        """One short step."""
+        ...
+
+    def restates(self, frame: bytes) -> bool:
+        """Whether a frame looks like subscriptions, or the client's places in instruments."""
+        ...
 
     def greet(self, frame: bytes, now_ns: int) -> str | None:
         """Returns the token in the first frame, which then goes to `on_frame` like any other."""
@@ -37,12 +51,20 @@ class Form(Protocol):
 class BinaryForm:
     """The session protocol as it is."""
 
+    busy = False
+
     def __init__(self, ends: Ends) -> None:
         self._ends = ends
 
+    def work(self, now_ns: int) -> None:
+        pass
+
+    def restates(self, frame: bytes) -> bool:
+        return frame[1:2] in _RESTATING_KINDS
+
     def greet(self, frame: bytes, now_ns: int) -> str | None:
-        match next(split(frame, REQUEST_ITEMS_MAX), None):
-            case [kinds.HELLO, _, _, dict(fields), *_], _:
+        match next(requests(frame)) if frame else None:
+            case [kinds.HELLO, _, _, dict(fields), *_]:
                 return optional(fields, "token", str)
         raise Malformed("a session must begin with a hello")
 

@@ -1,4 +1,4 @@
-"""What a script may ask in JSON. Every mistake raises `ValueError`, with words that say how to put it right."""
+"""What a script may ask in JSON. Every mistake raises `Malformed`, with words that say how to put it right."""
 
 import re
 from typing import Any, Final, NamedTuple
@@ -7,7 +7,7 @@ import msgspec
 
 from bookcast_core.freshness import SECOND
 from bookcast_core.subscription import VIEW_DEPTH_MAX, Want, check_pattern, suggest
-from bookcast_core.wire import REQUEST_ITEMS_MAX
+from bookcast_core.wire import REQUEST_ITEMS_MAX, Malformed
 from bookcast_relay.gateway import json_resume
 
 _DEPTH_DEFAULT: Final = 10
@@ -21,7 +21,7 @@ class Request(NamedTuple):
     ack: int | None = None
     token: str | None = None
     name: str | None = None
-    resume: tuple[json_resume.Entry, ...] = ()
+    resume: tuple[str, ...] = ()  # for `json_resume.decode`
     unsubscribe: tuple[str, ...] = ()
     subscribe: tuple[str, ...] = ()
     want: Want = Want()
@@ -35,6 +35,13 @@ def bare_ack(frame: bytes) -> int | None:
 
 
 def parse(frame: bytes) -> Request:
+    try:
+        return _parse(frame)
+    except ValueError as error:
+        raise Malformed(str(error)) from None
+
+
+def _parse(frame: bytes) -> Request:
     try:
         given = msgspec.json.decode(frame.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
@@ -54,7 +61,7 @@ def parse(frame: bytes) -> Request:
         ack,
         _text(fields, "token"),
         _text(fields, "name"),
-        json_resume.parse(fields.get("resume", {})),
+        json_resume.texts(fields.get("resume", {})),
         _patterns(fields, "unsubscribe"),
         _patterns(fields, "subscribe"),
         _want(fields),
@@ -88,8 +95,9 @@ def _want(fields: dict[str, Any]) -> Want:
         raise ValueError('"books" and "trades" must be true or false')
     if not (books or trades):
         raise ValueError('with "books" and "trades" both false, there is nothing to send')
-    full = str(fields.get("depth")).strip().lower() == "full"
-    depth = None if full else _whole(fields.get("depth", _DEPTH_DEFAULT))
+    given = fields.get("depth", _DEPTH_DEFAULT)
+    full = isinstance(given, str) and given.strip().lower() == "full"
+    depth = None if full else _whole(given)
     if not full and not 1 <= (depth or 0) <= VIEW_DEPTH_MAX:
         raise ValueError(f'"depth" must be a whole number from 1 to {VIEW_DEPTH_MAX}, or "full"')
     if type(interval) not in (int, float) or not (interval == 0 or 0.01 <= interval <= 3600):

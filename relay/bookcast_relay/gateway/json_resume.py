@@ -7,7 +7,10 @@ from typing import Final
 import msgspec
 
 from bookcast_core.events import TradeMark
-from bookcast_core.wire import BAD_RECORD, pack, unpack_one
+from bookcast_core.wire import BAD_RECORD, Malformed, pack, requests
+
+_ID_CHARACTERS_MAX: Final = 1000  # a relay finds the place by the time alone after a longer one
+_ADVICE: Final = '"resume" must be the "resume" objects of earlier messages, merged and unchanged'
 
 
 class Tape(msgspec.Struct, frozen=True, array_like=True, tag=0):
@@ -16,7 +19,21 @@ class Tape(msgspec.Struct, frozen=True, array_like=True, tag=0):
     key: str
     epoch: str
     event_seq: int
-    trade: TradeMark | None
+    trade: tuple[str, int] | None  # the last one's id and `ts_event`
+    details: tuple[int, int, int, int, int] | None = None  # how much later it was received, its price and its size
+
+    @classmethod
+    def at(cls, key: str, epoch: str, event_seq: int, mark: TradeMark | None) -> "Tape":
+        if mark is None:
+            return cls(key, epoch, event_seq, None)
+        trade_id, ts_event, ts_recv, price, size = mark
+        details = (ts_recv - ts_event, *price, *size) if ts_recv is not None and price and size else None
+        return cls(key, epoch, event_seq, (trade_id if len(trade_id) <= _ID_CHARACTERS_MAX else "", ts_event), details)
+
+    def mark(self) -> TradeMark | None:
+        if self.trade is None or self.details is None:
+            return self.trade and TradeMark(*self.trade)
+        return TradeMark(*self.trade, self.trade[1] + self.details[0], self.details[1:3], self.details[3:])
 
 
 class Since(msgspec.Struct, frozen=True, array_like=True, tag=1):
@@ -46,11 +63,19 @@ def encode(entry: Entry) -> str:
     return base64.b64encode(pack(msgspec.to_builtins(entry))).decode()
 
 
-def parse(resume: object) -> tuple[Entry, ...]:
+def texts(resume: object) -> tuple[str, ...]:
     if resume == []:  # how some languages write an empty object
         return ()
     try:
-        texts = msgspec.convert(resume, dict[str, str | None]).values()
-        return tuple(msgspec.convert(unpack_one(base64.b64decode(text)), Entry) for text in texts if text is not None)
+        return tuple(text for text in msgspec.convert(resume, dict[str, str | None]).values() if text is not None)
+    except msgspec.ValidationError:
+        raise Malformed(_ADVICE) from None
+
+
+def decode(text: str) -> Entry:
+    try:
+        [record] = requests(base64.b64decode(text))
+        entry: Entry = msgspec.convert(record, Entry)
     except (*BAD_RECORD, msgspec.ValidationError):
-        raise ValueError('"resume" must be the "resume" objects of earlier messages, merged and unchanged') from None
+        raise Malformed(_ADVICE) from None
+    return entry

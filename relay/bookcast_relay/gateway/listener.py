@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from aiohttp import WSMsgType, web
 from bookcast_core import kinds
 from bookcast_core.grants import EVERYTHING, Grant, hash_token
 from bookcast_core.sockets import now_ns
-from bookcast_core.wire import BAD_RECORD, CloseReason, pack, unpack_one
+from bookcast_core.wire import CloseReason, Malformed, pack, unpack_one
 from bookcast_relay.gateway.connection import Connection, Traffic
 from bookcast_relay.gateway.control import Control
 from bookcast_relay.gateway.forms import BinaryForm
@@ -28,8 +27,8 @@ BAD_TOKEN: Final = "the token is not in the grants, or has been revoked"
 _WEB: Final = b"w"
 _CONTROL: Final = b"c"  # a ZeroMQ peer chooses its own id, and must not be able to pass for a WebSocket
 _CLOSE: Final = pack([kinds.CLOSE, "", "", 0])[:2]
-
-log = logging.getLogger("bookcast.gateway")
+_SMALL_BYTES: Final = 128  # an acknowledgement is smaller, and the relay needs one from each session in a turn
+_BYTES_PER_TURN: Final = 64 << 10
 
 
 class WebListener:
@@ -64,12 +63,17 @@ class WebListener:
         raise Close(CloseReason.UNAUTHORIZED, BAD_TOKEN if token else NO_TOKEN)
 
     def facts(self) -> dict[str, Any]:
-        return self._control.facts() | self.more_facts()
+        return self._control.facts() | self.more_facts() | {"untranslatable": self._translator.failures}
 
     def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
-        waiting = self.traffic.requests
-        requests = (waiting.popleft() for _ in range(min(limit, len(waiting))))
-        received = [(connection.peer, message) for connection, message in requests if not connection.ended]
+        waiting, room = self.traffic.requests, _BYTES_PER_TURN
+        received: list[tuple[bytes, bytes]] = []
+        while waiting and len(received) < limit and room > 0:
+            connection, message = waiting.popleft()
+            connection.unserved -= 1
+            if not connection.ended:
+                received.append((connection.peer, message))
+                room -= len(message) if len(message) > _SMALL_BYTES else 0
         return received + [(_CONTROL + peer, message) for peer, message in self._control.receive(limit)]
 
     def send(self, peer: bytes, parts: Sequence[bytes]) -> bool:
@@ -79,11 +83,7 @@ class WebListener:
         if parts[0].startswith(_CLOSE):
             self._say_goodbye(connection, parts[0])
         elif connection.form and not connection.ended:
-            try:
-                connection.form.on_message(parts, now_ns())
-            except BAD_RECORD as error:  # it must not reach the relay's turn, and end the other sessions
-                log.exception("a record could not be translated")
-                connection.end(Close(CloseReason.PROTOCOL_ERROR, f"the feed sent what JSON cannot carry: {error}"))
+            connection.run(connection.form.on_message, parts, now_ns())
         return True
 
     def publish(self, message: bytes) -> None:
@@ -95,22 +95,19 @@ class WebListener:
         return self.connections[peer]
 
     def on_frame(self, connection: Connection, opcode: WSMsgType, frame: bytes) -> None:
-        arrived_ns = now_ns()
-        try:
-            connection.count_request(len(frame), arrived_ns)
-            if opcode is WSMsgType.PING or opcode is WSMsgType.PONG:
-                return
-            if connection.form is None:
-                self._greet(connection, opcode, frame, arrived_ns)
-            elif opcode is connection.opcode:
-                connection.form.on_frame(frame, arrived_ns)
-            else:
-                raise ValueError(f"the first frame was {connection.opcode.name.lower()}, so all must be")
-        except Close as close:
-            connection.end(close)
-        except BAD_RECORD as error:
-            connection.end(Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}"))
+        connection.run(self._on_frame, connection, opcode, frame, now_ns())
         self.traffic.arrived.set()
+
+    def _on_frame(self, connection: Connection, opcode: WSMsgType, frame: bytes, arrived_ns: int) -> None:
+        connection.count_request(frame, arrived_ns)
+        if opcode is WSMsgType.PING or opcode is WSMsgType.PONG:
+            return
+        if connection.form is None:
+            self._greet(connection, opcode, frame, arrived_ns)
+        elif opcode is connection.opcode:
+            connection.form.on_frame(frame, arrived_ns)
+        else:
+            raise Malformed(f"the first frame was {connection.opcode.name.lower()}, so all must be")
 
     def _greet(self, connection: Connection, opcode: WSMsgType, frame: bytes, arrived_ns: int) -> None:
         is_text = opcode is WSMsgType.TEXT
@@ -132,4 +129,4 @@ class WebListener:
         connection.end(Close(CloseReason(reason), detail))  # a refused request of the trunk leaves the session open
         connection.told = reason, detail
         if connection.form:
-            connection.form.on_close(record)
+            connection.run(connection.form.on_close, record)

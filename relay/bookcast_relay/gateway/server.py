@@ -7,11 +7,11 @@ import logging
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -23,6 +23,8 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.listening import Door, ListenError, resolve
 from bookcast_core.sockets import Socket, SocketNetwork, now_ns
 from bookcast_core.wire import CloseReason
+from bookcast_relay.gateway.acceptor import Acceptor
+from bookcast_relay.gateway.connection import OUR_BUG, Connection
 from bookcast_relay.gateway.control import Control
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
@@ -34,9 +36,12 @@ from bookcast_relay.session import Close
 
 _TICK_NS: Final = 100 * MS
 _SPELL_NS: Final = 30 * MS  # well inside what a window allows for the delay of an acknowledgement
+_CHORES_NS: Final = 5 * MS  # after each turn of the relay's: for closing, and as much again for translating
 _CLOSES_PER_COLLECTION: Final = 10_000
 _BACKLOG: Final = 4096
 _GONE: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED)
+
+log = logging.getLogger("bookcast.gateway")
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Gateway:
         next_up = door.listen._replace(port=door.listen.port and door.listen.port + 1)
         self.control = Control(self.network, replace(door, listen=front.control or next_up))
         self._listener = WebListener(self.control, limits)
-        self._strangers = Strangers(limits)
+        self._strangers = Strangers(limits, now_ns)
         self.relay = Relay(self.network, self._listener, upstreams, node_id, limits)
         self._watched: dict[Socket, int] = {}
         self._tick_ns = self._closes = 0
@@ -92,33 +97,26 @@ class Gateway:
             "url": self.url,
             "origins_refused": site.origins_refused,
         }
-        runner = web.AppRunner(site.application, access_log=None, logger=_Discreet("http"), shutdown_timeout=0.1)
+        asyncio.get_running_loop().set_exception_handler(self._on_stray_error)
+        runner = web.AppRunner(site.application, access_log=None, logger=_Discreet(self._refuse), shutdown_timeout=0.1)
         await runner.setup()
-
-        def accept() -> web.RequestHandler:
-            assert runner.server
-            protocol = runner.server()
-            self._strangers.renew(protocol)
-            return protocol
-
-        try:
-            server = await asyncio.get_running_loop().create_server(
-                accept,
-                self._host,
-                door.listen.port,
-                backlog=_BACKLOG,
-                ssl=self._tls,
-                ssl_handshake_timeout=limits.hello_seconds if self._tls else None,
-            )
-        except OSError as error:
-            raise ListenError(f"cannot listen on {door.listen}: {os.strerror(error.errno or 0).lower()}") from None
-        self.bound = door.listen._replace(port=server.sockets[0].getsockname()[1])
-        with closing(server):
-            yield
+        assert runner.server
+        with self._listen() as listening:
+            self.bound = door.listen._replace(port=listening.getsockname()[1])
+            acceptor = Acceptor(runner.server, self._tls, self._strangers, self._refuse)
+            accepting = asyncio.create_task(acceptor.run(listening))
+            try:
+                yield
+            finally:
+                accepting.cancel()
+                with suppress(asyncio.CancelledError):
+                    await accepting
         self._watch([])
+        traffic = self._listener.traffic
         for connection in self._listener.connections.values():
             connection.end(Close(CloseReason.DRAINING, "the gateway is stopping"))
-        await self._write()
+        while traffic.endings or traffic.busy:
+            await self._write()
         await site.finish()
         await runner.cleanup()
 
@@ -137,19 +135,38 @@ class Gateway:
         traffic.arrived.clear()
         if now_ns() >= self._tick_ns:
             self._tick(now_ns())
-        until_ns = now_ns() + _SPELL_NS
+        ended_ns = now_ns()
+        until_ns = ended_ns + _SPELL_NS
         while True:
             wake_ns = self.relay.turn()
             await self._write()
-            if self.relay.finished or not wake_ns <= now_ns() < until_ns:
+            began_ns, ended_ns = ended_ns, now_ns()
+            if self.relay.finished or wake_ns > ended_ns or ended_ns + (ended_ns - began_ns) > until_ns:
                 break
         self._watch([*self.network.watched])
-        if traffic.requests or traffic.endings or wake_ns <= now_ns() or self.network.descriptors() is None:
+        waiting = traffic.requests or traffic.endings or traffic.busy
+        if waiting or wake_ns <= now_ns() or self.network.descriptors() is None:
             await asyncio.sleep(0)
         else:
             timer = loop.call_later((wake_ns - now_ns()) / SECOND, traffic.arrived.set)
             await traffic.arrived.wait()
             timer.cancel()
+
+    def _listen(self) -> socket.socket:
+        listen, family = self._door.listen, socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        try:
+            return socket.create_server((self._host, listen.port), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            raise ListenError(f"cannot listen on {listen}: {os.strerror(error.errno or 0).lower()}") from None
+
+    def _refuse(self, close: Close) -> None:
+        """Counts and logs the end of a connection that is no WebSocket."""
+        self.relay.sessions.close(b"", close, now_ns())
+
+    def _on_stray_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Of a task or a transport. The rest of its context is left out, as it may quote a token."""
+        log.error("%s", context["message"], exc_info=context.get("exception"))
+        self._refuse(Close(CloseReason.INTERNAL_ERROR, OUR_BUG))
 
     def _tick(self, tick_ns: int) -> None:
         self._tick_ns = tick_ns + _TICK_NS
@@ -160,21 +177,34 @@ class Gateway:
             gc.collect()
         for connection in self._listener.connections.values():
             if connection.form and not connection.ended:
-                connection.form.tick(tick_ns)
+                connection.run(connection.form.tick, tick_ns)
 
     async def _write(self) -> None:
         """It never gives way to the event loop."""
         sessions, traffic = self.relay.sessions, self._listener.traffic
-        while traffic.endings:
-            connection, close = traffic.endings.popitem()
+        until_ns = now_ns() + _CHORES_NS
+        while traffic.endings and now_ns() < until_ns:
+            connection = next(iter(traffic.endings))
+            close = traffic.endings.pop(connection)
             if connection.peer in sessions.by_peer or not (connection.told or close.reason in _GONE):
                 sessions.close(connection.peer, close, now_ns())
             del self._listener.connections[connection.peer]
-            connection.form, self._closes = None, self._closes + 1  # so that its session is freed at once
-            connection.released.set()
+            self._release_if_done(connection)
+        until_ns = now_ns() + _CHORES_NS
+        while traffic.busy and now_ns() < until_ns:
+            connection = next(iter(traffic.busy))
+            del traffic.busy[connection]
+            if connection.form:
+                connection.run(connection.form.work, now_ns())
+            self._release_if_done(connection)
         frames, traffic.frames = traffic.frames, []
         for connection, frame in frames:
             await connection.write(frame)
+
+    def _release_if_done(self, connection: Connection) -> None:
+        if connection.peer not in self._listener.connections and connection not in self._listener.traffic.busy:
+            connection.form, self._closes = None, self._closes + 1  # so that its session is freed at once
+            connection.released.set()
 
     def _watch(self, sockets: list[Socket]) -> None:
         """Before the event loop runs again, and can give a closed socket's descriptor to a client."""
@@ -190,10 +220,17 @@ class Gateway:
 class _Discreet(logging.Logger):
     """What aiohttp would log of a client's bad request quotes it, and it may hold a token."""
 
+    def __init__(self, refuse: Callable[[Close], None]) -> None:
+        super().__init__("http")
+        self._refuse = refuse
+
     def handle(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
-        if record.levelno >= logging.ERROR and not isinstance(error, HttpProcessingError | ConnectionError):
-            logging.getLogger("bookcast.gateway").error("a request failed", exc_info=error)
+        if isinstance(error, HttpProcessingError):
+            self._refuse(Close(CloseReason.PROTOCOL_ERROR, f"a request is not HTTP ({type(error).__name__})"))
+        elif record.levelno >= logging.ERROR and not isinstance(error, ConnectionError | ssl.SSLError):
+            log.error("a request failed", exc_info=error)
+            self._refuse(Close(CloseReason.INTERNAL_ERROR, OUR_BUG))
 
 
 def _load_tls(front: Front) -> ssl.SSLContext | None:

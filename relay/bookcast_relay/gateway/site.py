@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -25,6 +26,7 @@ from bookcast_relay.session import Close
 STATIC: Final = Path(__file__).with_name("static")
 
 _SURVEY_NS: Final = SECOND
+_READ_AHEAD_BYTES: Final = 16 << 10
 _TYPES: Final = {
     ".html": "text/html; charset=utf-8",
     ".js": "text/javascript; charset=utf-8",
@@ -89,7 +91,7 @@ class Site:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._strangers.renew(request.protocol)
+        self._strangers.renew(request.protocol, partial(_abort, request.protocol))
         origin = request.headers.get(hdrs.ORIGIN)
         if refusal := self._origins.refusal(request.scheme, request.headers.get(hdrs.HOST, "localhost"), origin):
             self.origins_refused += 1
@@ -134,11 +136,10 @@ class Site:
             return _error(400, "/stream is a WebSocket")
         await socket.prepare(request)
         connection = self._listener.connect(socket, transport)
-        self._strangers.renew(request.protocol, connection)
+        self._strangers.renew(request.protocol, connection.end)
         self._streams.add(request.task)
         request.task.add_done_callback(self._streams.discard)
         reader = asyncio.create_task(self._read(connection, request.protocol))
-        reader.add_done_callback(lambda _: connection.end(Close(CloseReason.DISCONNECTED, "the connection was lost")))
         await connection.released.wait()
         reader.cancel()
         with suppress(asyncio.CancelledError):
@@ -148,14 +149,20 @@ class Site:
         return socket
 
     async def _read(self, connection: Connection, protocol: web.RequestHandler) -> None:
-        socket, on_frame = connection.socket, self._listener.on_frame
+        try:
+            await self._read_frames(connection, protocol)
+        except Exception as error:
+            connection.fail(error)
+        connection.lose()
+
+    async def _read_frames(self, connection: Connection, protocol: web.RequestHandler) -> None:
+        socket, on_frame, read_bytes = connection.socket, self._listener.on_frame, 0
         while True:
             opcode, data, _ = await socket.receive()
             if opcode is WSMsgType.CLOSE:
                 connection.end(Close(CloseReason.CLIENT_CLOSED, "the client said goodbye"))
-            elif isinstance(data, WebSocketError) and data.code == WSCloseCode.MESSAGE_TOO_BIG:
-                detail = f"a message may have {self._limits.request_bytes:,} bytes (the gateway's --max-request-bytes)"
-                connection.end(Close(CloseReason.LIMIT_EXCEEDED, detail))
+            elif isinstance(data, WebSocketError):
+                connection.end(self._refusal(data))
             if not isinstance(data, bytes | bytearray | str):
                 return
             if not connection.ended:
@@ -164,8 +171,24 @@ class Site:
                 if greeting and connection.form:
                     self._strangers.forget(protocol)
                 if opcode is WSMsgType.PING:
-                    with suppress(ConnectionError):
-                        await socket.pong(frame)
+                    await socket.pong(frame)
+                read_bytes += len(frame)
+                if read_bytes > _READ_AHEAD_BYTES:  # the rest waits in the socket, and holds the client back
+                    read_bytes = 0
+                    while connection.has_backlog:
+                        await asyncio.sleep(0)
+
+    def _refusal(self, error: WebSocketError) -> Close:
+        if error.code != WSCloseCode.MESSAGE_TOO_BIG:
+            return Close(CloseReason.PROTOCOL_ERROR, f"a WebSocket frame is malformed: {error}")
+        detail = f"a message may have {self._limits.request_bytes:,} bytes (the gateway's --max-request-bytes)"
+        return Close(CloseReason.LIMIT_EXCEEDED, detail)
+
+
+def _abort(protocol: web.RequestHandler, _: Close) -> None:
+    """A browser keeps its connection after its last request, so this is routine and is not counted."""
+    if protocol.transport:
+        protocol.transport.abort()
 
 
 def _error(status: int, text: str, headers: dict[Any, str] | None = None) -> web.Response:

@@ -1,0 +1,76 @@
+"""Takes new TCP connections through their TLS handshakes, and hands them to the web server.
+
+asyncio's own server takes thousands in one pass of the event loop, gives no way to close one in mid-handshake, and
+does not say when a handshake fails.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Final
+
+from aiohttp import web
+
+from bookcast_core.wire import CloseReason
+from bookcast_relay.gateway.connection import GOODBYE_SECONDS
+from bookcast_relay.gateway.strangers import Strangers
+from bookcast_relay.session import Close
+
+_ACCEPTS_PER_PASS: Final = 16  # a TLS handshake takes about a millisecond
+_RETRY_SECONDS: Final = 0.1
+
+
+class Acceptor:
+    def __init__(
+        self,
+        new_protocol: Callable[[], web.RequestHandler],
+        tls: ssl.SSLContext | None,
+        strangers: Strangers,
+        refuse: Callable[[Close], None],
+    ) -> None:
+        """`refuse` counts and logs the end of a connection that never became a session."""
+        self._new_protocol = new_protocol
+        self._strangers = strangers
+        self._refuse = refuse
+        self._openings: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
+        # `Strangers` ends a slow handshake, so asyncio's own limit must be the later one.
+        timeouts = {"ssl_handshake_timeout": 2 * strangers.seconds, "ssl_shutdown_timeout": GOODBYE_SECONDS}
+        self._tls_options: dict[str, Any] = {"ssl": tls, **timeouts} if tls else {}
+
+    async def run(self, listening: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        listening.setblocking(False)
+        while True:
+            try:
+                for _ in range(_ACCEPTS_PER_PASS):
+                    self._take((await loop.sock_accept(listening))[0])
+                await asyncio.sleep(0)
+            except OSError as error:  # most often there is no descriptor left
+                self._refuse(Close(CloseReason.BUSY, f"a connection could not be accepted: {error.strerror}"))
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _take(self, client: socket.socket) -> None:
+        protocol = self._new_protocol()
+        self._strangers.renew(protocol, partial(self._drop, client))
+        opening = asyncio.create_task(self._open(client, protocol))
+        self._openings.add(opening)
+        opening.add_done_callback(self._openings.discard)
+
+    async def _open(self, client: socket.socket, protocol: web.RequestHandler) -> None:
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, client, **self._tls_options)
+        except OSError as error:
+            if self._strangers.forget(protocol):  # otherwise it was dropped, and has been counted
+                if isinstance(error, ssl.SSLError):
+                    self._refuse(Close(CloseReason.PROTOCOL_ERROR, f"the TLS handshake failed: {error.reason}"))
+                else:
+                    self._refuse(Close(CloseReason.DISCONNECTED, "the connection was lost as it opened"))
+            error.__traceback__ = None  # it is in a cycle with asyncio's future, which holds the TLS buffers
+
+    def _drop(self, client: socket.socket, close: Close) -> None:
+        with suppress(OSError):  # it has gone by itself
+            client.shutdown(socket.SHUT_RDWR)
+            self._refuse(close)
