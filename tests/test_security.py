@@ -235,5 +235,5 @@ def test_a_grants_file_that_is_caught_half_saved_revokes_nobody(keys):
     assert not gate.refresh(SECOND) and gate.grants == before
     path.write_text(whole)
     assert not any(gate.refresh(second * SECOND) for second in (2, 3)) and gate.grants == before
-    path.write_text("")
+    keys("revoke", "relay")
     assert [gate.refresh(now_ns) for now_ns in (4 * SECOND, 4 * SECOND + SECOND // 4)] == [False, True]

@@ -16,9 +16,9 @@ class BadFile(ValueError):
     """A file that users write or copy cannot be used. The message names it, and never quotes a secret."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig", errors=errors)
     except OSError as error:
         raise BadFile(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
@@ -26,9 +26,13 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(path, read_text(path))
+
+
+def parse_toml(path: Path, text: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise BadFile(f"{path} is not valid TOML: {error}") from None
 
 

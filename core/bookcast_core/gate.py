@@ -10,9 +10,11 @@ from zmq.auth.thread import ThreadAuthenticator
 from bookcast_core import grants
 from bookcast_core.credentials import BadFile, Credentials
 from bookcast_core.freshness import MS, SECOND
+from bookcast_core.regrant import regrant
 
 _CHECK_NS: Final = SECOND // 2
 _SETTLE_NS: Final = 200 * MS
+_PROBLEMS_SHOWN: Final = 4
 
 log = logging.getLogger("bookcast.gate")
 
@@ -27,7 +29,10 @@ class Gate:
         self.alert: str | None = None
         self._path = path
         self._stamp = self._read_stamp()
+        self._text = grants.grants_text(path)
         self.grants = grants.load_grants(path)
+        if not self.grants:
+            log.warning("%s has no key in it, so nobody is admitted", path)
         self.digest = grants.digest(self.grants)
         self._check_ns = 0
         self._changing = self._stamp
@@ -72,7 +77,8 @@ class Gate:
             return False
         self._stamp = stamp
         try:
-            new = grants.load_grants(self._path)
+            text = grants.grants_text(self._path)
+            new, problems = regrant(self._path, self.grants, self._text, text)
         except BadFile as error:
             self.alert = f"the grants were not reloaded, and the old ones stand: {error}"
             log.error("%s", self.alert)
@@ -80,7 +86,11 @@ class Gate:
         if self._read_stamp() != stamp:  # another save began meanwhile
             return False
         old, self.grants, self.digest, self.alert = self.grants, new, grants.digest(new), None
+        self._text = text
         self.version += 1
+        if problems:
+            self.alert = f"the grants were reloaded only in part: {'; '.join(problems[:_PROBLEMS_SHOWN])}"
+            log.error("%s", self.alert)
         log.info("reloaded the grants: %d keys", len(new))
         return any(grant.follow and not (key in new and new[key].follow) for key, grant in old.items())
 

@@ -1,9 +1,7 @@
-import fcntl
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,12 @@ import click
 import tomlkit
 import zmq
 
-from bookcast_core.credentials import Credentials, read_text
-from bookcast_core.grants import hash_token, load_grants
-from bookcast_core.subscription import check_pattern, fold, suggest
+from bookcast_core.credentials import Credentials, is_key
+from bookcast_core.grants import Entry, grants_text, hash_token, parse_grants
+from bookcast_core.regrant import covers
+from bookcast_core.subscription import check_pattern, fold
 from bookcast_ops import Failure
+from bookcast_ops.grants_editor import editing
 from bookcast_ops.logs import printable
 
 _NETWORK = "network"
@@ -50,7 +50,7 @@ def _rights(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         _folder_option,
         click.option("--admin", is_flag=True, help="top, check, drain and the like."),
-        click.option("--follow", is_flag=True, help="Follow a trunk: every feed of a node, whole."),
+        click.option("--follow", is_flag=True, help="Follow a trunk: every instrument, whatever --allow says."),
         click.option("--allow", "patterns", multiple=True, callback=_patterns, metavar="PATTERN", help="Instruments."),
         click.argument("name", callback=_name),
     ):
@@ -84,17 +84,17 @@ def new(name: str, patterns: list[str], follow: bool, admin: bool, folder: Path,
     if as_token and (node or follow):
         raise click.UsageError("a token opens only a gateway's sessions and its tree: --node and --follow need a key")
     path = folder / f"{name}.{'token' if as_token else 'key'}"
-    with _editing(folder) as grants:
-        if _find(grants, name):
-            raise Failure(f"{name} is already in {folder / _GRANTS}")
+    with editing(folder / _GRANTS) as grants:
+        grants.require_sound()
+        entry = grants.add(name, {"token" if as_token else "key": ""})
+        _add_rights(name, entry, patterns, follow or node, admin)  # first, so that a refusal leaves no file behind
         if as_token:
-            grants[name] = {"token": _write_token(path)}
+            entry["token"] = _write_token(path)
         else:
             network = Credentials.load(folder / f"{_NETWORK}.key")
             public, secret = (key.decode() for key in zmq.curve_keypair())
             _write_key(path, Credentials(public, secret, network.public_key, network.secret_key if node else None))
-            grants[name] = {"key": public}
-        _add_rights(grants[name], patterns, follow or node, admin)
+            entry["key"] = public
     click.echo(f"Made {path}. Copy {folder / _GRANTS} to every node.")
 
 
@@ -104,8 +104,9 @@ def new(name: str, patterns: list[str], follow: bool, admin: bool, folder: Path,
 def token(name: str, folder: Path) -> None:
     """Make NAME.token, with the rights that NAME has. Any token that it had is revoked."""
     path = folder / f"{name}.token"
-    with _editing(folder) as grants:
-        entry = grants[_require(grants, name)]
+    with editing(folder / _GRANTS) as grants:
+        entry = grants.entries(name)[0]
+        grants.remove_copies(name, "token")
         path.unlink(missing_ok=True)
         entry["token"] = _write_token(path)
     click.echo(f"Made {path}. Copy {folder / _GRANTS} to every node.")
@@ -117,8 +118,9 @@ def grant(name: str, patterns: list[str], follow: bool, admin: bool, folder: Pat
     """Give a key more rights."""
     if not (patterns or follow or admin):
         raise click.UsageError("say what to grant: --allow PATTERN, --follow or --admin")
-    with _editing(folder) as grants:
-        _add_rights(grants[_require(grants, name)], patterns, follow, admin)
+    with editing(folder / _GRANTS) as grants:
+        grants.require_sound()
+        _add_rights(name, grants.entries(name)[0], patterns, follow, admin)
     click.echo(f"Granted. Copy {folder / _GRANTS} to every node.")
 
 
@@ -126,29 +128,40 @@ def grant(name: str, patterns: list[str], follow: bool, admin: bool, folder: Pat
 @_rights
 def revoke(name: str, patterns: list[str], follow: bool, admin: bool, folder: Path) -> None:
     """Take away the rights given, or with none given, the whole key and its token."""
-    with _editing(folder) as grants:
-        section = _require(grants, name)
-        entry = grants[section]
-        held = _held_patterns(entry)
-        for pattern in patterns:
-            if fold(pattern) not in map(fold, held):
-                raise Failure(f"{name} has no pattern {pattern!r} to take away; it has {', '.join(held) or 'none'}")
-        if patterns:
-            entry["instruments"] = [each for each in held if fold(each) not in map(fold, patterns)]
-        for right in ["follow"] * follow + ["admin"] * admin:
-            entry.pop(right, None)
-        if not (patterns or follow or admin):
-            del grants[section]
+    with editing(folder / _GRANTS) as grants:
+        if patterns or follow or admin:
+            _take_rights(name, grants.entries(name), patterns, follow, admin)
+        else:
+            grants.remove(name)
     click.echo(f"Revoked. It takes effect on each node as its {_GRANTS} changes.")
 
 
 @command.command("list")
 @_folder_option
 def list_keys(folder: Path) -> None:
-    """Show each key's rights."""
-    for each in dict.fromkeys(load_grants(folder / _GRANTS).values()):
-        rights = ["follow"] * each.follow + ["admin"] * each.admin + list(each.instruments)
-        click.echo(printable(f"{each.name:<24}{', '.join(rights) or 'nothing'}"))
+    """Show how far each name's key and token reach. Exits 1 if the file has a mistake.
+
+    follow reads every instrument. admin sees the names and health of all instruments, nodes and sessions, and can drain
+    a node or change its symbols, but reads no price. Patterns ignore case. A token never follows.
+    """
+    path = folder / _GRANTS
+    found = parse_grants(path, grants_text(path))
+    for entry in found.entries:
+        click.echo(printable(f"{entry.name:<23} {_reach(entry)}"))
+    if found.problems:
+        raise Failure(printable("; ".join(found.problems)))
+    if not found.entries:
+        click.echo(f"{path} lists no key. Unless `keys revoke` emptied it, running nodes keep what they had.", err=True)
+
+
+def _reach(entry: Entry) -> str:
+    if entry.grant is None:
+        return "broken: running nodes let it keep up to what it had"
+    patterns = [repr(each) if re.search(r"[\s,]|^\w+$", each) else each for each in entry.grant.instruments]
+    follows = entry.grant.follow and any(map(is_key, entry.secrets))
+    if follows and patterns and "*" not in patterns:
+        patterns = ["* (its patterns do not limit a follower)"]
+    return ", ".join(["follow (every instrument)"] * follows + ["admin"] * entry.grant.admin + patterns) or "nothing"
 
 
 def _write_key(path: Path, credentials: Credentials) -> None:
@@ -172,43 +185,37 @@ def _write_secret(path: Path, text: str) -> None:
         raise Failure(f"cannot create {path}: {error.strerror}") from None
 
 
-@contextmanager
-def _editing(folder: Path) -> Iterator[Any]:
-    """Keeps comments, and replaces the file whole, so that no node reads half of it."""
-    path = folder / _GRANTS
-    if not path.exists():
-        raise Failure(f"there is no {path}: run `bookcast keys init`, or give --dir")
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # a revocation must not be lost to another edit
-        load_grants(path)
-        grants = tomlkit.parse(read_text(path))
-        yield grants
-        path.with_suffix(".new").write_text(tomlkit.dumps(grants), encoding="utf-8")
-        path.with_suffix(".new").replace(path)
-    except OSError as error:
-        raise Failure(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        os.close(lock)
-
-
-def _find(grants: Any, name: str) -> str | None:
-    return next((section for section in grants if fold(section) == name), None)
-
-
-def _require(grants: Any, name: str) -> str:
-    if section := _find(grants, name):
-        return section
-    raise Failure(f"no key is named {name!r}; {suggest(name, list(grants))}")
-
-
 def _held_patterns(entry: Any) -> list[str]:
     held = entry.get("instruments", [])
-    return [held] if isinstance(held, str) else list(held)
+    return [each for each in (held if isinstance(held, list) else [held]) if isinstance(each, str)]
 
 
-def _add_rights(entry: Any, patterns: list[str], follow: bool, admin: bool) -> None:
+def _add_rights(name: str, entry: Any, patterns: list[str], follow: bool, admin: bool) -> None:
+    held = {fold(each): each for each in [*_held_patterns(entry), *patterns]}
+    if follow and "key" not in entry:
+        raise Failure(f"{name} has only a token, and following needs a key")
+    if (follow or (patterns and entry.get("follow"))) and held and "*" not in held:
+        raise Failure(
+            f"{name} cannot both follow and be limited to {', '.join(held.values())}: a follower or a node reads every"
+            " instrument. Make one key for each use, or allow '*'"
+        )
     if patterns:
-        entry["instruments"] = list({fold(each): each for each in [*_held_patterns(entry), *patterns]}.values())
+        entry["instruments"] = list(held.values())
     for right in ["follow"] * follow + ["admin"] * admin:
         entry[right] = True
+
+
+def _take_rights(name: str, entries: list[Any], patterns: list[str], follow: bool, admin: bool) -> None:
+    held, taken = [each for entry in entries for each in _held_patterns(entry)], set(map(fold, patterns))
+    for pattern in patterns:
+        if fold(pattern) not in map(fold, held):
+            raise Failure(f"{name} has no pattern {pattern!r} to take away; it has {', '.join(held) or 'none'}")
+    for entry in entries:
+        if patterns:
+            entry["instruments"] = [each for each in _held_patterns(entry) if fold(each) not in taken]
+        for right in ["follow"] * follow + ["admin"] * admin:
+            entry.pop(right, None)
+    wider = [each for each in held if fold(each) not in taken and any(covers(fold(each), lost) for lost in taken)]
+    wider += ["follow"] * any(patterns and entry.get("follow") for entry in entries)
+    if wider:
+        click.echo(printable(f"warning: {name} can still read that, through {', '.join(wider)}"), err=True)
