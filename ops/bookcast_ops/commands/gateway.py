@@ -15,7 +15,6 @@ from bookcast_core.sockets import SocketNetwork, flush_and_close_all
 from bookcast_ops import runner, tree
 from bookcast_ops.metrics import Exporter
 from bookcast_ops.options import ADDRESS, FILE, limit_options, node_options, upstream_option
-from bookcast_ops.vitals import Vitals
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.origins import parse_origin
 from bookcast_relay.gateway.server import Front, Gateway
@@ -57,9 +56,10 @@ def command(
         stack.callback(flush_and_close_all)
         gateway = Gateway(node.door, front, addresses, runner.new_id(), GatewayLimits(**limits))
         stack.enter_context(closing(gateway.control))
-        gateway.control.more_facts = Vitals().facts
+        turns = runner.report_vitals(gateway.control)
         exporter = stack.enter_context(closing(Exporter(node.metrics))) if node.metrics else None
-        asyncio.run(_serve(gateway, exporter, stop))
+        with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(runner.TimedSelector(turns))) as loop:
+            loop.run(_serve(gateway, exporter, stop))
     log.info("gateway stopped")
 
 
