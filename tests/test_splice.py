@@ -164,3 +164,11 @@ def test_the_memory_of_events_is_bounded():
         repeats.is_repeat("x:A", "live", "old", trade(1, str(number), 1, 1))
     assert all(repeats.is_repeat("x:A", "live", "new", trade(1, str(number), 1, 1)) for number in range(900, 1000))
     assert not repeats.is_repeat("x:A", "live", "new", trade(1, "700", 1, 1))
+
+
+def test_an_event_that_was_never_delivered_can_be_forgotten():
+    repeats, events = Repeats(), [trade(1, "7", 1, 1), event(kinds.PHASE, "halted", ts_recv=1)]
+    for each in events:
+        repeats.is_repeat("x:A", "live", "old", each)
+        repeats.forget("x:A", "live", "old", each)
+    assert not any(repeats.is_repeat("x:A", "live", "new", each) for each in events)

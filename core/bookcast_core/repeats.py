@@ -29,22 +29,37 @@ class Repeats:
         A dropped trade may have been a new one that only looks the same, so tell the application of each run of
         them with a gap whose reason is `REPEATED`.
         """
-        kind = record[0]
-        if kind == kinds.TRADE and source != "sim":  # a simulation makes the same trades anew each time that it starts
-            identity = hash((name, record[7], *record[8], *record[9]))
-        elif kind == kinds.BREAK:
-            identity = hash((name, record[7]))
-        elif kind == kinds.PHASE:
-            phase, told_by = self._phases.get(name, (None, epoch))
-            if phase == record[7] and told_by != epoch and record[5] == record[6]:  # each handler stamped its own
-                return True
-            identity = hash((name, record[7], record[5]))
-        else:
+        identity = _identity(name, source, record)
+        if identity is None:
             return False
+        is_phase = record[0] == kinds.PHASE
+        if is_phase and record[5] == record[6]:  # each handler has stamped its own
+            phase, told_by = self._phases.get(name, (None, epoch))
+            if phase == record[7] and told_by != epoch:
+                return True
         newer, older = self._epochs
         if len(newer) >= self._capacity:
             newer, older = self._epochs = {}, newer
         repeat = newer.setdefault(identity, older.get(identity, epoch)) != epoch
-        if kind == kinds.PHASE and not repeat:
+        if is_phase and not repeat:
             self._phases[name] = record[7], epoch
         return repeat
+
+    def forget(self, name: str, source: str, epoch: str, record: Record) -> None:
+        """For an event that was asked about, and then was not delivered after all."""
+        identity = _identity(name, source, record)
+        for epochs in self._epochs:
+            if identity is not None and epochs.get(identity) == epoch:
+                del epochs[identity]
+        if record[0] == kinds.PHASE and self._phases.get(name) == (record[7], epoch):
+            del self._phases[name]
+
+
+def _identity(name: str, source: str, record: Record) -> int | None:
+    kind = record[0]
+    if kind == kinds.TRADE:
+        # A simulation makes the same trades anew each time that it starts.
+        return None if source == "sim" else hash((name, record[7], *record[8], *record[9]))
+    if kind == kinds.BREAK:
+        return hash((name, record[7]))
+    return hash((name, record[7], record[5])) if kind == kinds.PHASE else None

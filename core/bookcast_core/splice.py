@@ -171,7 +171,7 @@ class Splicer:
         # A stamp far ahead of the handler's clock is taken to be wrong, unless the reader's own was as far ahead.
         ahead_ns = self._mark.ts_event - (self._mark.ts_recv or ts_recv)
         if ahead_ns > _SKEW_NS and ts_event > ts_recv + _SKEW_NS:
-            return bool(ts_event > self._mark.ts_event)
+            return bool(self._mark.ts_event + margin_ns < ts_event <= ts_recv + ahead_ns + _SKEW_NS)
         return bool(self._latest_ns + margin_ns < ts_event <= ts_recv + _SKEW_NS)
 
     def _first_later(self, newest: int) -> int:
