@@ -18,6 +18,8 @@ from bookcast_core.address import Address
 from bookcast_core.credentials import PUBLIC_KEY_CHARACTERS, Credentials
 from bookcast_core.gate import Gate
 from bookcast_core.grants import EVERYTHING, Grant
+from bookcast_core.hangups import Hangups
+from bookcast_core.queues import STREAM_SLOTS, UNCOUNTED_BYTES, ReplyQueues, StreamQueues
 from bookcast_core.sockets import (
     DONTWAIT,
     GOODBYE_LINGER_MS,
@@ -31,6 +33,15 @@ from bookcast_core.sockets import (
 
 _MORE: Final = int(zmq.DONTWAIT | zmq.SNDMORE)
 _CACHE_BYTES: Final = 512 << 10
+_REQUEST_BYTES_PER_TURN: Final = 512 << 10
+_REQUESTS_QUEUED: Final = 8  # for each peer; the rest wait in its own buffers
+_REQUEST_BYTES_READ: Final = (
+    16 << 20
+)  # a request up to this size is told that it is too large; ZeroMQ cuts off any more
+_REPLIES_QUEUED: Final = 4096  # above any session's window
+# A connection that takes no bytes for so long is cut, which frees its queue.
+_STREAM_STALL_MS: Final = 10_000
+_REPLY_STALL_MS: Final = 150_000
 _REQUESTS: Final = "requests"
 _STREAM: Final = "stream"
 
@@ -73,9 +84,13 @@ class SocketListener:
         self._routing_id = slice(-PUBLIC_KEY_CHARACTERS if self.gate else None)
         # Routing ids count up from C's rand(), and a peer that picks the next one aborts the process.
         ctypes.CDLL(None).srand(secrets.randbits(31))
-        self._router = self._open(zmq.ROUTER, _REQUESTS, request_bytes_max, 4096)  # above any session's window
+        self._request_bytes_max = request_bytes_max
+        read_max = max(_REQUEST_BYTES_READ, 2 * request_bytes_max)
+        self._router = self._open(zmq.ROUTER, _REQUESTS, read_max, _REPLIES_QUEUED, _REPLY_STALL_MS)
         self._router.router_mandatory = True
-        self._router.rcvhwm = 64
+        self._router.rcvhwm = _REQUESTS_QUEUED
+        self._hangups = Hangups(self._router)
+        self._reply_queues, self._stream_queues = ReplyQueues(), StreamQueues()
         self._stream = self._open_stream()
         self._send = partial(zmq.backend.Socket.send, self._router)
         self._unwritten_bytes = 0
@@ -102,32 +117,47 @@ class SocketListener:
 
     def facts(self) -> dict[str, Any]:
         gate = self.gate
-        facts = {"grants_digest": gate and gate.digest, "keys_refused": gate.refused if gate else 0}
+        facts: dict[str, Any] = {"grants_digest": gate and gate.digest, "keys_refused": gate.refused if gate else 0}
+        facts["counters"] = {
+            "disconnects": self._hangups.total,
+            "disconnects_unheard": self._hangups.unheard,
+            "follower_stalls": self._stream_queues.stalls,
+            "sends_refused": self._reply_queues.refused,
+        }
         return facts | {"alerts": [gate.alert] if gate and gate.alert else []} | self.more_facts()
 
     def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
-        router = self._router
+        """A request over the limit is cut to one byte more than it, for the node to refuse."""
+        router, kept = self._router, self._request_bytes_max + 1
         if self.gate and self.gate.refresh(now_ns()):
             self._cut_followers()
         received: list[tuple[bytes, bytes]] = []
-        while len(received) < limit and is_readable(router):
+        frames: list[zmq.Frame] = []
+        room = _REQUEST_BYTES_PER_TURN
+        while len(received) < limit and room > 0 and is_readable(router):
             peer, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, False)
-            message = frame.bytes
+            message = frame.bytes if len(frame) < kept else frame.buffer[:kept].tobytes()
+            room -= len(frame)
+            frames.append(frame)
             if self.gate:
                 peer += str(frame.get("User-Id")).encode()
             while frame.more:
                 frame = router.recv(DONTWAIT, False)
                 message = b""  # several frames are never the protocol, and neither is nothing
             received.append((peer, message))
+        self._hangups.note(frames)
         return received
 
     def send(self, peer: bytes, parts: Sequence[bytes]) -> bool:
         message = b"".join(parts)
+        frame = message if len(message) <= UNCOUNTED_BYTES else self._reply_queues.admit(peer, message)
+        if frame is None:
+            return False
         try:
             self._send(peer[self._routing_id], _MORE)
         except zmq.ZMQError:
             return False
-        self._send(message, DONTWAIT)
+        self._send(frame, DONTWAIT)
         self._unwritten_bytes += len(message)
         if self._unwritten_bytes > _CACHE_BYTES:  # let ZeroMQ's thread write them while they are still in the cache
             self._unwritten_bytes = 0
@@ -135,24 +165,26 @@ class SocketListener:
         return True
 
     def publish(self, message: bytes) -> None:
-        self._stream.send(message, DONTWAIT)
+        self._stream_queues.publish(self._stream, message)
 
     def close(self) -> None:
+        self._hangups.close()
         self._router.close(GOODBYE_LINGER_MS)
         self._stream.close(GOODBYE_LINGER_MS)
         if self.gate:
             self.gate.close()
 
-    def _open(self, kind: int, domain: str, message_bytes_max: int, queued_max: int) -> Socket:
+    def _open(self, kind: int, domain: str, message_bytes_max: int, queued_max: int, stall_ms: int) -> Socket:
         opened = open_socket(kind, self._bound)
         opened.zap_domain = domain.encode()  # without one, any bytes at all pass for an old ZeroMQ peer
         opened.maxmsgsize, opened.sndhwm, opened.backlog = message_bytes_max, queued_max, 8192
+        opened.tcp_maxrt = stall_ms
         if self.gate:
             opened.curve_secretkey, opened.curve_server = self.gate.secret_key, True
         return opened
 
     def _open_stream(self) -> Socket:
-        return self._open(zmq.PUB, _STREAM, 1024, 2000)
+        return self._open(zmq.PUB, _STREAM, 1024, STREAM_SLOTS, _STREAM_STALL_MS)
 
     def _cut_followers(self) -> None:
         """No call closes one peer of a PUB. Those still allowed come straight back, and replay what they missed."""
