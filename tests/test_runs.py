@@ -9,8 +9,8 @@ from bookcast_core import kinds
 from bookcast_core.book import LIVE, BookState, Replica, updates_of
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
+from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.mirror import Mirror
-from bookcast_core.trunk.upstream import TrunkCounters
 from bookcast_core.wire import BAD_RECORD, pack, pack_flat, unpack, unpack_flat, unpack_one
 from bookcast_handler.publication import Publication
 

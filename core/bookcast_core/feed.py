@@ -17,7 +17,7 @@ B = TypeVar("B", bound=BookState, covariant=True)
 
 
 class Instrument(Generic[B]):
-    __slots__ = ("_book", "_states", "bars", "definition", "events", "id", "name", "withheld")
+    __slots__ = ("_book", "_states", "bars", "definition", "events", "id", "name", "set_aside", "withheld")
 
     def __init__(self, book: B, states: Log, events: Log) -> None:
         self.id = book.id
@@ -26,6 +26,7 @@ class Instrument(Generic[B]):
         self.events = events
         self.bars = BarHistory()
         self.withheld: str | None = None  # why this node cannot vouch for its copy
+        self.set_aside = False  # it is withheld, and a snapshot has failed to mend that
         self._book = book
         self._states = states
 
@@ -41,6 +42,11 @@ class Instrument(Generic[B]):
     def status(self) -> tuple[str, str | None]:
         """The book's state and reason, at no cost."""
         return self._book.fields["state"], self._book.fields.get("reason")
+
+    @property
+    def known_seq(self) -> int:
+        """The book's sequence, at no cost. A follower's may be a little behind."""
+        return self._book.seq
 
     def define(self, definition: dict[str, Any]) -> None:
         self.name = definition["name"]

@@ -8,9 +8,10 @@ from typing import Any, Final
 from bookcast_core.address import Address
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.ports import Network
+from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.follower import Follower, Outlet
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
-from bookcast_core.trunk.upstream import SILENT_NS, TrunkCounters, Upstream
+from bookcast_core.trunk.upstream import SILENT_NS, Upstream
 
 _DWELL_NS: Final = 5 * SECOND  # before leaving an upstream that answers, so that two poor ones do not alternate
 _OVERDUE_NS: Final = 750 * MS  # for which a standby must hear its source while the handler in use does not

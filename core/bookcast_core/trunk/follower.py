@@ -17,9 +17,10 @@ from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.log import NEVER
 from bookcast_core.meters import Latencies
 from bookcast_core.ports import Link, Network
+from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.mirror import Mirror
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
-from bookcast_core.trunk.upstream import TrunkCounters, Upstream
+from bookcast_core.trunk.upstream import Upstream
 from bookcast_core.wire import BAD_RECORD, PAGE_BYTES, Malformed, Record, unpack
 
 _BATCHES_PER_TURN: Final = 256

@@ -24,7 +24,10 @@ class _Follower(NamedTuple):
 @lru_cache(_FOLLOWERS_MAX)
 def _checked_address(text: str) -> str:
     """Each follower says the same ten times a second."""
-    return str(Address.parse(text))
+    try:
+        return str(Address.parse(text))
+    except ValueError as error:
+        raise Malformed(f"a follower's address is unusable: {error}") from None
 
 
 class Followers:

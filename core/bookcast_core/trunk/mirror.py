@@ -15,8 +15,8 @@ from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.log import NEVER
 from bookcast_core.numbers import to_decimal
 from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.runs import decode_run, encode, join_runs
-from bookcast_core.trunk.upstream import TrunkCounters
 from bookcast_core.wire import BAD_RECORD, SEQ_MAX, Malformed, Record, optional, pack, required, unpack, unpack_one
 
 _JOIN_BUFFER_LEVELS: Final = 200_000

@@ -1,14 +1,16 @@
 """The serving end of the trunk, in handlers and relays alike. It never waits for a reader."""
 
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from typing import Any, Final, Literal
 
 from bookcast_core import __version__, kinds
 from bookcast_core.book import BookState
-from bookcast_core.feed import Feed, Instrument
-from bookcast_core.freshness import SECOND, check_time
-from bookcast_core.log import NEVER, Page
+from bookcast_core.feed import Feed
+from bookcast_core.log import NEVER
 from bookcast_core.ports import Listener
+from bookcast_core.trunk import pages
+from bookcast_core.trunk.counters import ServerCounters
 from bookcast_core.trunk.followers import Followers
 from bookcast_core.trunk.monitor import Monitor
 from bookcast_core.trunk.offer import Offer
@@ -17,9 +19,16 @@ from bookcast_core.wire import PAGE_BYTES, VERSION, CloseReason, Malformed, Reco
 REQUESTS: Final = (kinds.POLL, kinds.REPLAY, kinds.FETCH, kinds.DRAIN, kinds.INSPECT)
 REVOKED: Final = "the key has been revoked"
 
-_RECENT_EVENTS: Final = 1000  # a follower gets this many however old, for terminals that ask for the last trades
-_RECENT_STATE_NS: Final = 10 * SECOND
-_RECENT_STATE_BYTES: Final = 32 << 10
+_REPORTS_PER_TURN: Final = 3
+_REPORT_RETRY_MS: Final = 100
+
+
+@dataclass(slots=True)
+class _Turn:
+    now_ns: int
+    room: int = PAGE_BYTES  # for all its pages together
+    served: set[tuple[bytes, str]] = field(default_factory=set)  # peers and epochs
+    reports: dict[int, bytes] = field(default_factory=dict)  # by the number of sessions asked for
 
 
 class TrunkServer:
@@ -30,6 +39,8 @@ class TrunkServer:
         self.feeds: dict[str, Feed[BookState]] = {}  # by epoch
         self.followers = Followers()
         self.monitor = Monitor()
+        self.counters = ServerCounters()
+        self._turn = _Turn(NEVER)
         self._listener = listener
         self._identify = identify
         self._report = report
@@ -62,7 +73,9 @@ class TrunkServer:
             "sessions": [],
             "recent_closes": [],
         }
-        return self._identify() | common | self._listener.facts() | self.monitor.report(self.feeds.values(), now_ns)
+        facts = self._listener.facts()
+        facts["counters"] = facts.get("counters", {}) | asdict(self.counters)
+        return self._identify() | common | facts | self.monitor.report(self.feeds.values(), now_ns)
 
     def permits(self, peer: bytes, right: Literal["follow", "admin"] | None) -> bool:
         """Tells the peer if not."""
@@ -78,32 +91,69 @@ class TrunkServer:
         return False
 
     def serve(self, peer: bytes, request: Record, now_ns: int) -> None:
-        """Answer one of `REQUESTS`. Books must be exactly as of the last batch."""
-        if not self.permits(peer, _right_needed(request)):
-            return
+        """Answer one of `REQUESTS`, or raise `Malformed`. Books must have all of the last batch.
+
+        Requests with the same `now_ns` are one turn's, and share its allowance of work.
+        """
+        if now_ns != self._turn.now_ns:
+            self._turn = _Turn(now_ns)
+        try:
+            if self.permits(peer, _right_needed(request)) and (reply := self._answer(peer, request, now_ns)):
+                self._listener.send(peer, [reply])
+        except Malformed:
+            raise
+        except Exception as error:
+            self.counters.note_bug(f"serving a request of kind {request[0]}")
+            detail = f"it hit an internal error ({type(error).__name__}), and has logged it"
+            self._listener.send(peer, [close_record(CloseReason.INTERNAL_ERROR, detail)])
+
+    def _answer(self, peer: bytes, request: Record, now_ns: int) -> bytes | None:
         match request:
             case [kinds.POLL | kinds.DRAIN | kinds.INSPECT, int(version), *_] if version != VERSION:
-                reply = close_record(CloseReason.VERSION_MISMATCH, version_refusal(version))
+                return close_record(CloseReason.VERSION_MISMATCH, version_refusal(version))
             case [kinds.DRAIN, int(), bool(force), *_]:
-                reply = pack([kinds.DRAINING, self.followers.request_drain(self.feeds, now_ns, force=force)])
+                return pack([kinds.DRAINING, self.followers.request_drain(self.feeds, now_ns, force=force)])
             case [kinds.INSPECT, int(), int(sessions), *_]:
-                reply = pack([kinds.REPORT, self._report(min(max(sessions, 0), 1 << 20))])
+                return self._inspect(min(max(sessions, 0), 1 << 20))
             case [kinds.POLL, int(), int(asked_ns), dict(introduction), *_]:
                 self.followers.hear(introduction, now_ns)
-                draining = self.followers.draining_since_ns is not None
-                offers = [Offer.of(feed, now_ns, draining)._asdict() for feed in self.feeds.values()]
-                stream_port, advertised = self._listener.stream_ports
-                ports = {"stream_port": stream_port, "advertised_ports": [self._listener.address.port, advertised]}
-                reply = pack([kinds.STATUS, VERSION, asked_ns, ports | {"feeds": offers} | self._identify()])
+                return pack([kinds.STATUS, VERSION, asked_ns, self._status(now_ns)])
             case [kinds.REPLAY | kinds.FETCH, str(epoch), *_] if epoch not in self.feeds:
-                return  # the follower's next poll tells it what is served now
+                return None  # the follower's next poll tells it what is served now
             case [kinds.REPLAY, str(epoch), int(request_id), int(cursor), int(room), *_]:
-                reply = _replay(self.feeds[epoch], request_id, cursor, min(room, PAGE_BYTES))
-            case [kinds.FETCH, str(epoch), int(request_id), since_ns, list(wanted), int(room), *_]:
-                reply = _fetch(self.feeds[epoch], request_id, since_ns, wanted, min(room, PAGE_BYTES))
+                reply, cost = pages.replay(self.feeds[epoch], request_id, cursor, self._room(peer, epoch, room))
+            case [kinds.FETCH, str(epoch), int(request_id), int() | None as since_ns, list(wanted), int(room), *_]:
+                room = self._room(peer, epoch, room)
+                reply, cost = pages.fetch(self.feeds[epoch], request_id, since_ns, wanted, room, self.counters)
             case _:
                 raise Malformed("a trunk request has the wrong shape")
-        self._listener.send(peer, [reply])
+        self._turn.room -= cost
+        return reply
+
+    def _status(self, now_ns: int) -> dict[str, Any]:
+        draining = self.followers.draining_since_ns is not None
+        offers = [Offer.of(feed, now_ns, draining)._asdict() for feed in self.feeds.values()]
+        stream_port, advertised = self._listener.stream_ports
+        ports = {"stream_port": stream_port, "advertised_ports": [self._listener.address.port, advertised]}
+        return ports | {"feeds": offers} | self._identify()
+
+    def _inspect(self, sessions: int) -> bytes:
+        reports = self._turn.reports
+        if sessions not in reports:
+            if len(reports) >= _REPORTS_PER_TURN:
+                return close_record(CloseReason.BUSY, "too many are asking for its report at once", _REPORT_RETRY_MS)
+            reports[sessions] = pack([kinds.REPORT, self._report(sessions)])
+        return reports[sessions]
+
+    def _room(self, peer: bytes, epoch: str, asked: int) -> int:
+        """For a page. With none it is empty, and the follower asks again. A follower has one request in flight."""
+        turn = self._turn
+        if turn.room <= 0 or (peer, epoch) in turn.served:
+            self.counters.pages_put_off += 1
+            return 0
+        turn.served.add((peer, epoch))
+        self.counters.pages_served += 1
+        return min(max(asked, 1), turn.room)
 
 
 def _right_needed(request: Record) -> Literal["follow", "admin"] | None:
@@ -113,54 +163,3 @@ def _right_needed(request: Record) -> Literal["follow", "admin"] | None:
         case [kinds.DRAIN | kinds.INSPECT, *_]:
             return "admin"
     return "follow"
-
-
-def _replay(feed: Feed[BookState], request_id: int, cursor: int, room: int) -> bytes:
-    page = feed.batches.read(cursor, room) or Page([], cursor)
-    batches = page.items if isinstance(page, Page) else None
-    return pack([kinds.REPLAYED, feed.epoch, request_id, feed.batches.head, len(feed.instruments), batches])
-
-
-def _fetch(feed: Feed[BookState], request_id: int, since_ns: int | None, wanted: list[Any], room: int) -> bytes:
-    parts = [pack([kinds.FETCHED, feed.epoch, request_id, feed.batches.head])]
-    for instrument_id, cursor in wanted:
-        if room <= 0:
-            break
-        if 0 <= instrument_id < len(feed.instruments) and not feed.instruments[instrument_id].withheld:
-            records = _instrument_page(feed.instruments[instrument_id], cursor, since_ns, feed.as_of_ns, room)
-            room -= sum(map(len, records))
-            parts += records
-    return b"".join(parts)
-
-
-def _instrument_page(
-    instrument: Instrument[BookState], cursor: int | None, since_ns: int | None, as_of_ns: int, room: int
-) -> list[bytes]:
-    """Its definition, a page of its events and, once those reach the head, its snapshot."""
-    log = instrument.events
-    if cursor is None:
-        cursor = 0 if since_ns is None else min(log.cursor_since(check_time(since_ns)), log.head - _RECENT_EVENTS)
-    start = log.index_after(cursor)
-    after = log.cursor_at(start)
-    page = log.read(after, room)
-    events, reached = page if isinstance(page, Page) else ([], after)
-    stamps = log.stamps[start : start + len(events)].tolist()
-    after_stamp = log.stamps[start - 1] if start else log.floor_stamp
-    records = [instrument.definition_record(), pack([kinds.HISTORY, instrument.id, after, after_stamp, stamps, events])]
-    if reached == log.head:
-        if since_ns is None:
-            records.append(_recent_states(instrument, as_of_ns, min(room, _RECENT_STATE_BYTES)))
-        records.append(instrument.book.snapshot())
-    return records
-
-
-def _recent_states(instrument: Instrument[BookState], as_of_ns: int, room: int) -> bytes:
-    log = instrument.states
-    start = len(log.items)
-    while (
-        start
-        and log.stamps[start - 1] >= as_of_ns - _RECENT_STATE_NS
-        and (room := room - len(log.items[start - 1])) > 0
-    ):
-        start -= 1
-    return pack([kinds.STATES, instrument.id, log.cursor_at(start), log.stamps[start:].tolist(), log.items[start:]])

@@ -1,7 +1,6 @@
 """The control connection to one upstream node: what it offers, its clock, and whether it answers."""
 
 import logging
-from dataclasses import dataclass
 from typing import Any, Final
 
 from bookcast_core import kinds
@@ -9,6 +8,7 @@ from bookcast_core.address import Address
 from bookcast_core.freshness import MS, SECOND, ClockBound, check_time
 from bookcast_core.log import NEVER
 from bookcast_core.ports import Link, Network
+from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.offer import Offer
 from bookcast_core.wire import BAD_RECORD, VERSION, Malformed, Record, optional, pack, required, unpack
 
@@ -21,20 +21,6 @@ _GIVE_UP_NS: Final = 3 * SECOND
 _GIVE_UP_NS_MAX: Final = 60 * SECOND
 
 log = logging.getLogger("bookcast.trunk")
-
-
-@dataclass(slots=True)
-class TrunkCounters:
-    batches: int = 0  # applied
-    updates: int = 0  # state changes applied
-    events: int = 0
-    holes: int = 0  # times that batches went missing
-    replayed: int = 0  # batches recovered by replay
-    snapshots: int = 0  # instruments joined from a snapshot
-    out_of_step: int = 0  # instrument gaps and digest mismatches
-    overflows: int = 0  # join buffers that filled
-    malformed_upstream: int = 0  # messages from upstream that were refused
-    failovers: int = 0
 
 
 class Upstream:
