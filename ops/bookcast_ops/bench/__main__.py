@@ -10,7 +10,7 @@ import click
 from bookcast_ops import Failure
 from bookcast_ops.bench import report
 from bookcast_ops.bench.parts import Outcome
-from bookcast_ops.bench.suite import PARTS
+from bookcast_ops.bench.suite import PARTS, WHOLE_SUITE
 from bookcast_ops.runner import exit_on_sigterm
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -28,7 +28,7 @@ def main(names: tuple[str, ...], path: Path, saved: bool, chart: Path | None) ->
         outcomes, machine = _load(path), None
         if saved and (not outcomes or set(names) - set(outcomes)):
             raise Failure(f"{path} has no results for {', '.join(sorted(set(names) - set(outcomes))) or 'any part'}")
-        chosen = [name for name in dict.fromkeys(names or PARTS) if not saved or name in outcomes]
+        chosen = [name for name in dict.fromkeys(names or WHOLE_SUITE) if not saved or name in outcomes]
         for name in chosen:
             if not saved:
                 _save(path, outcomes)  # so that a path that cannot be written shows before the wait
@@ -45,7 +45,7 @@ def main(names: tuple[str, ...], path: Path, saved: bool, chart: Path | None) ->
     except (Failure, OSError) as error:
         raise click.ClickException(str(error)) from None
     if failed := [name for name in chosen if report.has_failed(outcomes[name])]:
-        raise click.ClickException(f"not everything was measured in: {', '.join(failed)}")
+        raise click.ClickException(f"something failed in: {', '.join(failed)}")
 
 
 def _measure(name: str, earlier: Outcome) -> Outcome:

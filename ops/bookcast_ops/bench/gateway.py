@@ -3,8 +3,6 @@
 import gc
 import json
 import select
-import socket
-import struct
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -21,7 +19,8 @@ from bookcast_core.numbers import Scale
 from bookcast_core.sockets import now_ns
 from bookcast_core.subscription import Want
 from bookcast_core.wire import VERSION, new_packer, unpack, unpack_one
-from bookcast_ops import Failure, probe
+from bookcast_ops import probe
+from bookcast_ops.bench import websocket
 from bookcast_ops.bench.driver import Cores
 from bookcast_ops.bench.publisher import publish
 from bookcast_ops.bench.results import Latencies
@@ -36,11 +35,6 @@ _INTERVAL_NS: Final = 100 * MS
 _SAMPLED: Final = 40
 _JOINING: Final = 100
 _PATIENCE_NS: Final = SECOND
-_UPGRADE: Final = (
-    b"GET /stream HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
-    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
-)
-_CLOSE_FRAME: Final = 0x88
 
 _pack: Final = new_packer()
 
@@ -59,13 +53,9 @@ class _Sink:
         self.kept: list[tuple[int, bytes]] | None = None  # its messages, if it is sampled
         self.messages = self.received = 0
         self.closed = False
-        self.socket = socket.create_connection(address, timeout=30)
+        self.socket = websocket.connect(address)
         self._form = form
-        self._rest = b""
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.sendall(_UPGRADE)
-        if b" 101 " not in self.socket.recv(4096):
-            raise Failure("the gateway refused a WebSocket")
+        self._frames = websocket.Frames()
         self.socket.settimeout(None)
         if form == "json":
             self._send(json.dumps({"subscribe": names, "depth": _DEPTH, "interval": _INTERVAL_NS / SECOND}).encode())
@@ -75,20 +65,13 @@ class _Sink:
             self._send(b"".join(map(_pack, [[kinds.HELLO, VERSION, now_ns(), {}], *wishes])))
 
     def read(self) -> None:
-        fresh = self.socket.recv(1 << 16)
-        data, start, before = self._rest + fresh, 0, self.messages
+        fresh, before = self.socket.recv(1 << 16), self.messages
         self.received += len(fresh)
-        while len(data) >= start + 4:
-            width = {126: 2, 127: 8}.get(data[start + 1], 0)
-            body = start + 2 + width
-            end = body + (int.from_bytes(data[start + 2 : body]) if width else data[start + 1])
-            if end > len(data):
-                break
-            self.closed |= data[start] == _CLOSE_FRAME
+        for kind, message in self._frames.feed(fresh):
+            self.closed |= kind == websocket.CLOSE
             if self.kept is not None and not self.closed:
-                self.kept.append((now_ns(), data[body:end]))
-            start, self.messages = end, self.messages + 1
-        self._rest = data[start:]
+                self.kept.append((now_ns(), message))
+            self.messages += 1
         self.closed |= not fresh
         if self.messages > before and not self.closed:
             seq = self.messages  # both forms count from 1
@@ -110,10 +93,7 @@ class _Sink:
                     yield names[record[1]], _Shown(arrived_ns, record[2], _from_keys(record[9], *record[6:8]))
 
     def _send(self, payload: bytes) -> None:
-        """With a mask of zeros, which changes nothing."""
-        first, size = 0x81 if self._form == "json" else 0x82, len(payload)
-        head = struct.pack("!BB4x", first, 0x80 | size) if size < 126 else struct.pack("!BBH4x", first, 0xFE, size)
-        self.socket.sendall(head + payload)
+        self.socket.sendall(websocket.frame(websocket.TEXT if self._form == "json" else websocket.BINARY, payload))
 
 
 def _from_text(book: dict[str, Any]) -> Callable[[], set[tuple[Decimal, Decimal]]]:

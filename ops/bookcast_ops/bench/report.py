@@ -47,11 +47,13 @@ def part_section(name: str, outcome: Outcome) -> str:
         f"{case} {'was skipped' if each.get('skipped') else 'failed'}: {each['error']}"
         for case, each in _unmeasured(outcome).items()
     ]
+    notes += [f"{case} failed: {row['faults']}" for case, row in rows.items() if row.get("faults")]
     return "\n\n".join([heading, *[table] * bool(rows), *notes])
 
 
 def has_failed(outcome: Outcome) -> bool:
-    return any(not each.get("skipped") for each in _unmeasured(outcome).values())
+    faulty = any(row.get("faults") for row in outcome.get("rows", {}).values())
+    return faulty or any(not each.get("skipped") for each in _unmeasured(outcome).values())
 
 
 def _unmeasured(outcome: Outcome) -> Rows:

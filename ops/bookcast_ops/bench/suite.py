@@ -1,12 +1,13 @@
 """The suite's parts, by name. A hint is a capacity seen on a 2-core Arm VM: it only says where a search starts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Final
 
 from bookcast_ops.bench import commands, end_to_end, gateway, handler, sdk
 from bookcast_ops.bench.driver import Server
+from bookcast_ops.bench.limits import scenarios
 from bookcast_ops.bench.parts import Capacities, Contender, Repeats, fan_out
 from bookcast_ops.bench.run import BOOKCAST, Crowd
 from bookcast_ops.bench.search import RATE_MAX, Figures
@@ -36,6 +37,11 @@ def _at(
 ) -> Callable[[], Figures]:
     workload = replace(_FAN_OUT, rate=rate, seconds=seconds)
     return partial(fan_out, server, workload, Crowd(sessions, viewers=viewers))
+
+
+def _limits(names: Iterable[str]) -> Repeats:
+    cases: dict[str, Callable[[], Figures]] = {name: partial(scenarios.measure, name) for name in names}
+    return Repeats("Each limit at its maximum: the worst turns, in ms", cases, scenarios.COLUMNS, times=1)
 
 
 def _roughly(title: str, workload: Workload, sessions: int, hints: dict[Server, int]) -> Capacities:
@@ -148,4 +154,7 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
     ),
     "watch": Repeats("Lines per CPU second of `bookcast watch`", {"500 instruments": commands.measure_watch}, times=1),
     "start-up": Repeats("Start-up", {"commands": commands.measure_start_up}),
+    "limits": _limits(scenarios.SCENARIOS),
 }
+WHOLE_SUITE: Final = list(PARTS)
+PARTS.update({f"limits-{name}": _limits([name]) for name in scenarios.SCENARIOS})

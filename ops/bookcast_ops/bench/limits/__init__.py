@@ -1,0 +1,1 @@
+"""Each stated limit at its maximum, on real processes, beside a client that must not notice."""
