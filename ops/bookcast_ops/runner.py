@@ -143,7 +143,8 @@ def _reload(listener: SocketListener, reload: Callable[[], None]) -> None:
 
 
 def tune_process() -> None:
-    gc.set_threshold(100_000, 50, 1000)  # the steady state makes no cycles, and a full collection stalls everyone
+    # A pass stalls everyone. So each is over few objects, and survivors soon join those that are all but never walked.
+    gc.set_threshold(20_000, 0, 100_000)
     if sys.platform == "linux":
         # Set before ZeroMQ starts its thread. Otherwise each send wakes that thread, which preempts this one.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
