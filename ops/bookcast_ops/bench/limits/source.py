@@ -1,5 +1,7 @@
 """A `Publisher` in a process of its own, and what scenarios have it do."""
 
+import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -48,6 +50,7 @@ def start_trading(feed: str) -> Publisher:
 
 def serve(parent: Connection) -> None:
     """Runs each job that it is sent. It answers with the job's refusal or None, and the lock's worst hold so far."""
+    logging.basicConfig(filename=os.devnull)
     publisher = start_trading(FEED)
     holds = _time_lock(publisher)
     parent.send(publisher.address)
