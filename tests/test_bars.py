@@ -96,10 +96,12 @@ def test_a_handler_whose_clock_is_far_behind_soon_believes_the_venue():
 def test_the_timer_closes_a_bar_at_its_boundary_plus_the_grace_and_a_late_trade_does_not_reopen_it():
     bench = Bench()
     bench.trade(0.2)
-    bench.trade(0.9, received=1.499)
+    bench.trade(0.9, received=1.1)
+    bench.clock.advance(at(1.499))
     assert bench.bars() == []
     bench.clock.advance(at(1.5))
     bench.trade(0.95, received=1.6)
+    bench.clock.advance(at(5))
     bench.trade(1.2, received=5)  # its bar never opened
     bench.clock.end(at(9))
     assert bench.bars() == [(0, 2, False)]
@@ -134,6 +136,7 @@ def test_each_trade_is_in_its_own_bar_or_is_late(steps, origin_ms):
         bench.writer.trade("1", tuple(price), (15, -1), None, when, received)
     bench.clock.end(received)
     timely = [(record[5], to_decimal(record[8])) for record in bench.events(kinds.TRADE) if not record[11:]]
+    timely.sort(key=lambda trade: (trade[0] - rules.origin_ns) // SECOND)
     expected = []
     for number, group in groupby(timely, lambda trade: (trade[0] - rules.origin_ns) // SECOND):
         prices = [price for _, price in group]

@@ -48,8 +48,7 @@ class Market:
         return self.symbols[fold(symbol)]
 
     def handle(self, message: Message, ts_recv: int) -> None:
-        if ts_recv >= self.clock.due_ns and not isinstance(message, Listing):  # that may pass waiting input
-            self.clock.advance(ts_recv)
+        clock = self.clock
         symbol = self.symbols.get(fold(message.symbol))
         try:
             if symbol is None:
@@ -59,12 +58,16 @@ class Market:
             if isinstance(message, Update):
                 if message.ts_event:
                     self._publication.time_feed("book", ts_recv - message.ts_event)
+                    clock.time.observe(message.ts_event, ts_recv)
+                    if ts_recv >= clock.due_ns:
+                        clock.advance(ts_recv)
                 symbol.recovery.on_update(message, ts_recv)
             elif isinstance(message, Print):
                 if not message.resent:
                     self._publication.time_feed("trades", ts_recv - message.ts_event)
                 symbol.tape.on_print(message, ts_recv)
             elif isinstance(message, Snapshot):
+                clock.time.observe_snapshot(message.ts_event or 0, ts_recv)
                 symbol.recovery.on_snapshot(message, ts_recv)
             elif isinstance(message, Listing):
                 self.add(message.symbol, message.tick, message.lot)

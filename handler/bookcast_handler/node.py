@@ -9,7 +9,7 @@ from bookcast_core import kinds
 from bookcast_core.bars import Rules
 from bookcast_core.book import STALE, BookState
 from bookcast_core.feed import LOG_BYTES_DEFAULT, Feed
-from bookcast_core.freshness import MS, SECOND
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.ports import Listener, Network
 from bookcast_core.subscription import fold, suggest
@@ -32,6 +32,7 @@ REQUEST_BYTES_MAX: Final = 1 << 20
 
 _REQUESTS_PER_TURN: Final = 64
 _ALERT_NS: Final = 60 * SECOND
+_JITTER_NS: Final = 200 * MS  # a sign of life that is only this late is no fault
 
 log = logging.getLogger("bookcast.handler")
 
@@ -101,7 +102,10 @@ class Handler:
         feed, outbox = self.feed, self.publication.outbox
         now_ns = outbox.stamp = self._network.now_ns()
         due_ns = self._source.step(now_ns)
-        as_of_ns = max(feed.as_of_ns, min(now_ns, due_ns, self.publication.waiting_since_ns))
+        if self.publication.sweep.is_pending():
+            self.publication.sweep.work()
+        read_ns = min(now_ns, due_ns, self.publication.waiting_since_ns, self.publication.sweep.doubt_since_ns)
+        as_of_ns, review_ns = self._prove(read_ns)
         beating = now_ns >= self._beat_ns
         self.publication.write_digests(now_ns, beating=beating)
         if beating:
@@ -111,7 +115,7 @@ class Handler:
         if records := outbox.take():
             sent_ns = self._network.now_ns()
             self._trunk.publish(feed, records, as_of_ns, sent_ns)
-            self.publication.latencies["processing"].add(sent_ns - as_of_ns)
+            self.publication.latencies["processing"].add(sent_ns - read_ns)
         elif beating:
             self._trunk.beat(feed)
         requests = self._listener.receive(_REQUESTS_PER_TURN)
@@ -121,7 +125,7 @@ class Handler:
         for peer, message in requests:
             self._serve(peer, message, now_ns)
         self.finished = self._trunk.followers.have_left(self._trunk.feeds, now_ns)
-        return min(due_ns, self._beat_ns)
+        return now_ns if self.publication.sweep.is_pending() else min(due_ns, review_ns, self._beat_ns)
 
     def report(self, sessions: int) -> dict[str, Any]:
         now_ns = self._network.now_ns()
@@ -137,6 +141,17 @@ class Handler:
 
     def stop(self) -> None:
         self._trunk.followers.request_drain(self._trunk.feeds, self._network.now_ns(), force=True)
+
+    def _prove(self, read_ns: int) -> tuple[int, int]:
+        """Up to when the books are current, given input processed up to `read_ns`, and when to judge that again."""
+        feed, sign = self.feed, self.publication.sign_of_life
+        if sign is None:
+            return max(feed.as_of_ns, read_ns), FAR_FUTURE
+        as_of_ns = max(feed.as_of_ns, min(read_ns, sign.heard_ns + sign.heartbeat_ns))
+        overdue_ns = sign.heard_ns + sign.heartbeat_ns + _JITTER_NS
+        feed.heard_ns = sign.heard_ns if sign.heard_ns < as_of_ns else None
+        feed.fault = f"handler: {sign.fault}" if read_ns >= overdue_ns else None
+        return as_of_ns, overdue_ns if overdue_ns > self.publication.outbox.stamp else FAR_FUTURE
 
     def _serve(self, peer: bytes, message: bytes, now_ns: int) -> None:
         try:

@@ -1,7 +1,7 @@
 """A handler's feed: its instruments' writers, and the batch that they fill."""
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from bookcast_core.bars import Rules
 from bookcast_core.book import BookState
@@ -12,10 +12,19 @@ from bookcast_core.numbers import parse
 from bookcast_core.subscription import fold
 from bookcast_core.trunk.monitor import BEAT_NS
 from bookcast_handler.bars import BarClock
+from bookcast_handler.sweep import Sweep
 from bookcast_handler.writer import Outbox, Writer
 
 _DIGEST_ROUND_NS: Final = 2 * SECOND
 _DIGEST_SHARES: Final = 8  # the most that go at once, after a pause, is one of these
+
+
+class SignOfLife(NamedTuple):
+    """The last time that a live source was heard. Its books are proved current for one heartbeat interval after it."""
+
+    heard_ns: int  # on the monotonic clock
+    heartbeat_ns: int  # the longest that it may be quiet while it is healthy
+    fault: str  # what to say while it is overdue
 
 
 class Publication:
@@ -27,7 +36,9 @@ class Publication:
         self._claims: dict[str, str] = {}
         self.feed = feed
         self.outbox = Outbox()
-        self.clock = BarClock(bars or Rules(), self.outbox.records.append)
+        self.sweep: Sweep[Writer] = Sweep()
+        self.clock = BarClock(bars or Rules(), self.outbox.records.append, self.sweep.is_pending)
+        self.sign_of_life: SignOfLife | None = None  # set by a source that can fall silent
         self.writers: dict[str, Writer] = {}  # by folded name
         self.latencies = Latencies()
         self.negative_latency: tuple[int, int] | None = None  # the newest, and when it was seen
@@ -59,7 +70,11 @@ class Publication:
             self.outbox.records.append(instrument.definition_record())
         if writer is None:
             writer = self.writers[fold(name)] = Writer(instrument, self.outbox, self.clock)
+            self.sweep.add(writer)
         return writer
+
+    def close_market(self, ts_recv: int) -> None:
+        self.sweep.order("phase", lambda writer: writer.phase("closed", writer.book.ts_event, ts_recv))
 
     def time_feed(self, channel: str, latency_ns: int) -> None:
         """`ts_recv - ts_event`: the one figure that rests on two clocks agreeing."""

@@ -53,6 +53,7 @@ class Replay:
 
     def start(self, publication: Publication, now_ns: int) -> None:
         self._start_ns += now_ns
+        self._publication = publication
         self.market = Market(self.name, self._adapter.sequencing, publication, open_ended=self._open_ended)
         self._stream = Stream(self.market, self._adapter)
         self._desk = Desk(self.market, type(self._adapter))
@@ -75,7 +76,7 @@ class Replay:
             entry = self._next = self._next or self._read()
             if entry is None:
                 self._end()
-                return FAR_FUTURE
+                return FAR_FUTURE if self.ended else now_ns
             if self._first_ts_recv is None:
                 self._first_ts_recv = entry.ts_recv
             if self._speed:
@@ -140,9 +141,10 @@ class Replay:
             self._stream.take_snapshot(entry.symbol, data, ts_recv)
 
     def _end(self) -> None:
-        self.ended = True
         self.market.clock.end(self._ts_recv)
-        for symbol in self.market.symbols.values():
-            symbol.writer.phase("closed", symbol.writer.book.ts_event, self._ts_recv)
+        if self.market.clock.busy:
+            return
+        self.ended = True
+        self._publication.close_market(self._ts_recv)
         counters = self.market.counters
         log.info("the replay has ended after %d updates and %d trades", counters.updates, counters.trades)

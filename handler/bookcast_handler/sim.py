@@ -146,6 +146,7 @@ class Sim:
         self._opened = self._closed = False
 
     def start(self, publication: Publication, now_ns: int) -> None:
+        self._publication = publication
         self._wall_ns = self._wall_clock()
         self._wall_offset_ns = self._wall_ns - now_ns
         self.market = Market(self.name, SEQUENCING, publication, open_ended=False)
@@ -180,10 +181,11 @@ class Sim:
         if wall_ns < self._close_ns:
             return self._close_ns - self._wall_offset_ns
         if not self._closed:
-            self.market.clock.end(self._close_ns)
-        for symbol in () if self._closed else self.market.symbols.values():
-            symbol.writer.phase("closed", self._close_ns, wall_ns)
-        self._closed = True
+            self.market.clock.end(self._close_ns, lagging=False)
+            if self.market.clock.busy:
+                return wall_ns - self._wall_offset_ns
+            self._closed = True
+            self._publication.sweep.order("phase", lambda writer: writer.phase("closed", self._close_ns, wall_ns))
         return FAR_FUTURE
 
     def _after(self, index: int, ts_event: int) -> int:

@@ -128,8 +128,10 @@ class PacketReplay:
         channel.flush(clock)
         if channel.tick(clock, clock, clock) <= clock:
             return now_ns
-        self.ended = True
         self.board.clock.end(clock)
+        if self.board.clock.busy:
+            return now_ns
+        self.ended = True
         self.board.close(clock)
         if channel.session is None:
             self._faults.append("books stay stale: no packet was numbered from the start of a session on these lines")
