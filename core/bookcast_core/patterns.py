@@ -131,12 +131,16 @@ class NameIndex:
         return [name for page in self.pages(pattern) for name in page]
 
     def pages(self, pattern: str, after: str = "") -> Iterator[list[str]]:
-        """`select`, from after a name, in steps of bounded cost. A page may be empty.
+        """`select`, from after a name, in steps of bounded cost. A page may be empty."""
+        return (names for names, _ in self.scan(pattern, after))
+
+    def scan(self, pattern: str, after: str = "") -> Iterator[tuple[list[str], int]]:
+        """Each page, with the number of names that were tried for it.
 
         Names may come and go between pages. One that stays throughout is given exactly once.
         """
         if not is_glob(pattern):
-            yield [pattern] if pattern > after and pattern in self else []
+            yield [pattern] if pattern > after and pattern in self else [], 1
             return
         glob = Glob(pattern)
         prefix = glob.literals[0]
@@ -148,9 +152,9 @@ class NameIndex:
             start = self._floors[number + 1] if number + 1 < len(self._floors) else None
             if glob.literal in text:
                 end = bisect_right(block, prefix, at, key=lambda name: name[: len(prefix)])
-                yield list(filter(glob.selects, block[at:end]))
+                yield list(filter(glob.selects, block[at:end])), end - at
             else:
-                yield []
+                yield [], 0
 
     def _find(self, name: str) -> tuple[int, int, bool]:
         """Its block, its place there, and whether it is present."""

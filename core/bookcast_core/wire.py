@@ -196,11 +196,13 @@ def split(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> Iterator[tuple[Any
 
 def unpack(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> list[Any]:
     """Every value in `data`."""
-    if len(data) <= _TINY_BYTES:  # an acknowledgement or a heartbeat: nearly always one record, and harmless
+    if 0 < len(data) <= _TINY_BYTES:  # an acknowledgement or a heartbeat: nearly always one record, and harmless
         try:
             return [unpack_one(data)]
-        except BAD_RECORD:
+        except msgpack.ExtraData:
             pass
+        except BAD_RECORD as error:
+            raise Malformed(f"not msgpack ({type(error).__name__})") from error
     unpacker, values, end = _unpacker(data, items_max), [], 0
     try:
         for value in unpacker:  # not `split`, whose slices cost half as much again

@@ -58,7 +58,7 @@ class CatchUp:
         if not attachment.opened:
             self._open()
         if instrument.withheld:
-            attachment.synced, attachment.state_seq = False, None
+            attachment.void()
             self.records.append(pack([kinds.SYNC, instrument.id, instrument.withheld]))
             return
         if attachment.is_ahead():
@@ -71,7 +71,9 @@ class CatchUp:
             self._recent_bars()
         if attachment.want.every_update:
             self._every_update(room)
-            self._events(room if self.done else FAR_FUTURE, None if self.done else attachment.state_seq)
+            state_seq_max = None if self.done else attachment.state_seq
+            while self._events(room, state_seq_max) and state_seq_max is not None:
+                pass  # a page of updates takes all its events with it
         else:
             self._events(room, None)
             if self.done and attachment.want.books:
@@ -86,7 +88,7 @@ class CatchUp:
         attachment, instrument = self._attachment, self._instrument
         attachment.opened, attachment.bars_sent = True, False
         self.records.append(pack([kinds.OPEN, instrument.id, instrument.name, attachment.want.to_fields()]))
-        if cursor := attachment.session.cursors.pop(attachment.channel.key, None):
+        if cursor := attachment.session.cursors.pop(attachment.channel.key):
             attachment.resumed = cursor._replace(state_seq=None, whole=False)  # its book is about to change
             if cursor.epoch == attachment.channel.feed.epoch:
                 attachment.floor_seq = cursor.state_seq or 0
@@ -119,7 +121,7 @@ class CatchUp:
 
     def _since_subscribed(self) -> int:
         attachment = self._attachment
-        since_ns = min(each.since_ns for each in attachment.subscriptions if each.want.trades == attachment.want.trades)
+        since_ns = attachment.demands.total.since_ns
         return self._instrument.events.cursor_since(since_ns - attachment.channel.feed.clock_offset_ns)
 
     def _resume(self, cursor: Cursor, now_ns: int) -> None:
@@ -171,15 +173,16 @@ class CatchUp:
         attachment.event_seq = event_seq
         self._counters.trade_gaps += gap is not None
 
-    def _events(self, room: int, state_seq_max: int | None) -> None:
+    def _events(self, room: int, state_seq_max: int | None) -> bool:
+        """True if it used a whole page of the log."""
         attachment, log = self._attachment, self._instrument.events
         if attachment.event_seq is None or attachment.event_seq >= log.head:
-            return
+            return False
         if attachment.event_seq < log.floor and not attachment.splicer:
             self._start_tape(attachment.event_seq, None)
         page = log.read(attachment.event_seq, room)
         if not isinstance(page, Page):
-            return
+            return False
         if attachment.want.trades and state_seq_max is None and not attachment.splicer:
             self.records += page.items
             attachment.event_seq = page.seq
@@ -187,13 +190,15 @@ class CatchUp:
             for data in page.items:
                 record = unpack_one(data)
                 if attachment.splicer and record[0] == kinds.TRADE:
-                    return
+                    return False
                 if state_seq_max is not None and record[4] > state_seq_max:
-                    break
+                    self.done = False
+                    return False
                 if attachment.want.trades or record[0] == kinds.PHASE:
                     self.records.append(data)
                 attachment.event_seq = record[2]
         self.done &= attachment.event_seq == log.head
+        return True
 
     def _state(self) -> None:
         attachment, book, log = self._attachment, self._instrument.book, self._instrument.states

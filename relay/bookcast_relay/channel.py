@@ -1,5 +1,7 @@
 """An instrument at the relay, and who is swept with it. Nothing here runs per update per session."""
 
+from typing import Final
+
 from bookcast_core import kinds
 from bookcast_core.book import Replica
 from bookcast_core.feed import Feed, Instrument
@@ -7,6 +9,8 @@ from bookcast_core.subscription import fold
 from bookcast_core.wire import pack
 from bookcast_relay.deltas import NetDeltas
 from bookcast_relay.session import Attachment, Place, Session
+
+_EARLY_VIEWS_MAX: Final = 64
 
 Outboxes = dict[Session, list[bytes]]
 
@@ -36,16 +40,39 @@ class View:
         book = channel.instrument.book
         if self.seq == book.seq and not self.restate:
             return
+        content = None
         if self.depth is None:
             chunk = channel.deltas.after(self.seq) if self.seq < book.seq else b""
             chunk += book.digest_record() if self.restate else b""
         else:
             content = book.levels.top(self.depth), book.fields, book.scale
             chunk = book.snapshot(self.depth) if content != self.content or self.restate else b""
-            self.content = content
-        self.seq, self.restate = book.seq, False
         if chunk:
-            deliver(channel.prefix + chunk, self.members, to_send)
+            deliver(channel.listing.prefix + chunk, self.members, to_send)
+        self.seq, self.content, self.restate = book.seq, content, False
+
+
+class Listing:
+    """The channels of one epoch of one feed."""
+
+    __slots__ = ("channels", "ended_ns", "feed", "number", "prefix", "with_bars")
+
+    def __init__(self, number: int, feed: Feed[Replica]) -> None:
+        self.number = number  # the feed's, in this relay
+        self.feed = feed
+        self.prefix = b""  # says which feed the records are from, where there can be several
+        self.channels: dict[int, Channel] = {}  # by id
+        self.with_bars: dict[Channel, None] = {}  # those that may have sessions to tell when bars close
+        self.ended_ns: int | None = None  # once another epoch has taken over: up to when this one was swept
+
+
+class Stint:
+    """A stretch for which a channel's sweep has been unbroken."""
+
+    __slots__ = ("last_event_seq",)
+
+    def __init__(self) -> None:
+        self.last_event_seq: int | None = None  # once it is over: the last event that its sessions were sent
 
 
 class Channel:
@@ -57,102 +84,123 @@ class Channel:
         "feed",
         "instrument",
         "key",
+        "listing",
+        "matched",
         "phases",
-        "prefix",
         "splicing",
+        "stint",
         "stream",
         "trades",
         "views",
     )
 
-    def __init__(self, feed: Feed[Replica], instrument: Instrument[Replica], prefix: bytes) -> None:
-        self.feed = feed
+    def __init__(self, listing: Listing, instrument: Instrument[Replica]) -> None:
+        self.listing = listing
+        self.feed = listing.feed
         self.instrument = instrument
         self.key = fold(instrument.name)
-        self.prefix = prefix  # says which feed the records are from, where there can be several
         self.deltas = NetDeltas(instrument)
+        self.matched = False  # against the subscriptions from before its listing; until then nobody is caught up
         self.attachments: dict[Attachment, None] = {}
+        self.ahead: dict[Attachment, None] = {}  # parked until the book reaches theirs
+        self._begin_stint()
+
+    def _begin_stint(self) -> None:
+        self.stint = Stint()
         self.stream: Outboxes = {}  # every state record
         self.trades: Outboxes = {}  # every event
         self.phases: Outboxes = {}  # only phase changes
         self.bars: Outboxes = {}  # those of `trades` who are also told when bars have closed
         self.views: dict[tuple[int | None, int], View] = {}
         self.splicing: dict[Attachment, None] = {}  # swept, but still looking for their place in the tape
-        self.ahead: list[Attachment] = []  # parked until the book reaches theirs
+
+    def cut(self, last_event_seq: int) -> None:
+        """Stop sweeping everyone at once. Each learns where it had got to when it leaves, however much later."""
+        self.stint.last_event_seq = last_event_seq
+        for view in self.views.values():
+            view.members = {}
+        self._begin_stint()
 
     def note_digest(self) -> None:
         self.deltas.release_if_unused()
         for view in self.views.values():
             view.restate = True
 
-    def sweep_state(self, records: list[bytes], to_send: Outboxes) -> None:
+    def sweep_state(self, records: list[bytes], to_send: Outboxes) -> bool:
+        """False if a change of status was due in more timed views than one sweep can afford."""
         if self.stream:
-            deliver(self.prefix + b"".join(records), self.stream, to_send)
+            deliver(self.listing.prefix + b"".join(records), self.stream, to_send)
+        early = 0
         if self.views:
             status_seq = self.instrument.book.status_seq
             for view in self.views.values():
-                if not view.interval_ns or status_seq > view.seq:
+                if not view.interval_ns or (status_seq > view.seq and (early := early + 1) <= _EARLY_VIEWS_MAX):
                     view.publish(to_send)
+        return early <= _EARLY_VIEWS_MAX
 
     def sweep_events(self, events: list[tuple[int, bytes]], to_send: Outboxes) -> None:
         if self.trades:
-            deliver(self.prefix + b"".join([data for _, data in events]), self.trades, to_send)
+            deliver(self.listing.prefix + b"".join([data for _, data in events]), self.trades, to_send)
         if self.phases and (phases := [data for kind, data in events if kind == kinds.PHASE]):
-            deliver(self.prefix + b"".join(phases), self.phases, to_send)
+            deliver(self.listing.prefix + b"".join(phases), self.phases, to_send)
+
+    def take_splicing(self) -> list[Attachment]:
+        """Those who were not sent the events just swept. They must not be told that any later bar has closed."""
+        splicing, self.splicing = list(self.splicing), {}
+        for attachment in splicing if self.bars else ():
+            self.bars.pop(attachment.session, None)
+        return splicing
 
     def closed_record(self) -> bytes:
         return pack([kinds.CLOSED, self.instrument.id, *self.feed.bars_closed])
 
     def sweep_closed(self, to_send: Outboxes) -> None:
-        if self.bars:
-            deliver(self.prefix + self.closed_record(), self.bars, to_send)
+        deliver(self.listing.prefix + self.closed_record(), self.bars, to_send)
 
-    def join(self, attachment: Attachment) -> View | None:
-        """The attachment has caught up with the heads of the logs. Returns the view that it joins, if any."""
+    def join(self, attachment: Attachment) -> None:
+        """The attachment has caught up with the heads of the logs."""
         session, want = attachment.session, attachment.want
-        attachment.place = Place.SWEPT
+        attachment.place, attachment.stint = Place.SWEPT, self.stint
         if attachment.event_seq is None or attachment.splicer:
             self.splicing[attachment] = None
         else:
             (self.trades if want.trades else self.phases)[session] = session.outbox
         if want.bars and attachment.has_every_event():
-            self.bars[session] = session.outbox
+            self.bars[session], self.listing.with_bars[self] = session.outbox, None
         if not want.books:
-            return None
+            return
         key = want.view_depth, want.interval_ns
         if key == (None, 0):
             self.stream[session] = session.outbox
-            return None
+            return
         view = self.views.get(key)
         if view is None:
             view = self.views[key] = View(self, *key)
         elif view.seq != self.instrument.book.seq:
             view.content = None  # the newcomer's differs, so even a return to the old top must be sent
-        view.members[session] = session.outbox
-        return view
+        attachment.view, view.members[session] = view, session.outbox
 
-    def leave(self, attachment: Attachment) -> None:
-        """Take the attachment out of the sweep, and write down where it had got to."""
-        if attachment.place is not Place.SWEPT:
-            return
-        session, want = attachment.session, attachment.want
-        attachment.place = Place.PARKED
-        self.bars.pop(session, None)
-        if attachment.event_seq is None or attachment.splicer:
-            del self.splicing[attachment]
-        else:
-            del (self.trades if want.trades else self.phases)[session]
-            attachment.event_seq = max(attachment.event_seq, self.instrument.events.head)
-        if not want.books:
-            return
-        key = want.view_depth, want.interval_ns
-        if key == (None, 0):
-            del self.stream[session]
-            reached = self.instrument.states.head  # which ends an entry of the log just there
-        else:
-            view = self.views[key]
-            reached = view.seq
-            del view.members[session]
-            if not view.members:
-                del self.views[key]
-        attachment.state_seq = max(attachment.state_seq or 0, reached)
+    def note_place(self, attachment: Attachment) -> None:
+        """Write down where a swept attachment has got to."""
+        cut_seq = attachment.stint.last_event_seq if attachment.stint else None
+        if attachment.event_seq is not None and not attachment.splicer:
+            reached = self.instrument.events.head if cut_seq is None else cut_seq
+            attachment.event_seq = max(attachment.event_seq, reached)
+        if cut_seq is not None:
+            attachment.void()
+        elif attachment.want.books:
+            # Reading the log's head also ends an entry of the log just there.
+            reached = attachment.view.seq if attachment.view else self.instrument.states.head
+            attachment.state_seq = max(attachment.state_seq or 0, reached)
+
+    def drop(self, attachment: Attachment) -> None:
+        """Take an attachment out of the sweep, even if it was only half in."""
+        session, view = attachment.session, attachment.view
+        for outboxes in self.stream, self.trades, self.phases, self.bars:
+            outboxes.pop(session, None)
+        self.splicing.pop(attachment, None)
+        if view:
+            view.members.pop(session, None)
+            if not view.members and attachment.stint is self.stint:
+                self.views.pop((view.depth, view.interval_ns), None)
+        attachment.place, attachment.stint, attachment.view = Place.PARKED, None, None

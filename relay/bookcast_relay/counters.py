@@ -15,4 +15,5 @@ class RelayCounters:
     trade_gaps: int = 0  # told to sessions by this relay
     resyncs: int = 0  # asked for by clients
     malformed: int = 0  # requests that were refused
+    internal_errors: int = 0  # the relay's own bugs, each confined to one session or instrument
     closes: dict[str, int] = field(default_factory=dict)  # and refusals, by reason

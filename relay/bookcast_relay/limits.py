@@ -18,6 +18,7 @@ class Limits:
     instruments: int = limit(INSTRUMENTS_MAX, "Instruments per session.")
     requests: int = limit(50_000, "Requests per session that are waiting to be served.")
     request_bytes: int = limit(1 << 20, "Bytes in one message from a client.", 64 << 10)
+    queued_bytes: int = limit(128 << 20, "Bytes per session of requests, cursors and data that are waiting.", 64 << 10)
     window_bytes: int = limit(8 << 20, "Unacknowledged bytes per session.")
     log_bytes: int = limit(LOG_BYTES_DEFAULT, "Bytes in all logs together.", 64 << 10)
     silence_seconds: int = limit(120, "Seconds for which a session may say nothing.")

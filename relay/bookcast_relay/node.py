@@ -1,36 +1,41 @@
-"""The relay's turn: drain the trunk, sweep, then spend a bounded time on those who are behind."""
+"""The relay's turn: read requests, drain the trunk, sweep, then do chores. Each part has a bounded time."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import islice
 from typing import Any, Final
 
-from bookcast_core import kinds
 from bookcast_core.address import Address
-from bookcast_core.book import Replica
-from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.ports import Listener, Network
 from bookcast_core.trunk.feeds import Feeds, Slot
 from bookcast_core.trunk.follower import Outlet
-from bookcast_core.trunk.mirror import Mirror
 from bookcast_core.trunk.server import REQUESTS, TrunkServer
-from bookcast_core.wire import BAD_RECORD, CloseReason, pack, requests
-from bookcast_relay.channel import Channel, Outboxes
+from bookcast_core.wire import CloseReason, requests
+from bookcast_relay.chores import STEP_COST, Budget
 from bookcast_relay.limits import Limits
+from bookcast_relay.proof import proof_of, proved
 from bookcast_relay.reporting import report_sessions
 from bookcast_relay.session import Close
 from bookcast_relay.sessions import Sessions
+from bookcast_relay.sweep import Sweep
 
-_REQUESTS_PER_TURN: Final = 1024
 _TICK_NS: Final = 100 * MS
+_REQUESTS_NS: Final = 12 * MS
+_REQUESTS_AT_ONCE: Final = 32
+_TRUNK_REQUEST_COST: Final = 30
+_SENDING_NS_MIN: Final = 10 * MS
+_SENDING_NS_MAX: Final = 20 * MS
 _SPARE_NS_MIN: Final = MS
-_SPARE_NS_MAX: Final = 12 * MS
-_CHORES_PER_ROUND: Final = 8
+_SPARE_NS_MAX: Final = 10 * MS
+_SPARE_NS_WHEN_LATE: Final = 5 * MS  # in a turn that has already taken `_LATE_NS`
+_LATE_NS: Final = 20 * MS
+_UNHURRIED_PER_STEP: Final = 64
 _DRAIN_STEP_NS: Final = 4 * MS
 _DRAIN_NS_MAX: Final = 10_000 * MS
 _DRAIN_RETRY_MS: Final = 500
+_DRAIN_NS_PER_TURN: Final = 4 * MS
 _SLACK_NS_MAX: Final = 500 * MS
 
 log = logging.getLogger("bookcast.relay")
@@ -43,7 +48,7 @@ class Relay:
         self.finished = False
         self._trunk = TrunkServer(listener, self._identify, self.report)
         self._latencies = self._trunk.monitor.latencies
-        self.sessions = Sessions(listener, limits, self._latencies)
+        self.sessions = Sessions(listener, limits, self._latencies, network.now_ns)
         outlet, label = Outlet(self._trunk.forward, self._latencies), f"relay {listener.address}"
         self.feeds = Feeds(
             network, upstreams, node_id, label, limits.log_bytes, outlet, self._oldest_needed_ns, listener.address
@@ -51,58 +56,54 @@ class Relay:
         self._network = network
         self._listener = listener
         self._node_id = node_id
+        self._request_bytes = limits.request_bytes
         self._delivery = self.sessions.delivery
-        self._channels: dict[int, dict[int, Channel]] = {}  # by slot and id
-        self._conflicts: dict[int, str] = {}  # by slot: the first instrument that another feed already had
-        self._bars_closed: dict[int, object] = {}  # by slot
+        self._sweep = Sweep(self._delivery, self.sessions.directory)
+        self._received: deque[tuple[bytes, bytes]] = deque()  # the few that the last turn had no time for
+        self._behind_since_ns: int | None = None  # while more requests wait than a turn can read
         self._announced: object = None
+        self._has_directory = False
         self._tick_ns = self._drain_total = 0
 
     def turn(self) -> int:
-        delivery, clock = self._delivery, self._network.now_ns
-        # One from each session at least, or acknowledgements would queue and make sound sessions look slow.
-        received = self._listener.receive(_REQUESTS_PER_TURN + len(self.sessions.by_peer))
+        sessions, delivery, clock = self.sessions, self._delivery, self._network.now_ns
         started_ns = clock()
-        self.sessions.enforce_grants(started_ns)
-        for peer, message in received:
-            self._on_request(peer, message, started_ns)
-        batches = self.feeds.counters.batches
+        busy = self._read_requests()
+        self._behind_since_ns = (self._behind_since_ns or started_ns) if busy else None
+        batches, trunk_ns = self.feeds.counters.batches, clock()
         wake_ns = self.feeds.turn()
-        for slot in self.feeds.slots.values():
-            self._sweep(slot)
-        delivery.proof = tuple(
-            slot.serving.feed.proved_ns if slot.serving else None for slot in self.feeds.slots.values()
-        )
+        slots = self.feeds.slots.values()
+        for slot in slots:
+            self._serve(slot)
+        delivery.advance_proof(proof_of([slot.serving.feed if slot.serving else None for slot in slots]))
         now_ns = clock()
-        wake_ns = min(wake_ns, delivery.cadences.schedule(delivery.proof, now_ns))
+        delivery.cadences.schedule(delivery.proof, now_ns)
         self._announce(now_ns)
-        delivery.send_urgent(now_ns, len(self.sessions.by_peer), now_ns - started_ns, storm=self.sessions.in_storm)
+        if delivery.urgent:
+            sending = Budget(clock, min(max(2 * (now_ns - trunk_ns), _SENDING_NS_MIN), _SENDING_NS_MAX))
+            delivery.send_urgent(sending, len(sessions.by_peer), now_ns - started_ns, storm=sessions.in_storm)
         if now_ns >= self._tick_ns:
-            self._tick_ns = now_ns + _TICK_NS
-            self.sessions.tick(now_ns)
-            taken, given = self.feeds.counters, self.sessions.counters
-            totals = {"updates": taken.updates, "events": taken.events}
-            totals |= {"messages": given.messages_sent, "bytes": given.bytes_sent}
-            self._trunk.monitor.tick(self._trunk.feeds.values(), totals, now_ns)
+            self._tick(now_ns)
         now_ns = clock()
         if self.feeds.counters.batches != batches:
             self._latencies["processing"].add(now_ns - started_ns)
-        spare_ns = (now_ns - started_ns) // (1 if self.sessions.in_storm else 4)
-        busy = self._use_spare_time(now_ns + min(max(spare_ns, _SPARE_NS_MIN), _SPARE_NS_MAX))
-        self.sessions.close_the_lost(now_ns)
+        busy |= self._use_spare_time(now_ns - started_ns)
         if (since_ns := self._trunk.followers.draining_since_ns) is not None:
-            self._drain(since_ns, now_ns)
+            busy |= self._drain(since_ns, now_ns)
         # A turn's sockets are served after it, so its length delays acknowledgements several times over.
-        delivery.slack_ns = min(max(4 * (clock() - started_ns), delivery.slack_ns * 7 // 8), _SLACK_NS_MAX)
-        return now_ns if busy or delivery.urgent else min(wake_ns, self._tick_ns)
+        delay_ns = clock() - (self._behind_since_ns or started_ns)
+        delivery.slack_ns = min(max(4 * delay_ns, delivery.slack_ns * 7 // 8), _SLACK_NS_MAX)
+        if busy or delivery.urgent or delivery.broken or self._is_ready() != sessions.service.ready:
+            return now_ns
+        return delivery.cadences.next_due_ns(min(wake_ns, self._tick_ns))
 
     def report(self, sessions: int) -> dict[str, Any]:
         now_ns, feeds = self._network.now_ns(), self.feeds
         report = self._trunk.report(now_ns) | report_sessions(self.sessions, sessions, now_ns)
         report["upstreams"] = [str(upstream.address) for upstream in feeds.upstreams]
-        report["counters"] = asdict(self.sessions.counters) | asdict(feeds.counters)
+        report["counters"] |= asdict(self.sessions.counters) | asdict(feeds.counters)
         report["alerts"] += (
-            [*feeds.refusals, *self._conflicts.values()] if report["feeds"] else [feeds.waiting_for(now_ns)]
+            [*feeds.refusals, *self._sweep.conflicts.values()] if report["feeds"] else [feeds.waiting_for(now_ns)]
         )
         for feed in report["feeds"]:
             feed |= feeds.describe_hop(feed["name"])
@@ -111,143 +112,121 @@ class Relay:
     def stop(self) -> None:
         self._trunk.followers.request_drain(self._trunk.feeds, self._network.now_ns(), force=True)
 
-    def _drain(self, since_ns: int, now_ns: int) -> None:
-        """Sessions go at a steady pace, so that the other relays see no storm."""
+    def _read_requests(self) -> bool:
+        """True if more may be waiting. A message's time is read after the message, as a clock bound needs."""
+        received = self._received
+        if not received:
+            received += self._listener.receive(_REQUESTS_AT_ONCE)
+        self.sessions.enforce_grants()
+        if not received:
+            return False
+        budget = Budget(self._network.now_ns, _REQUESTS_NS)
+        turn_ns = budget.now_ns
+        while received:
+            peer, message = received.popleft()
+            cost = self._on_request(peer, message, turn_ns, budget.now_ns)
+            if not received:
+                received += self._listener.receive(_REQUESTS_AT_ONCE)
+            if not budget.spend(cost):
+                break
+        return bool(received)
+
+    def _on_request(self, peer: bytes, message: bytes, turn_ns: int, now_ns: int) -> int:
+        """Returns the cost."""
+        try:
+            if len(message) > self._request_bytes:
+                detail = f"a message may have {self._request_bytes:,} bytes (the relay's --max-request-bytes)"
+                raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            records = requests(message)
+            first = next(records)
+            if first[0] not in REQUESTS:
+                return self.sessions.on_message(peer, message, first, records, now_ns)
+            self._trunk.serve(peer, first, turn_ns)
+        except Exception as error:
+            return self.sessions.refuse(peer, error, now_ns) + len(message) // 1000
+        return _TRUNK_REQUEST_COST + len(message) // 1000
+
+    def _serve(self, slot: Slot) -> None:
+        follower = slot.follower
+        if slot.serving:
+            self._sweep.sweep(slot.number, slot.serving.mirror)
+        if slot.serving is not follower:
+            follower.mirror.forget_changes()
+            if not follower.mirror.unjoined:
+                if slot.serving:
+                    del self._trunk.feeds[slot.serving.feed.epoch]
+                slot.serving = follower
+                self._trunk.feeds[follower.feed.epoch] = follower.feed
+                self._sweep.adopt(slot, several=len(self.feeds.slots) > 1)
+                log.info("serving %s: %d instruments", follower.feed.name, len(follower.feed.instruments))
+
+    def _announce(self, now_ns: int) -> None:
+        serving = [(slot.number, slot.serving.feed) for slot in self.feeds.slots.values() if slot.serving]
+        news = [(number, feed.epoch, feed.fault) for number, feed in serving] or self.feeds.waiting_for(now_ns)
+        if news != self._announced:
+            self.sessions.announce(None, None if serving else {"fault": news})
+            for number, feed in serving:
+                description = {"name": feed.name, "source": feed.source, "epoch": feed.epoch, "fault": feed.fault}
+                self.sessions.announce(number, description)
+            self._announced = news
+            self._has_directory |= bool(serving) and len(serving) == len(self.feeds.slots)
+        self.sessions.set_ready(self._is_ready())
+
+    def _is_ready(self) -> bool:
+        return self._has_directory and not self._sweep.adopting
+
+    def _tick(self, now_ns: int) -> None:
+        self._tick_ns = now_ns + _TICK_NS
+        self.sessions.tick(now_ns)
+        taken, given = self.feeds.counters, self.sessions.counters
+        totals = {"updates": taken.updates, "events": taken.events}
+        totals |= {"messages": given.messages_sent, "bytes": given.bytes_sent}
+        self._trunk.monitor.tick(self._trunk.feeds.values(), totals, now_ns)
+
+    def _use_spare_time(self, taken_ns: int) -> bool:
+        """A step of each kind of work, by turns, for a share of the time already taken. True if work is left."""
+        sessions, delivery, cadences = self.sessions, self._delivery, self._delivery.cadences
+        waiting = delivery.ending, delivery.upkeep, delivery.chores, delivery.needy, cadences.rounds, delivery.unhurried
+        if not any(waiting):
+            return False
+        spare_ns = max(taken_ns // (1 if sessions.in_storm else 4), _SPARE_NS_MIN)
+        budget = Budget(
+            self._network.now_ns, min(spare_ns, _SPARE_NS_WHEN_LATE if taken_ns > _LATE_NS else _SPARE_NS_MAX)
+        )
+        while True:
+            cost = sessions.close_ending(budget.now_ns)
+            cost += sum(chores.step() for chores in (delivery.upkeep, delivery.chores) if chores)
+            cost += sessions.work(self._network.now_ns())
+            views_cost = 0
+            while cadences.rounds and views_cost < STEP_COST:
+                views_cost += cadences.publish_one(delivery.unhurried)
+            if delivery.unhurried:
+                cost += delivery.send_unhurried(_UNHURRIED_PER_STEP, self._network.now_ns())
+            if not (budget.spend(cost + views_cost) and any(waiting)):
+                return any(waiting)
+
+    def _drain(self, since_ns: int, now_ns: int) -> bool:
+        """Sessions go at a steady pace, so that the other relays see no storm. True if it is behind that pace."""
         sessions = self.sessions
         if sessions.refusal is None:
             log.info("draining %d sessions", len(sessions.by_peer))
             sessions.refusal = Close(CloseReason.DRAINING, "the relay is draining", _DRAIN_RETRY_MS)
             self._drain_total = len(sessions.by_peer)
         step_ns = min(_DRAIN_STEP_NS, _DRAIN_NS_MAX // (self._drain_total + 1))
+        budget = Budget(self._network.now_ns, _DRAIN_NS_PER_TURN)
         while len(sessions.by_peer) > max(0, self._drain_total - (now_ns - since_ns) // step_ns):
-            sessions.close(next(iter(sessions.by_peer)), sessions.refusal, now_ns)
+            if not budget.spend(sessions.close(next(iter(sessions.by_peer)), sessions.refusal, now_ns)):
+                return True
         if not sessions.by_peer and self._trunk.followers.have_left(self._trunk.feeds, now_ns):
             self.feeds.close()
             self.finished = True
-
-    def _on_request(self, peer: bytes, message: bytes, now_ns: int) -> None:
-        sessions = self.sessions
-        try:
-            records = list(requests(message))
-            if records[0][0] in REQUESTS:
-                self._trunk.serve(peer, records[0], now_ns)
-            elif not sessions.said_goodbye(peer):
-                sessions.on_message(peer, records, now_ns)
-        except BAD_RECORD as error:
-            sessions.counters.malformed += 1
-            sessions.close(peer, Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}"), now_ns)
-
-    def _sweep(self, slot: Slot) -> None:
-        """`delivery.proof` is still last turn's here, which is right for whatever now leaves the sweep."""
-        delivery, follower = self._delivery, slot.follower
-        if slot.serving:
-            mirror, channels = slot.serving.mirror, self._channels[slot.number]
-            to_send = delivery.urgent
-            self._sweep_states(mirror, channels)
-            for copy, events in mirror.happened.items():
-                if channel := channels.get(copy.id):
-                    channel.sweep_events(events, to_send)
-                    for attachment in list(channel.splicing):
-                        delivery.queue(attachment)
-            if mirror.shifted:
-                for copy in mirror.shifted:
-                    for attachment in channels[copy.id].attachments if copy.id in channels else ():
-                        delivery.queue(attachment)
-                        if copy.withheld:
-                            attachment.state_seq, attachment.synced = None, False
-                self._list(slot, mirror.feed, mirror.shifted)
-            if mirror.feed.bars_closed != self._bars_closed.get(slot.number):
-                self._bars_closed[slot.number] = mirror.feed.bars_closed
-                for channel in channels.values():
-                    channel.sweep_closed(to_send)
-            mirror.forget_changes()
-        if slot.serving is not follower:
-            follower.mirror.forget_changes()
-            if not follower.mirror.unjoined:
-                self._adopt(slot)
-
-    def _sweep_states(self, mirror: Mirror, channels: dict[int, Channel]) -> None:
-        delivery, changed = self._delivery, mirror.changed
-        to_send, with_next_heartbeat = delivery.urgent, Outboxes()
-        for instrument_id, digests in mirror.verified.items():
-            if channel := channels.get(instrument_id):
-                channel.note_digest()
-                if digests:
-                    channel.sweep_state(digests, to_send if instrument_id in changed else with_next_heartbeat)
-        for instrument_id, records in changed.items():
-            if channel := channels.get(instrument_id):
-                channel.sweep_state(records, to_send)
-                while channel.ahead:
-                    delivery.queue(channel.ahead.pop())
-
-    def _adopt(self, slot: Slot) -> None:
-        """Serve the epoch that has just finished loading."""
-        if slot.serving:
-            del self._trunk.feeds[slot.serving.feed.epoch]
-            for channel in self._channels[slot.number].values():
-                self.sessions.directory.unlist(channel, slot.number)
-        slot.serving = slot.follower
-        feed = self._trunk.feeds[slot.serving.feed.epoch] = slot.serving.feed
-        self._channels[slot.number] = {}
-        self._conflicts.pop(slot.number, None)
-        self._delivery.change_epoch(slot.number, feed.proved_ns, self.sessions.by_peer.values())
-        self._list(slot, feed, feed.instruments)
-        log.info("serving %s: %d instruments", feed.name, len(feed.instruments))
-
-    def _list(self, slot: Slot, feed: Feed[Replica], copies: Iterable[Instrument[Replica]]) -> None:
-        channels, directory = self._channels[slot.number], self.sessions.directory
-        several = len(self.feeds.slots) > 1
-        listed: dict[str, Channel] = {}
-        for copy in copies:
-            if copy.name and copy.id not in channels:
-                channel = Channel(feed, copy, pack([kinds.FROM, slot.number]) if several else b"")
-                if owner := directory.channels.get(channel.key) or listed.get(channel.key):
-                    cause = f"feeds {owner.feed.name} and {feed.name} both claim {copy.name}; the first keeps it"
-                    if self._conflicts.setdefault(slot.number, cause) is cause:
-                        log.error("%s", cause)
-                else:
-                    channels[copy.id] = listed[channel.key] = channel
-        directory.add(listed)
-        if several:  # the first feed needed no prefix while it was the only one
-            for channel in self._channels.get(0, {}).values():
-                channel.prefix = channel.prefix or pack([kinds.FROM, 0])
-
-    def _announce(self, now_ns: int) -> None:
-        serving = [(slot.number, slot.serving.feed) for slot in self.feeds.slots.values() if slot.serving]
-        news = [(number, feed.epoch, feed.fault) for number, feed in serving] or self.feeds.waiting_for(now_ns)
-        if news == self._announced:
-            return
-        self._announced = news
-        self.sessions.announce(None, None if serving else {"fault": news})
-        for number, feed in serving:
-            description = {"name": feed.name, "source": feed.source, "epoch": feed.epoch, "fault": feed.fault}
-            self.sessions.announce(number, description)
-        if serving and len(serving) == len(self.feeds.slots):
-            self.sessions.become_ready()
-
-    def _use_spare_time(self, until_ns: int) -> bool:
-        """Timed views, unhurried messages and catching up, by turns. True if work is left."""
-        delivery, clock = self._delivery, self._network.now_ns
-        now_ns = clock()
-        while delivery.cadences.rounds or delivery.unhurried or delivery.needy:
-            if now_ns > until_ns:
-                return True
-            if delivery.needy:
-                self.sessions.work(now_ns)
-            for _ in range(_CHORES_PER_ROUND):
-                if delivery.cadences.rounds:
-                    delivery.cadences.publish_one(delivery.unhurried)
-            due, by_peer = list(islice(delivery.unhurried, _CHORES_PER_ROUND)), self.sessions.by_peer
-            for session in due:
-                del delivery.unhurried[session]
-            # Some may have closed during a round.
-            delivery.send_unhurried([session for session in due if by_peer.get(session.peer) is session], now_ns)
-            now_ns = clock()
         return False
 
     def _oldest_needed_ns(self) -> int:
-        proofs = (self._delivery.proof_for(session) for session in self.sessions.by_peer.values() if session.backlogs)
-        return min((proved_ns for proof in proofs for proved_ns in proof if proved_ns is not None), default=FAR_FUTURE)
+        proofs = (session.backlogs[0].proof for session in self.sessions.by_peer.values() if session.backlogs)
+        return min(
+            (time_ns for proof in proofs for time_ns in proved(proof) if time_ns is not None), default=FAR_FUTURE
+        )
 
     def _identify(self) -> dict[str, Any]:
         return {"role": "relay", "node": self._node_id, "above": self.feeds.above()}

@@ -4,6 +4,7 @@ from heapq import nlargest
 from typing import Any, Final
 
 from bookcast_core.freshness import MS, SECOND
+from bookcast_relay.proof import proved
 from bookcast_relay.session import Session
 from bookcast_relay.sessions import Sessions
 
@@ -15,8 +16,10 @@ def report_sessions(sessions: Sessions, count: int, now_ns: int) -> dict[str, An
 
     def lag_ns(session: Session) -> int:
         lag = session.window.lag_ns(now_ns)
+        if session.unread_since_ns is not None:
+            lag = max(lag, now_ns - session.unread_since_ns)
         if session.backlogs:
-            pairs = zip(sessions.delivery.proof, session.backlogs[0].proof)
+            pairs = zip(proved(sessions.delivery.proof), proved(session.backlogs[0].proof))
             lag = max([lag, *(now - then for now, then in pairs if now is not None and then is not None)])
         return lag
 

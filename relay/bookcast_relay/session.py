@@ -1,29 +1,27 @@
 """A session is a set of cursors into shared logs."""
 
+import sys
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
 from bookcast_core.freshness import ClockBound
 from bookcast_core.grants import Grant
+from bookcast_core.patterns import PatternIndex
 from bookcast_core.splice import Splicer
-from bookcast_core.subscription import Want
 from bookcast_core.wire import CloseReason, Record
+from bookcast_relay.chores import Chore
+from bookcast_relay.demands import Demand, Demands
+from bookcast_relay.proof import Proof
 from bookcast_relay.window import Window
 
 if TYPE_CHECKING:
-    from bookcast_relay.channel import Channel
+    from bookcast_relay.channel import Channel, Stint, View
 
-Proof = tuple[int | None, ...]  # per feed, the relay's time up to which it is current
-
-
-def older(proof: Proof, other: Proof) -> Proof:
-    """`other` may be from before some feeds appeared."""
-    pairs = zip(proof, other + (None,) * len(proof))
-    return tuple(None if now is None or then is None else min(now, then) for now, then in pairs)
+_CURSOR_BYTES: Final = 400  # apart from its texts
 
 
 class Close(Exception):
@@ -35,11 +33,22 @@ class Close(Exception):
         self.retry_ms = retry_ms
 
 
-class Subscription(NamedTuple):
-    id: int
+@dataclass(eq=False, slots=True)
+class Interest:
+    """All of a session's subscriptions to one pattern. Many cost its instruments no more than one."""
+
+    session: "Session"
     pattern: str  # folded
-    want: Want
-    since_ns: int  # when the application asked, however long it then took to connect
+    key: int  # among an attachment's demands
+    demands: Demands | None = None  # of its subscriptions
+    applied: Demand | None = None  # what its instruments were last given
+    matches: int = 0
+    counted_version: int = -1  # of the directory, when `matches` was counted
+
+
+class Subscription(NamedTuple):
+    interest: Interest
+    key: int  # among its interest's demands
 
 
 class Place(Enum):
@@ -55,6 +64,7 @@ class Attachment:
     __slots__ = (
         "bars_sent",
         "channel",
+        "demands",
         "event_seq",
         "floor_seq",
         "floor_trade",
@@ -65,17 +75,20 @@ class Attachment:
         "splice_due_ns",
         "splicer",
         "state_seq",
-        "subscriptions",
+        "stint",
         "synced",
+        "view",
         "want",
     )
 
-    def __init__(self, session: "Session", channel: "Channel", subscription: Subscription) -> None:
+    def __init__(self, session: "Session", channel: "Channel", demands: Demands) -> None:
         self.session = session
         self.channel = channel
-        self.subscriptions: tuple[Subscription, ...] = (subscription,)
-        self.want = subscription.want
+        self.demands = demands  # of the interests that select it
+        self.want = demands.total.want
         self.place = Place.PARKED
+        self.stint: Stint | None = None  # of its channel, while it is swept
+        self.view: View | None = None  # while it is swept with one
         self.opened = False  # the client has been told the id and the want
         self.bars_sent = False  # and the bars from before its place in the events
         self.synced = False  # and that the header's freshness now applies to it
@@ -86,6 +99,10 @@ class Attachment:
         self.splice_due_ns: int | None = None  # when to look again, if no event comes first
         self.floor_seq = 0  # what the client had from another relay
         self.floor_trade: TradeMark | None = None
+
+    def void(self) -> None:
+        """The relay cannot vouch for the client's book, so it needs a snapshot."""
+        self.state_seq, self.synced = None, False
 
     def is_ahead(self) -> bool:
         return self.floor_seq > self.channel.instrument.book.seq
@@ -104,28 +121,69 @@ class Backlog:
     ordered: bool = False
 
 
+class Cursors:
+    """Those that have been restated and not yet used, by folded name."""
+
+    __slots__ = ("_by_key", "bytes")
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, Cursor] = {}
+        self.bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    def put(self, key: str, cursor: Cursor) -> None:
+        self.pop(key)
+        self._by_key[key] = cursor
+        self.bytes += _size(key, cursor)
+
+    def pop(self, key: str) -> Cursor | None:
+        if cursor := self._by_key.pop(key, None):
+            self.bytes -= _size(key, cursor)
+        return cursor
+
+    def keys(self) -> list[str]:
+        return list(self._by_key)
+
+
+def _size(key: str, cursor: Cursor) -> int:
+    return _CURSOR_BYTES + sum(map(sys.getsizeof, (key, cursor.epoch, cursor.trade and cursor.trade.id)))
+
+
 class Session:
     __slots__ = (
+        "arrivals",
         "attachments",
         "backlogs",
         "clock",
+        "closed",
         "conflated_updates",
+        "covered",
         "cursors",
         "grant",
         "heard_ns",
         "heartbeat_ns",
         "inbox",
+        "inbox_bytes",
+        "interests",
         "intervals",
         "name",
         "opened_ns",
         "outbox",
+        "own_globs",
         "paused",
+        "pauses",
         "peer",
         "resyncs",
         "sdk",
         "sent_ns",
+        "shared_globs",
         "subscriptions",
+        "task",
         "unconfirmed",
+        "undecoded",
+        "unread_since_ns",
         "window",
     )
 
@@ -140,14 +198,25 @@ class Session:
         self.clock = clock
         self.window = window
         self.opened_ns = self.heard_ns = self.sent_ns = 0
+        self.unread_since_ns: int | None = None  # when the oldest event that its application has yet to take arrived
         self.outbox: list[bytes] = [b""]  # the first place is the header's
-        self.inbox: deque[Record] = deque()
+        self.undecoded: deque[bytes] = deque()  # messages, of which the first is being read
+        self.inbox: deque[tuple[Record, int]] = deque()  # requests that have been checked, with their sizes
+        self.inbox_bytes = 0  # of both
+        self.task: Chore | None = None  # serving its requests; it is not caught up until that is done
         self.paused = False
-        self.intervals: set[int] = set()  # of the timed views that it has, or had
+        self.pauses = 0
+        self.closed = False  # it is then paused too, and may stay in the sweep for a few turns
+        self.intervals: dict[int, int] = {}  # how many timed views of each it is swept with
+        self.covered: tuple[int, Proof] = 0, ()  # when to look again at how current those views are, and the answer
         self.subscriptions: dict[int, Subscription] = {}
-        self.unconfirmed: list[Subscription] = []  # made before there was a directory to match against
+        self.interests: dict[str, Interest] = {}  # by pattern
+        self.shared_globs = 0  # how many of those are in the directory's index
+        self.own_globs: PatternIndex[Interest] | None = None  # the rest
+        self.arrivals: dict[str, None] = {}  # listings that have yet to be matched against its own globs
+        self.unconfirmed: dict[int, None] = {}  # subscriptions, by number
         self.attachments: dict[str, Attachment] = {}  # by folded name
-        self.cursors: dict[str, Cursor] = {}  # restated, and not yet used
+        self.cursors = Cursors()
         self.backlogs: deque[Backlog] = deque()
         self.conflated_updates = 0
         self.resyncs = 0

@@ -1,48 +1,34 @@
-"""The session protocol: who is admitted, what they ask, and why they go."""
+"""The session protocol: who is admitted, what they send, and why they go."""
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple
 
 from bookcast_core import kinds
-from bookcast_core.bars import check_intervals
-from bookcast_core.cursor import Cursor
-from bookcast_core.freshness import MS, SECOND, ClockBound, check_time
+from bookcast_core.freshness import SECOND, ClockBound
 from bookcast_core.meters import Latencies
 from bookcast_core.ports import Listener
-from bookcast_core.subscription import Want, check_bars, check_pattern, fold, is_glob, matching
 from bookcast_core.trunk.server import REVOKED
-from bookcast_core.wire import (
-    VERSION,
-    CloseReason,
-    Malformed,
-    Record,
-    close_record,
-    optional,
-    pack,
-    version_refusal,
-)
+from bookcast_core.wire import CloseReason, Malformed, Record, close_record, pack, requests
+from bookcast_relay.chores import STEP_COST, Chore, Series
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.delivery import Delivery
 from bookcast_relay.directory import Directory
 from bookcast_relay.limits import Limits
-from bookcast_relay.queries import list_bars, list_instruments, list_trades
-from bookcast_relay.session import Close, Session, Subscription
+from bookcast_relay.requests import QUEUED, read_hello, read_request, size_of
+from bookcast_relay.service import Service
+from bookcast_relay.session import Close, Session
 from bookcast_relay.window import Window
 
-HEARTBEAT_NS: Final = 650 * MS
-_HEARTBEAT_NS_MIN: Final = 50 * MS
 _PROBE_NS: Final = 5 * SECOND  # how a relay learns that a paused session's peer has gone
 _STORM_SESSIONS: Final = 8
 _RECENT_CLOSES: Final = 256
-_REQUESTS_PER_PAGE: Final = 32
-_QUEUED: Final = (kinds.SUBSCRIBE, kinds.UNSUBSCRIBE, kinds.RESYNC, kinds.LIST, kinds.TRADES, kinds.BARS)
-_QUERIES: Final[dict[int, Callable[..., object]]] = {
-    kinds.LIST: list_instruments,
-    kinds.TRADES: list_trades,
-    kinds.BARS: list_bars,
-}
+_SHORT_MESSAGE_BYTES: Final = 64
+_MESSAGE_BYTES: Final = 64  # what a waiting message takes beyond its length
+_RECORD_COST: Final = 6
+_ADMIT_COST: Final = 30
+_CLOSE_COST: Final = 40
 
 log = logging.getLogger("bookcast.relay")
 
@@ -55,38 +41,60 @@ class ClosedSession(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, listener: Listener, limits: Limits, latencies: Latencies) -> None:
+    def __init__(self, listener: Listener, limits: Limits, latencies: Latencies, clock: Callable[[], int]) -> None:
         self.counters = RelayCounters()
         self.delivery = Delivery(listener, self.counters, limits.silence_seconds * SECOND)
         self.directory = Directory(self.delivery, limits)
+        self.service = Service(self.delivery, self.directory, self.counters, clock)
         self.by_peer: dict[bytes, Session] = {}
         self.recent_closes: deque[ClosedSession] = deque(maxlen=_RECENT_CLOSES)
         self.refusal: Close | None = None  # given to everyone who calls, while it is set
         self._news: dict[int | None, bytes] = {}  # the FEED records that a newcomer needs
-        self._ready = False
         self._latencies = latencies
         self._grants_version = listener.grants_version
         self._joining: dict[Session, None] = {}
         self._goodbyes: dict[bytes, bytes] = {}  # repeated to a peer that missed its own
+        self._ticks = Series(self.delivery.upkeep)
         self._listener = listener
         self._limits = limits
-
-    def on_message(self, peer: bytes, records: list[Record], now_ns: int) -> None:
-        """Raises one of `BAD_RECORD` if it is not the protocol."""
-        session = self.by_peer.get(peer)
-        try:
-            if session is None:
-                session = self._admit(peer, records[0], now_ns)
-                records = records[1:]
-            session.heard_ns = now_ns
-            for record in records:
-                self._on_record(session, record, now_ns)
-        except Close as close:
-            self.close(peer, close, now_ns)
+        self._clock = clock
 
     @property
     def in_storm(self) -> bool:
         return len(self._joining) >= _STORM_SESSIONS
+
+    def on_message(self, peer: bytes, message: bytes, first: Record, rest: Iterator[Record], now_ns: int) -> int:
+        """Takes a message whose first record has been decoded. Returns the cost. `refuse` takes what it raises."""
+        session, cost = self.by_peer.get(peer), _RECORD_COST
+        if session is None:
+            if goodbye := self._goodbyes.get(peer):
+                self._listener.send(peer, [goodbye])
+                return cost
+            session, cost = self._admit(peer, first, now_ns), _ADMIT_COST
+        elif session.undecoded:
+            self._hold(session, message, now_ns)
+            return cost + len(message) // 1000
+        elif not session.closed:
+            self._on_record(session, first, now_ns)
+        if session.closed:
+            return cost
+        session.heard_ns = now_ns
+        if len(message) > _SHORT_MESSAGE_BYTES:
+            self._hold(session, message, now_ns)
+            return cost + len(message) // 1000 + self.delivery.start(session, self._decode(session, rest))
+        for record in rest:
+            self._on_record(session, record, now_ns)
+            cost += _RECORD_COST
+        return cost
+
+    def refuse(self, peer: bytes, error: Exception, now_ns: int) -> int:
+        """End a session, or refuse a peer that has none, for what its message has raised. Returns the cost."""
+        if isinstance(error, Malformed):
+            self.counters.malformed += 1
+            error = Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}")
+        elif not isinstance(error, Close):
+            error = Close(CloseReason.INTERNAL_ERROR, self.delivery.faults.note(error, "reading a request"))
+        return self.close(peer, error, now_ns)
 
     def announce(self, slot_number: int | None, description: dict[str, Any] | None) -> None:
         """Tell everyone of a feed, or with no number, of why there is none."""
@@ -99,110 +107,99 @@ class Sessions:
             for session in self.by_peer.values():
                 self.delivery.post(session, record)
 
-    def become_ready(self) -> None:
-        """There is now a directory, so a pattern that matches nothing can be told so."""
-        if not self._ready:
-            self._ready = True
+    def set_ready(self, ready: bool) -> None:
+        """Whether the directory is whole. Subscriptions are confirmed only while it is."""
+        if ready and not self.service.ready:
             for session in self.by_peer.values():
-                self._confirm(session)
+                if session.unconfirmed:
+                    self.delivery.wake(session)
+        self.service.ready = ready
 
-    def work(self, now_ns: int) -> None:
-        """One page of the work of the session that has waited longest."""
-        delivery = self.delivery
-        session = next(iter(delivery.needy))
-        del delivery.needy[session]
-        try:
-            for _ in range(min(len(session.inbox), _REQUESTS_PER_PAGE)):
-                if self._serve(session, session.inbox.popleft()):
-                    break
-            self._confirm(session)
-            if not session.inbox:  # so that restated subscriptions merge before any is served
-                delivery.catch_up(session, now_ns)
-            elif len(session.outbox) > 1:
-                delivery.send(session, now_ns)
-        except Close as close:
-            self.close(session.peer, close, now_ns)
-            return
-        if (session.inbox or session.backlogs) and not session.paused:
-            delivery.needy[session] = None
-        else:
-            delivery.needy.pop(session, None)
-            self._joining.pop(session, None)
+    def work(self, now_ns: int) -> int:
+        """One step for each of the sessions that have waited longest, up to a step's cost in all."""
+        needy, cost = self.delivery.needy, 0
+        while needy and cost < STEP_COST:
+            session = next(iter(needy))
+            try:
+                cost += self.service.work(session, now_ns)
+            except Exception as error:
+                self.delivery.fail(session, error)
+                cost += _CLOSE_COST
+            needy.pop(session, None)
+            if session.paused or not (session.undecoded or session.backlogs or self.service.has_requests(session)):
+                self._joining.pop(session, None)
+            elif not session.undecoded or self.service.has_requests(session):
+                needy[session] = None
+        return cost
 
     def tick(self, now_ns: int) -> None:
-        delivery = self.delivery
-        silent_ns = now_ns - self._limits.silence_seconds * SECOND
-        for session in [each for each in self.by_peer.values() if now_ns - each.sent_ns >= each.heartbeat_ns]:
-            if session.heard_ns < silent_ns:
-                detail = f"nothing was heard from the client for {self._limits.silence_seconds} s"
-                self.close(session.peer, Close(CloseReason.SILENT, detail), now_ns)
-            elif not session.paused or now_ns - session.sent_ns >= _PROBE_NS:
-                delivery.unhurried[session] = session.outbox
-        while delivery.splices and delivery.splices[0][0] <= now_ns:
-            _, attachment = delivery.splices.popleft()
-            if attachment.splicer:
-                delivery.queue(attachment)
+        if not self._ticks:
+            self._ticks.add(self._tick(now_ns))
 
-    def enforce_grants(self, now_ns: int) -> None:
+    def enforce_grants(self) -> None:
         """A session whose instruments have changed reconnects, and is matched afresh."""
-        if self._grants_version == self._listener.grants_version:
-            return
-        self._grants_version = self._listener.grants_version
-        for peer, session in list(self.by_peer.items()):
-            grant = self._listener.grant(peer)
-            if grant is None:
-                self.close(peer, Close(CloseReason.UNAUTHORIZED, REVOKED), now_ns)
-            elif grant.instruments != session.grant.instruments:
-                self.close(peer, Close(CloseReason.GRANT_CHANGED, "the key's entitlements have changed"), now_ns)
+        if self._grants_version != self._listener.grants_version:
+            self._grants_version = self._listener.grants_version
+            self.delivery.upkeep.start(self._visit(list(self.by_peer.values()), self._check_grant))
 
-    def close_the_lost(self, now_ns: int) -> None:
-        while self.delivery.unreachable:
-            session = self.delivery.unreachable.pop()
-            if self.by_peer.get(session.peer) is session:
-                self.close(session.peer, Close(CloseReason.DISCONNECTED, "the connection was lost"), now_ns)
-        for session, close in list(self.directory.overfull.items()):
-            self.close(session.peer, close, now_ns)
+    def close_ending(self, now_ns: int) -> int:
+        """Close some of the sessions that have failed. Returns the cost."""
+        ending, cost = self.delivery.ending, 0
+        while ending and cost < STEP_COST:
+            session, close = ending.popitem()
+            cost += self.close(session.peer, close, now_ns)
+        return cost
 
-    def close(self, peer: bytes, close: Close, now_ns: int) -> None:
-        """End a session, or refuse a peer that has none."""
-        reason, detail = close.reason, str(close)[:300]
-        goodbye = close_record(reason, detail, close.retry_ms)
-        self._listener.send(peer, [goodbye])
-        closes = self.counters.closes
+    def close(self, peer: bytes, close: Close, now_ns: int) -> int:
+        """End a session, or refuse a peer that has none. Returns the cost."""
+        delivery, session = self.delivery, self.by_peer.pop(peer, None)
+        if session:
+            close = delivery.ending.pop(session, close)  # the first reason is the true one
+        reason, detail, closes = close.reason, str(close)[:300], self.counters.closes
         closes[reason] = closes.get(reason, 0) + 1
-        session = self.by_peer.pop(peer, None)
+        try:
+            goodbye = close_record(reason, detail, close.retry_ms)
+            if session:
+                self._goodbyes[peer] = goodbye
+                if len(self._goodbyes) > self._limits.sessions:
+                    del self._goodbyes[next(iter(self._goodbyes))]
+            self._listener.send(peer, [goodbye])
+        except Exception as error:
+            delivery.faults.note(error, "saying goodbye")
         if session is None:
             if closes[reason].bit_count() == 1:  # ever more rarely
                 log.warning("refused a peer (%s): %s (%d so far)", reason, detail, closes[reason])
-            return
-        self.directory.forget(session)
-        self.delivery.forget(session)
-        self._joining.pop(session, None)
-        self._goodbyes[peer] = goodbye
-        if len(self._goodbyes) > self._limits.sessions:
-            del self._goodbyes[next(iter(self._goodbyes))]
+            return _CLOSE_COST
+        session.closed = session.paused = True
+        for waiting in (delivery.needy, self._joining):
+            waiting.pop(session, None)
         self.recent_closes.append(ClosedSession(session.name, reason, detail, now_ns))
         routine = reason in (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED, CloseReason.DRAINING)
         log.log(
             logging.DEBUG if routine else logging.WARNING, "closed session %r (%s): %s", session.name, reason, detail
         )
+        return _CLOSE_COST + delivery.start(session, self._free(session))
 
-    def said_goodbye(self, peer: bytes) -> bool:
-        """Repeats the reason to a closed session that is still talking."""
-        if goodbye := self._goodbyes.get(peer):
-            self._listener.send(peer, [goodbye])
-        return goodbye is not None
+    def _free(self, session: Session) -> Chore:
+        """Freeing 100,000 of anything at once would be a stall of its own."""
+        session.task = None
+        yield from self.directory.forget(session)
+        for key in session.cursors.keys():  # noqa: SIM118
+            session.cursors.pop(key)
+            yield 2
+        while session.subscriptions:
+            session.subscriptions.popitem()
+            yield 1
+        for queue in (session.inbox, session.undecoded):
+            while queue:
+                queue.pop()
+                yield 2
+        while session.backlogs:
+            yield 1 + len(session.backlogs.pop().attachments) // 2
+        del session.outbox[1:]
 
-    def _admit(self, peer: bytes, hello: Record, now_ns: int) -> Session:
-        match hello:
-            case [kinds.HELLO, int(version), *_] if version != VERSION:
-                raise Close(CloseReason.VERSION_MISMATCH, version_refusal(version))
-            case [kinds.HELLO, int(), asked_ns, dict(fields), *_]:
-                clock = ClockBound(check_time(asked_ns), now_ns)
-            case [int(kind), *_] if kind in (kinds.ACK, kinds.CURSOR, kinds.CLOSE, *_QUEUED):
-                raise Close(CloseReason.UNKNOWN_SESSION, "a session must begin with a hello")
-            case _:
-                raise Malformed("a session must begin with a hello")
+    def _admit(self, peer: bytes, record: Record, now_ns: int) -> Session:
+        hello = read_hello(record)
         limits, grant = self._limits, self._listener.grant(peer)
         if grant is None or not grant.instruments:
             detail = f"the key {grant.name} is entitled to no instrument" if grant else REVOKED
@@ -213,97 +210,110 @@ class Sessions:
             raise Close(CloseReason.BUSY, f"the relay has its {limits.sessions:,} sessions (--max-sessions)", 2000)
         if len(self._joining) >= limits.joining:
             raise Close(CloseReason.BUSY, f"{limits.joining:,} sessions are already joining (--max-joining)", 250)
-        name, sdk = ((optional(fields, key, str) or "")[:100] for key in ("name", "sdk"))
-        heartbeat_ns = min(max(optional(fields, "heartbeat_ns", int) or HEARTBEAT_NS, _HEARTBEAT_NS_MIN), HEARTBEAT_NS)
-        session = self.by_peer[peer] = Session(peer, grant, name, sdk, heartbeat_ns, clock, Window(limits.window_bytes))
-        session.opened_ns = now_ns
+        clock, window = ClockBound(hello.asked_ns, now_ns), Window(limits.window_bytes)
+        session = self.by_peer[peer] = Session(peer, grant, hello.name, hello.sdk, hello.heartbeat_ns, clock, window)
+        session.opened_ns = session.heard_ns = now_ns
         self.counters.sessions_opened += 1
         self._joining[session] = self.delivery.needy[session] = None
         session.outbox += self._news.values()
         self.delivery.send(session, now_ns)  # alone, so that its acknowledgement measures the bare round trip
         return session
 
+    def _hold(self, session: Session, message: bytes, now_ns: int) -> None:
+        session.heard_ns = now_ns
+        session.undecoded.append(message)
+        session.inbox_bytes += len(message) + _MESSAGE_BYTES
+        self._check_bytes(session)
+
+    def _decode(self, session: Session, records: Iterator[Record]) -> Chore:
+        """Reads the rest of the first message that is held, and all that join it meanwhile."""
+        try:
+            while not session.closed:
+                for record in records:
+                    self._on_record(session, record, self._clock())
+                    yield 2 * _RECORD_COST + len(record)
+                    if session.closed:
+                        return
+                session.inbox_bytes -= len(session.undecoded.popleft()) + _MESSAGE_BYTES
+                if not session.undecoded:
+                    if session.backlogs or session in self._joining:
+                        self.delivery.wake(session)
+                    return
+                records = requests(session.undecoded[0])
+        except Malformed as error:
+            self.counters.malformed += 1
+            raise Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}") from None
+
     def _on_record(self, session: Session, record: Record, now_ns: int) -> None:
+        request, limits = read_request(record, now_ns), self._limits
+        kind = request[0]
+        if kind == kinds.ACK:
+            _, seq, asked_ns, away_ns, timing, unread_ns = request
+            session.window.acknowledge(seq, away_ns, now_ns, self.delivery.slack_ns)
+            session.clock.observe(asked_ns, now_ns)
+            session.unread_since_ns = now_ns - unread_ns if unread_ns > 0 else None
+            self.delivery.resume_if_drained(session, now_ns)
+            if timing:
+                newest_ns, worst_ns, conflated = timing
+                histogram = self._latencies["application, conflated" if conflated else "application"]
+                histogram.add(newest_ns)
+                histogram.max_ns = max(histogram.max_ns, worst_ns)
+        elif kind == kinds.CURSOR:
+            session.cursors.put(request[1], request[2])
+            if len(session.cursors) > limits.instruments:
+                detail = f"a session may resume {limits.instruments:,} instruments (the relay's --max-instruments)"
+                raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            self._check_bytes(session)
+        elif kind == kinds.CLOSE:
+            raise Close(CloseReason.CLIENT_CLOSED, "the client said goodbye")
+        elif kind in QUEUED:
+            if len(session.inbox) >= limits.requests:
+                detail = f"a session may have {limits.requests:,} requests waiting (the relay's --max-requests)"
+                raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            session.inbox.append((request, size := size_of(request)))
+            session.inbox_bytes += size
+            self._check_bytes(session)
+            self.delivery.wake(session)
+
+    def _check_bytes(self, session: Session) -> None:
+        if session.inbox_bytes + session.cursors.bytes > (most := self._limits.queued_bytes):
+            detail = (
+                f"a session may have {most:,} bytes of requests and cursors waiting (the relay's --max-queued-bytes)"
+            )
+            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+
+    def _visit(self, sessions: list[Session], visit: Callable[[Session], None]) -> Chore:
+        for session in sessions:
+            try:
+                if not session.closed:
+                    visit(session)
+            except Exception as error:
+                self.delivery.fail(session, error)
+            yield 2
+
+    def _tick(self, now_ns: int) -> Chore:
+        due = [each for each in self.by_peer.values() if now_ns - each.sent_ns >= each.heartbeat_ns]
+        yield from self._visit(due, lambda session: self._beat(session, now_ns))
+        splices, waited = self.service.splices, []
+        while splices and splices[0][0] <= now_ns:
+            if (attachment := splices.popleft()[1]).splicer:
+                waited.append(attachment)
+            yield 1
+        yield from self.delivery.queue_each(waited)
+
+    def _beat(self, session: Session, now_ns: int) -> None:
         limits = self._limits
-        match record:
-            case [kinds.ACK, int(seq), asked_ns, int(away_ns), *timing]:
-                session.window.acknowledge(seq, away_ns, now_ns, self.delivery.slack_ns)
-                session.clock.observe(check_time(asked_ns), now_ns)
-                self.delivery.resume_if_drained(session, now_ns)
-                if timing and timing[0] is not None:
-                    newest_ns, worst_ns, conflated = timing[0][:3]
-                    histogram = self._latencies["application, conflated" if conflated else "application"]
-                    histogram.add(check_time(newest_ns))
-                    histogram.max_ns = max(histogram.max_ns, check_time(worst_ns))
-            case [kinds.CURSOR, name, dict(fields), *_]:
-                session.cursors[fold(check_pattern(name))] = Cursor.from_fields(fields, now_ns)
-                if len(session.cursors) > limits.instruments:
-                    detail = f"a session may resume {limits.instruments:,} instruments (the relay's --max-instruments)"
-                    raise Close(CloseReason.LIMIT_EXCEEDED, detail)
-            case [kinds.CLOSE, *_]:
-                raise Close(CloseReason.CLIENT_CLOSED, "the client said goodbye")
-            case [int(kind), *_] if kind in _QUEUED:
-                if len(session.inbox) >= limits.requests:
-                    detail = f"a session may have {limits.requests:,} requests waiting (the relay's --max-requests)"
-                    raise Close(CloseReason.LIMIT_EXCEEDED, detail)
-                session.inbox.append(_checked_request(record, now_ns))
-                if not session.paused:
-                    self.delivery.needy[session] = None
-            case [int(kind), *_] if kind not in (kinds.HELLO, kinds.ACK, kinds.CURSOR):
-                pass
-            case _:
-                raise Malformed("a request has the wrong shape")
+        if session.heard_ns < now_ns - limits.silence_seconds * SECOND:
+            raise Close(CloseReason.SILENT, f"nothing was heard from the client for {limits.silence_seconds} s")
+        if session.paused and sum(map(len, session.outbox)) > limits.queued_bytes:
+            detail = f"over {limits.queued_bytes:,} bytes were waiting for the client (the relay's --max-queued-bytes)"
+            raise Close(CloseReason.TOO_SLOW, detail)
+        if now_ns - session.sent_ns >= (_PROBE_NS if session.paused else session.heartbeat_ns):
+            self.delivery.unhurried[session] = session.outbox
 
-    def _serve(self, session: Session, request: Record) -> bool:
-        """True if that was a page's worth of work."""
-        match request:
-            case [kinds.SUBSCRIBE, subscription]:
-                self.directory.unsubscribe(session, subscription.id)
-                self.directory.subscribe(session, subscription)
-                session.unconfirmed.append(subscription)
-                return is_glob(subscription.pattern)
-            case [kinds.UNSUBSCRIBE, subscription_id]:
-                self.directory.unsubscribe(session, subscription_id)
-                session.unconfirmed[:] = [each for each in session.unconfirmed if each.id != subscription_id]
-            case [kinds.RESYNC, key]:
-                if attachment := session.attachments.get(key):
-                    self.delivery.queue(attachment)
-                    attachment.state_seq, attachment.synced = None, False
-                    self.counters.resyncs += 1
-                    session.resyncs += 1
-            case [kind, query_id, *arguments]:
-                query = _QUERIES[kind]
-                answer = query(self.directory.channels, session.grant, *arguments) if self._ready else None
-                session.outbox.append(pack([kinds.ANSWER, query_id, answer]))
-                return True
-        return False
-
-    def _confirm(self, session: Session) -> None:
-        if self._ready and session.unconfirmed:
-            for each in session.unconfirmed:
-                matches = len(matching(each.pattern, session.attachments))
-                # Said of the pattern alone, so that it tells nothing of what the directory holds.
-                beyond = None if matches or session.grant.allows(each.pattern) else session.grant.instruments
-                self.delivery.post(session, pack([kinds.SUBSCRIBED, each.id, matches, beyond]))
-            session.unconfirmed.clear()
-
-
-def _checked_request(record: Record, now_ns: int) -> Record:
-    """Refused now, while its sender is at hand, and kept in a form of bounded size."""
-    match record:
-        case [kinds.SUBSCRIBE, int(subscription_id), pattern, dict(want), age_ns, *_]:
-            since_ns = now_ns - check_time(age_ns)
-            wanted = check_bars(Want.from_fields(want)).as_served()
-            subscription = Subscription(subscription_id, fold(check_pattern(pattern)), wanted, since_ns)
-            return [kinds.SUBSCRIBE, subscription]
-        case [kinds.UNSUBSCRIBE, int(), *_]:
-            return record[:2]
-        case [kinds.RESYNC, name, *_]:
-            return [kinds.RESYNC, fold(check_pattern(name))]
-        case [kinds.LIST, int(query_id), pattern, str(after), *_]:
-            return [kinds.LIST, query_id, fold(check_pattern(pattern)), fold(after[:1000])]
-        case [kinds.TRADES, int(query_id), name, int(count), int() | None as cursor, *_] if count >= 0:
-            return [kinds.TRADES, query_id, fold(check_pattern(name)), count, cursor]
-        case [kinds.BARS, int(query_id), name, interval_ns, int(count), *_] if count > 0:
-            return [kinds.BARS, query_id, fold(check_pattern(name)), *check_intervals([interval_ns]), count]
-    raise Malformed("a request has the wrong shape")
+    def _check_grant(self, session: Session) -> None:
+        grant = self._listener.grant(session.peer)
+        if grant is None:
+            raise Close(CloseReason.UNAUTHORIZED, REVOKED)
+        if grant.instruments != session.grant.instruments:
+            raise Close(CloseReason.GRANT_CHANGED, "the key's entitlements have changed")
