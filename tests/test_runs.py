@@ -29,7 +29,7 @@ class Pair:
     def turn(self, *batches):
         """What the relay would pass on, by id."""
         for batch in batches:
-            self.mirror.apply(batch, 0)
+            list(self.mirror.take(batch, 0, sum(map(len, batch))))
         self.mirror.close_runs()
         passed = {number: list(records) for number, records in self.mirror.verified.items()}
         for number, records in self.mirror.changed.items():

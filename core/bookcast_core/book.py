@@ -5,7 +5,7 @@ from typing import Any, Final, Literal
 from bookcast_core import kinds
 from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.levels import Levels
-from bookcast_core.numbers import Scale, check_exponent, to_decimal
+from bookcast_core.numbers import Scale, check_exponent, check_number
 from bookcast_core.wire import SEQ_MAX, Malformed, Record, pack, unpack_flat
 
 State = Literal["live", "partial", "stale"]
@@ -141,7 +141,7 @@ class Replica(BookState):
         self.seq = record[2]
 
     def _fold_fields(self, record: Record) -> None:
-        fields = _checked(record[8])
+        fields = check_fields(record[8])
         if record[0] == kinds.DELTA:
             self.fields = self.fields | fields
         else:
@@ -157,12 +157,12 @@ class Replica(BookState):
             self.status_seq = record[2]
 
 
-def _checked(fields: object) -> dict[str, Any]:
+def check_fields(fields: object) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise Malformed("a state record's fields must be a map")
     for name, value in fields.items():
         if name in ("last", "volume"):
-            to_decimal(value)
+            check_number(value)
         elif name in ("state", "reason", "phase") and not isinstance(value, str | None):
             raise Malformed(f"field {name!r} must be text")
     return fields

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from bookcast_core.wire import Malformed
+
 MS: Final = 1_000_000
 SECOND: Final = 1_000_000_000
 FAR_FUTURE: Final = 1 << 62
@@ -12,7 +14,7 @@ _DRIFT_DIVISOR: Final = 5_000  # two clocks may drift apart by 200 parts per mil
 def check_time(value: object) -> int:
     """A clock reading or a duration from a peer, small enough for sums of a few to stay within 64 bits."""
     if type(value) is not int or not -(1 << 60) < value < 1 << 60:
-        raise ValueError("a time is out of range")
+        raise Malformed("a time is out of range")
     return value
 
 

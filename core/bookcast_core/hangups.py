@@ -48,7 +48,7 @@ class Hangups:
                     "a connection ended before its first request (%d so far): it gave up, or was cut off for a"
                     " message of over %s bytes, which is far beyond --max-request-bytes",
                     self.unheard,
-                    f"{self._router.maxmsgsize:,}",
+                    f"{int(self._router.maxmsgsize):,}",
                 )
 
     def close(self) -> None:

@@ -7,22 +7,28 @@ several times as much as the update. So short runs wait, checked but still encod
 from collections.abc import Iterable
 from typing import Final
 
-from bookcast_core.book import Replica
+from bookcast_core import kinds
+from bookcast_core.book import OutOfStep, Replica
 from bookcast_core.feed import Instrument
 from bookcast_core.log import Log
+from bookcast_core.trunk.checks import FIELDS_MAX
 from bookcast_core.trunk.runs import Run, decode_runs
+from bookcast_core.trunk.work import BYTES_PER_COST
+from bookcast_core.wire import Malformed, Record
 
 _LONG_RUN_LEVELS: Final = 40  # from here on, decoding it again would cost more than fetching the book
 _ENTRY_BYTES: Final = 4096
+_LEVELS_PER_COST: Final = 6  # of a digest
 
 
 class Copy(Instrument[Replica]):
     """`book` and `states` are up to date whenever they are read."""
 
-    __slots__ = ("_entry", "_entry_stamp", "_folded_bytes", "_unfolded_runs")
+    __slots__ = ("_entry", "_entry_stamp", "_folded_bytes", "_unfolded_runs", "has_history")
 
     def __init__(self, book: Replica, states: Log, events: Log) -> None:
         super().__init__(book, states, events)
+        self.has_history = False  # its event log has been given a start
         self._entry = bytearray()  # the log's next: records that are folded, and then runs that are not
         self._entry_stamp = 0  # of its first record
         self._folded_bytes = self._unfolded_runs = 0
@@ -38,6 +44,38 @@ class Copy(Instrument[Replica]):
     def states(self) -> Log:
         self.log_entry()
         return self._states
+
+    def cost_to_read(self, *, whole: bool) -> int:
+        """Of folding what waits and, if `whole`, of then visiting every level."""
+        folding = (len(self._entry) - self._folded_bytes) // BYTES_PER_COST
+        return folding + self._book.levels.length_bound() // _LEVELS_PER_COST if whole else folding
+
+    def objects(self) -> int:
+        """About how many would be freed with it."""
+        return len(self._states.items) + len(self.events.items) + self._book.levels.length_bound()
+
+    def take_state(self, record: Record, data: bytes, stamp: int) -> bool:
+        """A checked record. True if it moved the book on."""
+        if not self.book.apply(record):
+            return False
+        if len(self._book.fields) > FIELDS_MAX:
+            raise Malformed(f"a book may have {FIELDS_MAX} fields")
+        self.keep(data, stamp)
+        return True
+
+    def take_event(self, record: Record, data: bytes, stamp: int, instruments: int) -> bool:
+        """A checked record, in a feed of so many instruments. True if it is new."""
+        head = self.events.head
+        if record[2] <= head:
+            return False
+        if record[2] - record[3] > head:
+            raise OutOfStep("instrument_gap", f"events after {head} are missing")
+        self.events.append(record[2], stamp, data)
+        if record[0] == kinds.BAR:
+            self.bars.add(record, data, instruments)
+        elif record[0] == kinds.GAP:
+            self.bars.gap_seq = record[2]
+        return True
 
     def take_run(self, run: Run, record: bytes, stamp: int) -> None:
         """One that is well formed, and comes next."""
@@ -67,6 +105,11 @@ class Copy(Instrument[Replica]):
         if self._entry:
             self._entry += record
             self.log_entry()
+
+    def discard_entry(self) -> None:
+        """After a bug, which folding the same runs would only meet again."""
+        self._entry.clear()
+        self._folded_bytes = self._unfolded_runs = 0
 
     def log_entry(self) -> None:
         if self._entry:

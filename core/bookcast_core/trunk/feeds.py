@@ -12,12 +12,14 @@ from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.follower import Follower, Outlet
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
 from bookcast_core.trunk.upstream import SILENT_NS, Upstream
+from bookcast_core.trunk.work import TURN_COST, Job
 
 _DWELL_NS: Final = 5 * SECOND  # before leaving an upstream that answers, so that two poor ones do not alternate
 _OVERDUE_NS: Final = 750 * MS  # for which a standby must hear its source while the handler in use does not
 _BACKFILL_MARGIN_NS: Final = 10 * SECOND
 _REVIEW_NS: Final = 25 * MS
 _HOPS_MAX: Final = 32
+_SMALL_COST: Final = TURN_COST // 4
 
 log = logging.getLogger("bookcast.trunk")
 
@@ -59,17 +61,23 @@ class Feeds:
         self._log_bytes = log_bytes
         self._outlet = outlet
         self._oldest_needed_ns = oldest_needed_ns
+        self._followers: list[Follower] = []  # all that a slot follows or serves, or did at the last review
+        self._dismantling: list[Job] = []
         self._started_ns = network.now_ns()
         self._review(self._started_ns)
 
     def turn(self) -> int:
+        """It raises nothing, and does about `TURN_COST` of work at most."""
         wake_ns = min([upstream.turn() for upstream in self.upstreams])
+        busy = bool(self._dismantling)
+        if busy and self._dismantling[-1].run(_SMALL_COST):
+            self._dismantling.pop()
         for slot in self.slots.values():
-            slot.follower.turn()
+            busy |= slot.follower.turn(TURN_COST // len(self.slots))
         now_ns = self._network.now_ns()
         if now_ns >= self._review_ns or any(upstream.news for upstream in self.upstreams):
             self._review(now_ns)
-        return wake_ns  # the next poll is soon enough for a review
+        return now_ns if busy else wake_ns  # the next poll is soon enough for a review
 
     def close(self) -> None:
         for slot in self.slots.values():
@@ -104,11 +112,17 @@ class Feeds:
 
     def _review(self, now_ns: int) -> None:
         self._review_ns = now_ns + _REVIEW_NS
-        known, self.refusals = self.refusals, []
+        known, self.refusals = self.refusals, [cause for each in self.upstreams for cause in each.unusable]
         for name in dict.fromkeys(name for upstream in self.upstreams for name in upstream.offers):
-            self._choose(name, now_ns)
+            try:
+                self._choose(name, now_ns)
+            except Exception:
+                self.counters.note_bug(f"choosing an upstream for {name}")
         for slot in self.slots.values():
             self._judge_hop(slot, now_ns)
+        in_use = {each for slot in self.slots.values() for each in (slot.follower, slot.serving)}
+        self._dismantling += [Job(each.dismantle()) for each in self._followers if each not in in_use]
+        self._followers = [each for each in self._followers if each in in_use]
         for upstream in self.upstreams:
             mine = (slot for slot in self.slots.values() if slot.follower.upstream is upstream)
             following = {slot.follower.feed.epoch: slot.has_standby for slot in mine}
@@ -174,7 +188,8 @@ class Feeds:
             return "is draining"
         if offer.cut_off:
             return "is cut off from the venue"
-        return slot.follower.trouble(now_ns) if now_ns - slot.chosen_ns > _DWELL_NS else None
+        settled = now_ns - slot.chosen_ns > _DWELL_NS and not slot.follower.is_busy(now_ns)
+        return slot.follower.trouble(now_ns) if settled else None
 
     def _move(self, slot: Slot, upstream: Upstream, offer: Offer, cause: str, now_ns: int) -> None:
         old = slot.follower
@@ -198,6 +213,7 @@ class Feeds:
         for slot in self.slots.values():
             slot.follower.feed.set_log_bytes(self._log_bytes // feeds)
         follower = Follower(self._network, offer, self._log_bytes // feeds, since_ns, self.counters, self._outlet)
+        self._followers.append(follower)
         self._attach(follower, upstream)
         return follower
 
@@ -205,7 +221,7 @@ class Feeds:
         feed = follower.feed
         log.info("following %s (%s, epoch %s) from %s", feed.name, feed.source, feed.epoch, upstream.address)
         follower.attach(upstream)
-        follower.turn()
+        follower.turn(_SMALL_COST)
 
     def _judge_hop(self, slot: Slot, now_ns: int) -> None:
         follower = slot.follower

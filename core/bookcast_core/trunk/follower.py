@@ -2,35 +2,40 @@
 
 Batches apply in order. A hole is filled by replay; if the upstream's log cannot, every instrument is withheld
 and joined again from a snapshot. One request is in flight at a time, and each reply is one page.
+
+It works in rounds: a reply, then what has come on the stream, then the next request. A long round takes many turns.
+The feed's proof moves only when a whole batch has been applied, so nothing half done is ever shown as current.
 """
 
 import logging
 from collections.abc import Callable
-from itertools import islice
 from typing import Final, NamedTuple
 
 from bookcast_core import kinds
 from bookcast_core.book import Replica
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
-from bookcast_core.freshness import MS, SECOND, check_time, optional_time
+from bookcast_core.freshness import MS, SECOND
 from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.log import NEVER
 from bookcast_core.meters import Latencies
 from bookcast_core.ports import Link, Network
+from bookcast_core.trunk.asker import Asker
 from bookcast_core.trunk.counters import TrunkCounters
-from bookcast_core.trunk.mirror import Mirror
+from bookcast_core.trunk.loader import Loader
+from bookcast_core.trunk.mirror import BATCH_COST, INTERNAL_ERROR, RECORD_COST, Mirror
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
-from bookcast_core.trunk.upstream import Upstream
-from bookcast_core.wire import BAD_RECORD, PAGE_BYTES, Malformed, Record, unpack
+from bookcast_core.trunk.stream import StreamMessage, parse_stream
+from bookcast_core.trunk.upstream import Reply, Upstream
+from bookcast_core.trunk.work import PART_BYTES, Job, Steps
+from bookcast_core.wire import SEQ_MAX, Malformed
 
-_BATCHES_PER_TURN: Final = 256
+_MESSAGES_AT_ONCE: Final = 16
+_READS_PER_ROUND: Final = 16
 _HELD_BYTES: Final = 64 << 20
-_FETCH_INSTRUMENTS: Final = 512
-_RETRY_NS: Final = 50 * MS
-_PAGE_BYTES_MIN: Final = 2048
+_HELD_OVERHEAD: Final = 2048  # which also bounds how many are sorted to rejoin the stream
+_MESSAGE_BYTES_PER_COST: Final = 500
+_FREED_ENTRIES_PER_COST: Final = 32
 _STREAM_SILENT_NS: Final = 1500 * MS
-
-_Proof = tuple[int, int | None]  # as of when, and when the source was last heard
 
 log = logging.getLogger("bookcast.trunk")
 
@@ -57,207 +62,239 @@ class Follower:
         self.feed.prove(offer.as_of_ns, offer.heard_ns)
         self.feed.batches.restart(offer.seq, offer.as_of_ns)
         self.mirror = Mirror(self.feed, counters)
-        self.mirror.expect(offer.instruments)
-        self.mirror.withheld_at_seq = offer.seq
         self.upstream: Upstream
         self._network = network
         self._counters = counters
         self._outlet = outlet
         self._since_ns = since_ns
+        self._loader = Loader(self.mirror)
+        self._asker = Asker()
+        self._reply: Reply | None = None
+        self._job: Job | None = Job(self.mirror.expect(offer.instruments))
         self._batches: Joiner[bytes] = Joiner(_HELD_BYTES, seq=offer.seq)
         self._stream: Link | None = None
         self._stream_heard_ns = 0
         self._stream_patience_ns = _STREAM_SILENT_NS
         self._excused_ns = NEVER  # when the upstream last reported a fault above it
-        self._request_id = 0
-        self._request_due_ns = 0
-        self._request_connection = 0
-        self._asked_ns: int | None = None  # while a request is in flight
-        self._page_bytes = PAGE_BYTES
+        self._caught_up_ns = network.now_ns()  # when nothing was last left to read
 
     def attach(self, upstream: Upstream) -> None:
         """Follow this upstream from now on. It must offer the same epoch."""
         self.close()
         self.upstream = upstream
-        self._request_id += 1
-        self._request_due_ns, self._asked_ns = 0, None
+        self._asker.forget()
 
     def close(self) -> None:
         if self._stream:
             self._stream.close()
             self._stream = None
 
+    def dismantle(self) -> Steps:
+        """Free an epoch that is over. An instrument that someone still holds stays whole."""
+        mirror, self._job = self.mirror, None
+        mirror.forget_changes()
+        mirror.unjoined.clear()
+        for pool in self.feed.pools:
+            pool.forget()
+        while mirror.copies:
+            yield RECORD_COST + mirror.copies[-1].objects() // _FREED_ENTRIES_PER_COST
+            mirror.copies.pop()
+        yield len(self.feed.batches.items) // _FREED_ENTRIES_PER_COST
+        self.feed.batches.restart(self.feed.batches.head, self.feed.as_of_ns)
+
+    def is_busy(self, now_ns: int) -> bool:
+        """Any lag is then this node's own."""
+        return now_ns - self._caught_up_ns > LAGGING_NS // 2
+
     def trouble(self, now_ns: int) -> str | None:
         """What is wrong with the hop to the upstream."""
         if problem := self.upstream.problem(now_ns):
             return problem
-        offer = self.upstream.offers.get(self.feed.name)
-        if offer is None or offer.epoch != self.feed.epoch:
+        offer = self._offer()
+        if offer is None:
             return "no longer serves this epoch of the feed"
         if offer.fault:
             self._excused_ns = now_ns
         # News that a fault is over may come before the stream's next proof does.
-        if now_ns - max(self.feed.proved_ns, self._excused_ns) > LAGGING_NS:
-            return "is lagging" if now_ns - self._stream_heard_ns < LAGGING_NS else "has a silent stream"
-        return None
+        if now_ns - max(self.feed.proved_ns, self._excused_ns) <= LAGGING_NS:
+            return None
+        if self.is_busy(now_ns):
+            return "has sent more than this node has yet taken in"
+        return "is lagging" if now_ns - self._stream_heard_ns < LAGGING_NS else "has a silent stream"
 
-    def turn(self) -> None:
+    def turn(self, allowance: int) -> bool:
+        """True if work is left. It raises nothing: after a bug of its own it loads the feed again."""
+        try:
+            return self._work(allowance)
+        except Exception:
+            self._counters.note_bug(f"following {self.feed.name}")
+            self._job = Job(self._skip_to_newest(INTERNAL_ERROR))
+            return False
+
+    def _work(self, allowance: int) -> bool:
         upstream, feed = self.upstream, self.feed
-        messages = self._stream.receive(_BATCHES_PER_TURN) if self._stream else []
-        now_ns = self._network.now_ns()
         for reply in upstream.replies.get(feed.epoch, ()):
-            try:
-                self._on_reply(reply, now_ns)
-            except BAD_RECORD as error:
-                self._refuse(error)
-                self._request_due_ns = now_ns + SECOND
-        for message in messages:
-            self._stream_heard_ns = upstream.streamed_ns = now_ns
-            try:
-                self._on_stream(message, now_ns)
-            except BAD_RECORD as error:
-                self._refuse(error)
-        self.mirror.close_runs()
+            if self._asker.accept(reply.request_id, self._network.now_ns()):
+                self._reply = reply
         if clock := upstream.clocks.get(feed.epoch):
             feed.clock_offset_ns = clock.offset_ns
-            if not upstream.failure:
-                self._keep_subscribed(now_ns)
-                self._recover(now_ns)
+        job = self._job or Job(self._round())
+        try:
+            self._job = None if job.run(allowance) else job
+        finally:
+            self.mirror.close_runs()
+        if self._job:
+            return True
+        now_ns = self._network.now_ns()
+        if clock and not upstream.failure:
+            self._keep_subscribed(now_ns)
+            if not self._reply and self._asker.is_ready(upstream, now_ns):
+                self._ask(now_ns)
         if self._stream and self._stream.failure:
             self.close()
+        return self._reply is not None
+
+    def _offer(self) -> Offer | None:
+        offer = self.upstream.offers.get(self.feed.name)
+        return offer if offer and offer.epoch == self.feed.epoch else None
 
     def _keep_subscribed(self, now_ns: int) -> None:
-        upstream = self.upstream
-        if upstream.streamed_ns == now_ns and self.feed.arrival_age_ns < LAGGING_NS:
-            self._stream_patience_ns = _STREAM_SILENT_NS
+        upstream, offer = self.upstream, self._offer()
         if self._stream and upstream.heard_ns - self._stream_heard_ns > self._stream_patience_ns:
             # The node answers but its stream does not: a dead connection, or one huge batch on a slow link.
             self._stream_patience_ns = min(2 * self._stream_patience_ns, 60 * SECOND)
             self.close()
-        if self._stream is None and upstream.heard_ns > self._stream_heard_ns:
+        if self._stream is None and offer and upstream.heard_ns > self._stream_heard_ns:
             self._stream = self._network.follow(upstream.address._replace(port=upstream.stream_port), self.feed.topic)
             self._stream_heard_ns = now_ns
-            if upstream.offers[self.feed.name].seq > self.feed.batches.head:
+            if offer.seq > self.feed.batches.head:
                 self._batches.leave()
 
-    def _refuse(self, error: Exception) -> None:
-        if not self._counters.malformed_upstream:
-            log.warning("upstream %s sent a malformed message: %s", self.upstream.address, error)
-        self._counters.malformed_upstream += 1
-
-    def _on_stream(self, message: bytes, now_ns: int) -> None:
+    def _ask(self, now_ns: int) -> None:
         feed = self.feed
-        match unpack(message):
-            case [feed.epoch, [kinds.BATCH, int(seq), as_of_ns, list(records), *rest], *stamps] if seq < 1 << 62:
-                proof = _proof(as_of_ns, rest)
-                verdict = self._batches.offer(seq - 1, seq, message, len(message))
-                if verdict is Verdict.APPLY:
-                    self._apply(message, seq, proof, records)
-                    self._time_arrival(stamps, now_ns)
-                self._counters.holes += verdict is Verdict.GAP
-                self._counters.overflows += verdict is Verdict.OVERFLOW
-            case [feed.epoch, [kinds.BEAT, int(seq), as_of_ns, *rest], *_]:
-                if seq == feed.batches.head:
-                    feed.prove(*_proof(as_of_ns, rest))
-                    feed.arrival_age_ns = now_ns - feed.proved_ns
-                    self._outlet.forward(message, now_ns - feed.clock_offset_ns)
-                elif seq > feed.batches.head and self._batches.seq is not None:
-                    self._counters.holes += 1
-                    self._batches.leave()
-            case [feed.epoch, [int(kind), *_], *_] if kind not in (kinds.BATCH, kinds.BEAT):
-                pass
-            case _:
-                raise Malformed("a stream message has the wrong header")
+        if self._batches.seq is None:
+            self._asker.ask(self.upstream, kinds.REPLAY, feed.epoch, [feed.batches.head], now_ns)
+        elif wanted := self._loader.choose(now_ns):
+            self._asker.ask(self.upstream, kinds.FETCH, feed.epoch, [self._since_ns, wanted], now_ns)
 
-    def _apply(self, message: bytes, seq: int, proof: _Proof, records: list[bytes]) -> None:
+    def _round(self) -> Steps:
+        reply, self._reply = self._reply, None
+        if reply:
+            try:
+                yield from self._on_reply(reply)
+            except Malformed as error:
+                self._refuse(error)
+                self._asker.due_ns = self._network.now_ns() + SECOND
+        for _ in range(_READS_PER_ROUND):
+            messages = self._stream.receive(_MESSAGES_AT_ONCE) if self._stream else []
+            if messages:
+                self._stream_heard_ns = self.upstream.streamed_ns = now_ns = self._network.now_ns()
+                for message in messages:
+                    if len(message) > PART_BYTES:
+                        yield len(message) // _MESSAGE_BYTES_PER_COST
+                    try:
+                        parsed = parse_stream(message, self.feed.epoch)
+                        if parsed and self._is_next_batch(message, parsed, now_ns):
+                            yield from self._apply(message, parsed)
+                            self._time_arrival(parsed, now_ns)
+                    except Malformed as error:
+                        self._refuse(error)
+                self._stream_heard_ns = self._network.now_ns()  # the time spent on them was no silence
+                if self.feed.arrival_age_ns < LAGGING_NS:
+                    self._stream_patience_ns = _STREAM_SILENT_NS
+            if len(messages) < _MESSAGES_AT_ONCE:
+                self._caught_up_ns = self._network.now_ns()
+                return
+
+    def _refuse(self, error: Malformed) -> None:
+        self._counters.note_malformed(f"a message from upstream {self.upstream.address}", error)
+
+    def _is_next_batch(self, message: bytes, parsed: StreamMessage, now_ns: int) -> bool:
+        """Any other message is dealt with here."""
+        feed, seq = self.feed, parsed.seq
+        if parsed.records is not None:
+            verdict = self._batches.offer(seq - 1, seq, message, len(message) + _HELD_OVERHEAD)
+            if verdict is Verdict.APPLY:
+                return True
+            self._counters.holes += verdict is Verdict.GAP
+            self._counters.overflows += verdict is Verdict.OVERFLOW
+        elif seq == feed.batches.head:
+            feed.prove(parsed.as_of_ns, parsed.heard_ns)
+            feed.arrival_age_ns = now_ns - feed.proved_ns
+            self._outlet.forward(message, now_ns - feed.clock_offset_ns)
+        elif seq > feed.batches.head and self._batches.seq is not None:
+            self._counters.holes += 1
+            self._batches.leave()
+        return False
+
+    def _time_arrival(self, batch: StreamMessage, now_ns: int) -> None:
         feed = self.feed
-        as_of_ns = max(feed.as_of_ns, proof[0])
+        feed.arrival_age_ns = now_ns - feed.proved_ns
+        if batch.sent_ns is not None:
+            self._outlet.latencies[f"hop {feed.name}"].add(max(now_ns - feed.clock_offset_ns - batch.sent_ns, 0))
+
+    def _apply(self, message: bytes, batch: StreamMessage) -> Steps:
+        feed = self.feed
+        as_of_ns = max(feed.as_of_ns, batch.as_of_ns)
         try:
-            self.mirror.apply(records, as_of_ns)
-        except BAD_RECORD as error:
+            yield from self.mirror.take(batch.records or [], as_of_ns, len(message))
+        except Malformed as error:
             self._refuse(error)
-            offer = self.upstream.offers.get(feed.name)
-            count = offer.instruments if offer and offer.epoch == feed.epoch else 0
-            self._start_again(seq, count, "a malformed batch came from upstream")
+            offer = self._offer()
+            yield from self._start_again(
+                batch.seq, offer.instruments if offer else 0, "a malformed batch came from upstream"
+            )
             return
-        feed.prove(*proof)
-        feed.batches.append(seq, as_of_ns, message)
+        feed.prove(batch.as_of_ns, batch.heard_ns)
+        feed.batches.append(batch.seq, as_of_ns, message)
         self._counters.batches += 1
         self._outlet.forward(message, self._network.now_ns() - feed.clock_offset_ns)
 
-    def _time_arrival(self, stamps: list[Record], now_ns: int) -> None:
-        feed = self.feed
-        feed.arrival_age_ns = now_ns - feed.proved_ns
-        if stamps and stamps[-1][0] == kinds.STAMP:
-            hop_ns = now_ns - feed.clock_offset_ns - check_time(stamps[-1][1])
-            self._outlet.latencies[f"hop {feed.name}"].add(max(hop_ns, 0))
+    def _apply_late(self, messages: list[bytes]) -> Steps:
+        for message in messages:
+            if not isinstance(message, bytes):
+                raise Malformed("a replayed batch must be a binary")
+            yield BATCH_COST + len(message) // _MESSAGE_BYTES_PER_COST
+            batch = parse_stream(message, self.feed.epoch)
+            if batch and batch.records is not None and batch.seq == self.feed.batches.head + 1:
+                yield from self._apply(message, batch)
 
-    def _apply_late(self, message: bytes) -> None:
-        _, seq, as_of_ns, records, *rest = unpack(message)[1]
-        if seq == self.feed.batches.head + 1:
-            self._apply(message, self.feed.batches.head + 1, _proof(as_of_ns, rest), records)
-
-    def _start_again(self, seq: int, instruments: int, reason: str) -> None:
-        """Give up on the batches up to `seq`."""
-        self.feed.batches.restart(seq, self.feed.as_of_ns)
+    def _start_again(self, seq: int, instruments: int, reason: str) -> Steps:
+        """Give up on the batches up to `seq`. The head moves last, as our own followers take it to cover every book."""
+        self.mirror.hold_for(())
         for instrument in self.mirror.copies:
+            yield RECORD_COST
             self.mirror.withhold(instrument, reason)
-        self.mirror.expect(instruments)
-        self.mirror.withheld_at_seq = seq
+        yield from self.mirror.expect(instruments)
+        yield len(self.feed.batches.items) // _FREED_ENTRIES_PER_COST
+        self.feed.batches.restart(seq, self.feed.as_of_ns)
 
-    def _recover(self, now_ns: int) -> None:
-        upstream, feed = self.upstream, self.feed
-        if self._asked_ns is not None:
-            # Replies come in order, so the answer to a later poll proves that none is on its way.
-            if upstream.connections == self._request_connection and upstream.answered_ns <= self._asked_ns:
-                return
-            self._asked_ns, self._page_bytes = None, max(self._page_bytes // 8, _PAGE_BYTES_MIN)
-        if now_ns < self._request_due_ns:
-            return
-        request: Record
-        if self._batches.seq is None:
-            request = [kinds.REPLAY, feed.epoch, self._request_id + 1, feed.batches.head, self._page_bytes]
-        elif self.mirror.unjoined:
-            wanted = [[copy.id, cursor] for copy, cursor in islice(self.mirror.unjoined.items(), _FETCH_INSTRUMENTS)]
-            request = [kinds.FETCH, feed.epoch, self._request_id + 1, self._since_ns, wanted, self._page_bytes]
-        else:
-            return
-        self._request_id += 1
-        self._asked_ns, self._request_connection = now_ns, upstream.connections
-        upstream.send(request)
+    def _skip_to_newest(self, reason: str) -> Steps:
+        offer = self._offer()
+        seq = max(self.feed.batches.head, self._batches.seq or 0, offer.seq if offer else 0)
+        yield from self._start_again(seq, offer.instruments if offer else 0, reason)
+        self._batches = Joiner(_HELD_BYTES, seq=seq)
 
-    def _on_reply(self, reply: list[Record], now_ns: int) -> None:
+    def _on_reply(self, reply: Reply) -> Steps:
         feed = self.feed
         before = feed.batches.head
-        if self._asked_ns is None or reply[0][2] != self._request_id:
-            return
-        # A page that takes long to cross the link holds up the polls that show the upstream to be alive.
-        page_bytes = self._page_bytes * 2 if now_ns - self._asked_ns < SECOND else self._page_bytes // 2
-        self._asked_ns, self._page_bytes = None, min(max(page_bytes, _PAGE_BYTES_MIN), PAGE_BYTES)
-        match reply[0]:
+        match reply.header:
             case [kinds.FETCHED, _, _, int(seq), *_]:
-                progress = seq >= self.mirror.withheld_at_seq and self.mirror.load(reply[1:])
+                yield from self._loader.load(seq, reply.records)
+                if self._loader.progress:
+                    self._asker.due_ns = 0
+                return
             case [kinds.REPLAYED, _, _, int(seq), int(count), None, *_] if (
-                before < seq < 1 << 62 and count <= INSTRUMENTS_MAX
+                before < seq < SEQ_MAX and count <= INSTRUMENTS_MAX
             ):
                 log.warning("%s: batches %d to %d are lost; fetching snapshots", feed.name, before + 1, seq)
-                self._start_again(seq, count, "batches were lost on the trunk")
-                progress = self._rejoin_stream()
+                yield from self._start_again(seq, count, "batches were lost on the trunk")
             case [kinds.REPLAYED, _, _, int(), int(), list(messages), *_]:
-                for message in messages:
-                    self._apply_late(message)
+                yield from self._apply_late(messages)
                 self._counters.replayed += feed.batches.head - before
-                progress = self._rejoin_stream() or feed.batches.head > before
             case _:
                 raise Malformed("a reply has the wrong shape")
-        self._request_due_ns = now_ns if progress else now_ns + _RETRY_NS
-
-    def _rejoin_stream(self) -> bool:
-        held = self._batches.join(self.feed.batches.head)
-        for message in held or ():
-            self._apply_late(message)
-        return held is not None
-
-
-def _proof(as_of_ns: object, rest: list[object]) -> _Proof:
-    return check_time(as_of_ns), optional_time(rest[0]) if rest else None
+        held = self._batches.join(feed.batches.head)
+        yield from self._apply_late(held or [])
+        if held is not None or feed.batches.head > before:
+            self._asker.due_ns = 0

@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
+from bookcast_core.trunk.offer import FEEDS_MAX, ID_CHARACTERS_MAX
 from bookcast_core.wire import Malformed, optional
 
 _REMEMBERED_NS: Final = 2 * SECOND
@@ -38,7 +39,7 @@ class Followers:
     def hear(self, introduction: dict[str, Any], now_ns: int) -> None:
         node = optional(introduction, "node", str)
         following: dict[str, bool] = optional(introduction, "following", dict) or {}
-        if len(following) > 256 or max(map(len, (node or "", *following))) > 200:
+        if len(following) > FEEDS_MAX or max(map(len, (node or "", *following))) > ID_CHARACTERS_MAX:
             raise Malformed("a follower's introduction is too long")
         if node:
             address = optional(introduction, "address", str)

@@ -1,4 +1,4 @@
-"""A follower's copy of a feed: applies batches and snapshots, and notes what changed. Knows no connection."""
+"""A follower's copy of a feed: applies batches, and notes what changed. Knows no connection."""
 
 import logging
 from array import array
@@ -6,25 +6,29 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Final, cast
 
-from bookcast_core import events, kinds
-from bookcast_core.bars import Closed, Rules
+from bookcast_core import kinds
+from bookcast_core.bars import Closed
 from bookcast_core.book import OutOfStep, Replica
-from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed
-from bookcast_core.freshness import check_time
-from bookcast_core.joiner import Joiner, Verdict
+from bookcast_core.feed import INSTRUMENTS_MAX, Feed
 from bookcast_core.log import NEVER
-from bookcast_core.numbers import to_decimal
+from bookcast_core.trunk import checks
 from bookcast_core.trunk.copy import Copy
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.runs import decode_run, encode, join_runs
-from bookcast_core.wire import BAD_RECORD, SEQ_MAX, Malformed, Record, optional, pack, required, unpack, unpack_one
+from bookcast_core.trunk.work import BYTES_PER_COST, PART_BYTES, Steps, parts
+from bookcast_core.wire import BAD_RECORD, SEQ_MAX, Malformed, Record
 
-_JOIN_BUFFER_LEVELS: Final = 200_000
-_JOIN_BUFFER_EVENTS: Final = 50_000
+BATCH_COST: Final = 10
+RECORD_COST: Final = 8
+INTERNAL_ERROR: Final = "an internal error, which has been logged"
+
+_RUN_COST: Final = 1
+_OPEN_COST: Final = 3  # of each instrument that has runs in a turn
+_NEW_INSTRUMENT_COST: Final = 10
+_HELD_BYTES: Final = 32 << 20
+_HELD_OVERHEAD: Final = 128
 _NO_ID: Final = 1 << 62
 _LOADING: Final = "loading its snapshot"
-
-_Event = tuple[Record, bytes, int]
 
 log = logging.getLogger("bookcast.trunk")
 
@@ -42,43 +46,118 @@ class Mirror:
         self.verified: dict[int, list[bytes]] = {}  # by id, with the digest if it came before any change
         self.happened: dict[Copy, list[tuple[int, bytes]]] = {}  # events, with their kinds
         self.shifted: dict[Copy, None] = {}  # defined, withheld or joined
-        self.unjoined: dict[Copy, int | None] = {}  # with the event cursor to fetch from
-        self.withheld_at_seq = 0  # a snapshot from before this batch may lack what was dropped
+        self.unjoined: dict[Copy, None] = {}  # withheld, and not set aside
+        self.held: dict[Copy, list[tuple[bytes, int]]] = {}  # for those being fetched: records since, with stamps
+        self._held_bytes = 0
         self._counters = counters
-        self._tapes: list[Joiner[_Event]] = []
         self._stamp = NEVER  # of the newest batch
         self._open_runs: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._open_charged = 0  # how many of them have been paid for
         self._heads = array("q")  # by id: the sequence that a run must follow, or SEQ_MAX while none can
 
     def forget_changes(self) -> None:
         for noted in (self.changed, self.verified, self.happened, self.shifted):
             noted.clear()
 
-    def expect(self, count: int) -> None:
+    def expect(self, count: int) -> Steps:
         """Make room for instruments that were defined before we listened."""
-        while len(self.feed.instruments) < count:
+        while len(self.copies) < count:
             instrument = self._add()
             instrument.withheld = _LOADING
             self.unjoined[instrument] = None
+            yield _NEW_INSTRUMENT_COST
 
-    def apply(self, records: list[bytes], stamp: int) -> None:
-        """Take a batch. The books have all of it only after `close_runs`."""
+    def take(self, records: list[bytes], stamp: int, size: int) -> Steps:
+        """A batch of about `size` bytes. The books have all of it only after `close_runs`.
+
+        Raises `Malformed` only if it cannot be told which instrument a bad record is about.
+        """
         open_runs, known, self._stamp = self._open_runs, self.copies, stamp
-        for data in records:
-            # A short array, the kind RUN, and an id of one, two or three bytes: enough to sort it by, undecoded.
-            if not data[1] and data[0] < 0xA0:
-                instrument_id = data[2]
-                if instrument_id > 0x7F:
-                    form = instrument_id
-                    instrument_id = data[3] << 8 | data[4] if form == 0xCD else data[3] if form == 0xCC else _NO_ID
-                if instrument_id < len(known):
-                    open_runs[instrument_id].append(data)
+        for part, part_size in parts(records, size) if size > PART_BYTES else ((records, size),):
+            opened, self._open_charged = len(open_runs) - self._open_charged, len(open_runs)
+            yield BATCH_COST + part_size // BYTES_PER_COST + _RUN_COST * len(part) + _OPEN_COST * max(opened, 0)
+            for data in part:
+                # A short array, the kind RUN, and an id of one, two or three bytes: enough to sort it by, undecoded.
+                try:
+                    if not data[1] and data[0] < 0xA0:
+                        number = data[2]
+                        if number > 0x7F:
+                            number = data[3] << 8 | data[4] if number == 0xCD else data[3] if number == 0xCC else _NO_ID
+                        if number < len(known):
+                            open_runs[number].append(data)
+                            continue
+                except IndexError:
+                    raise Malformed("a record is cut short") from None
+                kind, instrument_id = checks.header(data)
+                if kind > kinds.DIGEST:
+                    self._take_about_feed(kind, data)
                     continue
-            self._apply_other(unpack_one(data), data)
+                instrument = self._find(kind, instrument_id)
+                yield RECORD_COST + len(data) // BYTES_PER_COST + instrument.cost_to_read(whole=kind == kinds.DIGEST)
+                self._take_record(instrument, kind, data)
 
     def close_runs(self) -> None:
-        open_runs, self._open_runs = self._open_runs, defaultdict(list)
-        self._take_runs(open_runs.items())
+        if self._open_runs:
+            open_runs, self._open_charged = self._open_runs.copy(), 0
+            self._open_runs.clear()
+            self._take_runs(open_runs.items())
+
+    def withhold(self, instrument: Copy, reason: str) -> None:
+        self._close_run(instrument)
+        self._heads[instrument.id] = SEQ_MAX
+        if not instrument.withheld:
+            instrument.withheld = reason
+            self.unjoined[instrument] = self.shifted[instrument] = None
+
+    def hold_for(self, instruments: Iterable[Copy]) -> None:
+        """Keep their records from now on, and nobody else's. A snapshot asked for now covers all that came before."""
+        self.held, self._held_bytes = {instrument: [] for instrument in instruments}, 0
+
+    def release(self, instrument: Copy) -> None:
+        """It has joined the stream."""
+        self._heads[instrument.id] = instrument.book.seq
+        self.changed.pop(instrument.id, None)
+        self.verified.pop(instrument.id, None)
+        self.unjoined.pop(instrument, None)
+        instrument.withheld = self.shifted[instrument] = None
+        self._counters.snapshots += 1
+
+    def blame(self, instrument: Copy, error: Exception) -> str:
+        """Count and log the exception being handled. Returns the reason to withhold the instrument."""
+        name = instrument.name or f"instrument {instrument.id} of {self.feed.name}"
+        if isinstance(error, OutOfStep):
+            self._counters.out_of_step += 1
+            log.warning("%s: %s; fetching a snapshot", name, error)
+            return str(error)
+        if isinstance(error, Malformed):
+            self._counters.note_malformed(f"a record of {name}", error)
+            return "a malformed record came from upstream"
+        self._counters.note_bug(f"taking in {name}")
+        instrument.discard_entry()
+        return INTERNAL_ERROR
+
+    def define(self, instrument: Copy, record: Record) -> None:
+        if instrument.name not in ("", record[2]["name"]):
+            raise Malformed("an instrument cannot change its name")
+        if record[2] != instrument.definition:
+            instrument.define(record[2])
+            self.shifted[instrument] = None
+
+    def _add(self) -> Copy:
+        self.feed.add(Replica, Copy)
+        self._heads.append(SEQ_MAX)
+        return self.copies[-1]
+
+    def _find(self, kind: int, instrument_id: object) -> Copy:
+        count = len(self.copies)
+        if type(instrument_id) is int and 0 <= instrument_id < count:
+            return self.copies[instrument_id]
+        if kind != kinds.DEFINE or instrument_id != count or count >= INSTRUMENTS_MAX:
+            raise Malformed("a record is about no instrument that is known")
+        instrument = self._add()
+        instrument.book.joiner.seq = self._heads[count] = 0
+        instrument.has_history = True
+        return instrument
 
     def _close_run(self, instrument: Copy) -> None:
         if records := self._open_runs.pop(instrument.id, None):
@@ -89,204 +168,62 @@ class Mirror:
         for instrument_id, records in open_runs:
             try:
                 run = join_runs(records) if len(records) > 1 else decode_run(records[0])
-            except (ValueError, RecursionError):
+                if run.count > len(records):
+                    checks.check_steps(run.steps or b"", run.count, len(run.keys))
+            except BAD_RECORD:
                 run = None
             if run is None or run.seq - run.count != heads[instrument_id] or len(run.keys) != len(run.sizes):
                 for data in records:
-                    self._apply_to(copies[instrument_id], None, data)
+                    self._take_record(copies[instrument_id], kinds.RUN, data)
                 continue
-            if len(records) > 1:
-                records = [encode(run)]
+            try:
+                if len(records) > 1:
+                    records = [encode(run)]
+                copies[instrument_id].take_run(run, records[0], stamp)
+            except Exception as error:
+                self.withhold(copies[instrument_id], self.blame(copies[instrument_id], error))
+                continue
             heads[instrument_id] = run.seq
             updates += run.count
-            copies[instrument_id].take_run(run, records[0], stamp)
             if changed.setdefault(instrument_id, records) is not records:
                 changed[instrument_id] += records
         self._counters.updates += updates
 
-    def _apply_other(self, record: Record, data: bytes) -> None:
-        kind, instrument_id = record[0], record[1]
-        if kind > kinds.DIGEST:
-            if kind == kinds.CLOSED:
-                self.feed.bars_closed = Closed.parse(record[2:])
-        elif kind < 0 or instrument_id < 0:
-            raise Malformed("a kind or an instrument id is negative")
-        elif kind == kinds.DEFINE:
-            self._define(record)
-        else:
-            self._apply_to(self.copies[instrument_id], record, data)
-
-    def _apply_to(self, instrument: Copy, record: Record | None, data: bytes) -> None:
-        try:
-            record = record or unpack_one(data)
-            if kinds.FIRST_EVENT <= record[0] < kinds.FIRST_UNSEQUENCED:
-                self._offer_event(instrument, record, data, self._stamp)
-                return
-            self._close_run(instrument)
-            if record[0] == kinds.DIGEST:
-                if instrument.book.verify(record):
-                    alone = self.verified.setdefault(instrument.id, [])
-                    self.changed.get(instrument.id, alone).append(data)
-                    instrument.keep_digest(data)
-            elif instrument.book.apply(record):
-                self._heads[instrument.id] = record[2]
-                self._counters.updates += record[3]
-                self.changed[instrument.id].append(data)
-                instrument.keep(data, self._stamp)
-        except OutOfStep as error:
-            self._counters.out_of_step += 1
-            self.withhold(instrument, str(error))
-            log.warning("%s: %s; fetching a snapshot", instrument.name, error)
-        except BAD_RECORD:
-            self._counters.malformed_upstream += 1
-            self.withhold(instrument, "a malformed record came from upstream")
-            instrument.book.joiner.restart()
-
-    def withhold(self, instrument: Copy, reason: str) -> None:
-        self._close_run(instrument)
-        instrument.log_entry()
-        instrument.book.joiner.leave()
-        self._heads[instrument.id] = SEQ_MAX
-        self._tapes[instrument.id].leave()
-        self.withheld_at_seq = self.feed.batches.head + 1
-        if not instrument.withheld:
-            instrument.withheld = reason
-            self.unjoined[instrument] = instrument.events.head
-            self.shifted[instrument] = None
-
-    def load(self, records: Iterable[Record]) -> bool:
-        """Take the reply to a FETCH. True if it moved anything on."""
-        progress = False
-        recent: dict[Copy, Record] = {}
-        for record in records:
-            if record[0] not in (kinds.DEFINE, kinds.HISTORY, kinds.STATES, kinds.SNAPSHOT):
-                continue
-            instrument = self.copies[record[1]]
-            if instrument not in self.unjoined:
-                continue
-            if record[0] == kinds.DEFINE:
-                self._define(record)
-            elif record[0] == kinds.HISTORY:
-                progress |= self._backfill(instrument, *record[2:6])
-            elif record[0] == kinds.STATES:
-                recent[instrument] = record
-            elif (later := self._join(instrument, record)) is not None:
-                progress = True
-                if instrument in recent:
-                    self._backfill_states(instrument, recent[instrument], record[2], later)
-        return progress
-
-    def _add(self) -> Copy:
-        self.feed.add(lambda instrument_id: Replica(instrument_id, _JOIN_BUFFER_LEVELS), Copy)
-        self._tapes.append(Joiner(_JOIN_BUFFER_EVENTS))
-        self._heads.append(SEQ_MAX)
-        return self.copies[-1]
-
-    def _define(self, record: Record) -> None:
-        instrument_id, definition = record[1:3]
-        if not isinstance(definition, dict) or not 0 < len(required(definition, "name", str)) <= NAME_CHARACTERS_MAX:
-            raise Malformed("a definition needs a name")
-        for size in ("tick", "lot"):
-            if optional(definition, size, list) is not None:
-                to_decimal(definition[size])
-        Rules.from_fields(definition.get("bars"))
-        if instrument_id == len(self.feed.instruments):
-            self._add().book.joiner.seq = self._tapes[instrument_id].seq = self._heads[instrument_id] = 0
-        instrument = self.copies[instrument_id]
-        if instrument.name not in ("", definition["name"]):
-            raise Malformed("an instrument cannot change its name")
-        if definition != instrument.definition:
-            instrument.define(definition)
-            self.shifted[instrument] = None
-
-    def _offer_event(self, instrument: Copy, record: Record, data: bytes, stamp: int) -> None:
-        events.check(record)
-        verdict = self._tapes[instrument.id].offer(record[2] - record[3], record[2], (record, data, stamp))
-        if verdict is Verdict.APPLY:
-            self._log_event(instrument, record, data, stamp)
-        elif verdict is Verdict.GAP:
-            raise OutOfStep("instrument_gap", f"events after {instrument.events.head} are missing")
-        elif verdict is Verdict.OVERFLOW:
-            self._counters.overflows += 1
-
-    def _log_event(self, instrument: Copy, record: Record, data: bytes, stamp: int) -> None:
-        self._keep_event(instrument, record, data, stamp)
-        self.happened.setdefault(instrument, []).append((record[0], data))
-        self._counters.events += 1
-
-    def _keep_event(self, instrument: Copy, record: Record, data: bytes, stamp: int) -> None:
-        instrument.events.append(record[2], stamp, data)
-        if record[0] == kinds.BAR:
-            instrument.bars.add(record, data, len(self.feed.instruments))
-        elif record[0] == kinds.GAP:
-            instrument.bars.gap_seq = record[2]
-
-    def _backfill(self, instrument: Copy, after: int, after_stamp: int, stamps: list[int], items: list[bytes]) -> bool:
-        tape = instrument.events
-        head = tape.head
-        if not all(type(number) is int and abs(number) <= 1 << 62 for number in (after, after_stamp, *stamps)):
-            raise Malformed("a history's sequence and stamps must be integers in range")
-        if self.unjoined[instrument] is None:
-            tape.restart(after, after_stamp)
-        elif after > head:
-            reason = "a relay was cut off for longer than its upstream keeps events"
-            instrument.bars.gap_seq = after
-            tape.append(
-                after, after_stamp, pack([kinds.GAP, instrument.id, after, after - head, 0, 0, 0, None, None, reason])
-            )
-        for stamp, data in zip(stamps, items):
-            record = unpack_one(data)
-            events.check(record)
-            if record[2] - record[3] > tape.head or record[1] != instrument.id:
-                raise Malformed("a history has a hole")
-            if record[2] > tape.head:
-                self._keep_event(instrument, record, data, stamp)
-        self.unjoined[instrument] = tape.head
-        return tape.head > head
-
-    def _join(self, instrument: Copy, snapshot: Record) -> list[Record] | None:
-        """The buffered state records that were applied on top, or None if it did not join."""
-        tape = self._tapes[instrument.id]
-        later_events = tape.join(instrument.events.head)
-        for event in later_events or ():
-            self._log_event(instrument, *event)
-        self.unjoined[instrument] = instrument.events.head
-        later = None
-        try:
-            if later_events is not None and instrument.name:
-                later = instrument.book.join(snapshot)
-        except BAD_RECORD:
-            instrument.book.joiner.restart()
-            raise
-        finally:
-            if later is None:
-                tape.leave()
-        if later is not None:
-            instrument.states.restart(instrument.book.seq, self.feed.as_of_ns)
-            self._heads[instrument.id] = instrument.book.seq
-            self.changed.pop(instrument.id, None)
-            self.verified.pop(instrument.id, None)
-            instrument.withheld = None
-            del self.unjoined[instrument]
-            self.shifted[instrument] = None
-            self._counters.snapshots += 1
-        return later
-
-    def _backfill_states(self, instrument: Copy, states: Record, snapshot_seq: int, later: list[Record]) -> None:
-        """So that a relay that has just started can still resume a client by a delta."""
-        _, _, after, stamps, chunks = states[:5]
-        check = Replica(instrument.id)
-        check.joiner.seq = check.seq = check.barrier_seq = check_time(after)
-        entries = []
-        for stamp, chunk in zip([*stamps, self.feed.as_of_ns], [*chunks, b"".join(map(pack, later))]):
+    def _take_about_feed(self, kind: int, data: bytes) -> None:
+        if kind == kinds.CLOSED:
             try:
-                advanced = [check.apply(record) for record in unpack(chunk) if 0 <= record[0] < kinds.FIRST_EVENT]
-            except OutOfStep:
-                return
-            if any(advanced):
-                entries.append((check.seq, min(check_time(stamp), self.feed.as_of_ns), chunk))
-        if check.seq == instrument.book.seq and after <= snapshot_seq:
-            instrument.book.barrier_seq = check.barrier_seq
-            instrument.states.restart(after, NEVER)
-            for entry in entries:
-                instrument.states.append(*entry)
+                self.feed.bars_closed = Closed.parse(checks.decode(data)[2:])
+            except Malformed as error:
+                self._counters.note_malformed(f"a record of {self.feed.name}", error)
+
+    def _take_record(self, instrument: Copy, kind: int, data: bytes) -> None:
+        try:
+            if not kinds.FIRST_EVENT <= kind < kinds.DIGEST:
+                self._close_run(instrument)
+            if kind == kinds.DEFINE:
+                self.define(instrument, checks.decode(data))
+            elif instrument.withheld:
+                if kind != kinds.DIGEST and instrument in self.held:
+                    self._hold(instrument, data)
+            elif kind < kinds.FIRST_EVENT:
+                if instrument.take_state(record := checks.decode(data), data, self._stamp):
+                    self._heads[instrument.id] = record[2]
+                    self._counters.updates += record[3]
+                    self.changed[instrument.id].append(data)
+            elif kind < kinds.FIRST_UNSEQUENCED:
+                if instrument.take_event(checks.decode(data), data, self._stamp, len(self.copies)):
+                    self.happened.setdefault(instrument, []).append((kind, data))
+                    self._counters.events += 1
+            elif instrument.book.verify(checks.decode(data)):
+                alone = self.verified.setdefault(instrument.id, [])
+                self.changed.get(instrument.id, alone).append(data)
+                instrument.keep_digest(data)
+        except Exception as error:
+            self.withhold(instrument, self.blame(instrument, error))
+
+    def _hold(self, instrument: Copy, data: bytes) -> None:
+        self.held[instrument].append((data, self._stamp))
+        self._held_bytes += len(data) + _HELD_OVERHEAD
+        if self._held_bytes > _HELD_BYTES:  # the reply is then of no use, and newer snapshots are asked for
+            self._counters.overflows += 1
+            self.hold_for(())

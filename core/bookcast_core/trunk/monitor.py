@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from bookcast_core.book import REMOVED, STALE, BookState
+from bookcast_core.book import LIVE, PARTIAL, REMOVED, BookState
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import NEVER
@@ -44,7 +44,7 @@ class _Tally:
             self.names_sum += zlib.crc32(fold(each.name).encode(errors="replace"))
             if len(self.first_names) < _EXAMPLES:
                 self.first_names.append(each.name)
-            if each.withheld or state == STALE:
+            if each.withheld or state not in (LIVE, PARTIAL):
                 self.stale += 1
                 if self.stale <= _EXAMPLES:
                     self.stale_examples[each.name] = each.withheld or reason

@@ -9,6 +9,16 @@ from bookcast_core.log import NEVER
 from bookcast_core.wire import Malformed, optional, required
 
 LAGGING_NS: Final = SECOND
+TEXT_CHARACTERS_MAX: Final = 1000
+ID_CHARACTERS_MAX: Final = 200
+FEEDS_MAX: Final = 256  # from one upstream
+
+
+def check_id(value: object) -> str:
+    """Of a node or an epoch."""
+    if not isinstance(value, str) or len(value) > ID_CHARACTERS_MAX:
+        raise Malformed(f"an id is text of up to {ID_CHARACTERS_MAX} characters")
+    return value
 
 
 class Offer(NamedTuple):
@@ -53,17 +63,18 @@ class Offer(NamedTuple):
         if not isinstance(fields, dict):
             raise Malformed("a feed must be a map")
         path: list[Any] = required(fields, "path", list)
+        fault = optional(fields, "fault", str)
         offer = cls(
             required(fields, "name", str),
             required(fields, "source", str),
-            required(fields, "epoch", str),
+            check_id(fields.get("epoch")),
             required(fields, "seq", int),
             required(fields, "instruments", int),
             check_time(fields.get("started_ns")),
             check_time(fields.get("as_of_ns")),
             check_time(fields.get("clock_ns")),
-            [str(node) for node in path],
-            optional(fields, "fault", str),
+            [check_id(node) for node in path],
+            fault and fault[:TEXT_CHARACTERS_MAX],
             bool(fields.get("cut_off")),
             bool(fields.get("draining")),
             optional_time(fields.get("heard_ns")),
@@ -71,6 +82,8 @@ class Offer(NamedTuple):
         )
         if not (0 <= offer.seq < 1 << 62 and 0 <= offer.instruments <= INSTRUMENTS_MAX):
             raise Malformed("a feed's sequence or instrument count is out of range")
+        if max(len(offer.name), len(offer.source), len(path)) > TEXT_CHARACTERS_MAX:
+            raise Malformed("a feed's name, source or path is too long")
         return offer
 
     @property

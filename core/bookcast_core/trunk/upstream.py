@@ -1,7 +1,7 @@
 """The control connection to one upstream node: what it offers, its clock, and whether it answers."""
 
 import logging
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from bookcast_core import kinds
 from bookcast_core.address import Address
@@ -9,8 +9,8 @@ from bookcast_core.freshness import MS, SECOND, ClockBound, check_time
 from bookcast_core.log import NEVER
 from bookcast_core.ports import Link, Network
 from bookcast_core.trunk.counters import TrunkCounters
-from bookcast_core.trunk.offer import Offer
-from bookcast_core.wire import BAD_RECORD, VERSION, Malformed, Record, optional, pack, required, unpack
+from bookcast_core.trunk.offer import FEEDS_MAX, TEXT_CHARACTERS_MAX, Offer, check_id
+from bookcast_core.wire import VERSION, Malformed, Record, optional, pack, required, split
 
 POLL_NS: Final = 100 * MS
 SILENT_NS: Final = 400 * MS
@@ -23,15 +23,24 @@ _GIVE_UP_NS_MAX: Final = 60 * SECOND
 log = logging.getLogger("bookcast.trunk")
 
 
+class Reply(NamedTuple):
+    """To a REPLAY or a FETCH."""
+
+    request_id: object
+    header: Record
+    records: bytes  # those after it, still encoded
+
+
 class Upstream:
     def __init__(self, network: Network, address: Address, counters: TrunkCounters) -> None:
         self.address = address
         self.offers: dict[str, Offer] = {}  # by feed name
+        self.unusable: list[str] = []  # why any others were left out
         self.clocks: dict[str, ClockBound] = {}  # by epoch
         self.introduction: dict[str, Any] = {}
         self.status: dict[str, Any] = {}
         self.stream_port = 0
-        self.replies: dict[str, list[list[Record]]] = {}  # by epoch; only this turn's
+        self.replies: dict[str, list[Reply]] = {}  # by epoch; only this turn's
         self.news = False  # a status or a failure, this turn
         self.above: dict[str, int] = {}
         self.connections = 0
@@ -56,14 +65,28 @@ class Upstream:
             self._link.send(pack(record))
 
     def turn(self) -> int:
+        """It raises nothing: after a bug of its own it connects again."""
+        try:
+            return self._turn()
+        except Exception:
+            self._counters.note_bug(f"reading upstream {self.address}")
+            self._drop("could not be read, for an internal error of this node's", self._network.now_ns() + SECOND)
+            return self._due_ns
+
+    def close(self) -> None:
+        if self._link:
+            link, self._link = self._link, None
+            link.close()
+
+    def _turn(self) -> int:
         self.replies.clear()
         self.news = False
         messages = self._link.receive(16) if self._link else []
         now_ns = self._network.now_ns()
         for message in messages:
             try:
-                self._on_message(unpack(message), now_ns)
-            except BAD_RECORD as error:
+                self._on_message(message, now_ns)
+            except Malformed as error:
                 self._counters.malformed_upstream += 1
                 self._drop(f"sent a malformed message: {error}", now_ns + _REDIAL_REFUSED_NS)
         if self._link and self._link.failure:
@@ -83,35 +106,40 @@ class Upstream:
             self._due_ns = now_ns + POLL_NS
         return self._due_ns
 
-    def close(self) -> None:
-        if self._link:
-            self._link.close()
-            self._link = None
-
-    def _on_message(self, records: list[Record], now_ns: int) -> None:
+    def _on_message(self, message: bytes, now_ns: int) -> None:
         self.heard_ns, self._unanswered_ns = now_ns, None
-        match records[0]:
+        header, encoded = next(split(message), (None, b""))
+        match header:
             case [kinds.STATUS, int(), int(asked_ns), dict(status), *_]:
                 self._on_status(check_time(asked_ns), status)
-            case [kinds.REPLAYED | kinds.FETCHED, str(epoch), *_]:
-                self.replies.setdefault(epoch, []).append(records)
+            case [kinds.REPLAYED | kinds.FETCHED, str(epoch), request_id, *_]:
+                self.replies.setdefault(epoch, []).append(Reply(request_id, header, message[len(encoded) :]))
             case [kinds.CLOSE, str(), str(detail), *_]:
-                self._drop(f"refused us: {detail}", now_ns + _REDIAL_REFUSED_NS)
+                self._drop(f"refused us: {detail[:TEXT_CHARACTERS_MAX]}", now_ns + _REDIAL_REFUSED_NS)
             case [int(kind), *_] if kind not in (kinds.STATUS, kinds.REPLAYED, kinds.FETCHED, kinds.CLOSE):
                 pass
             case _:
                 raise Malformed("a reply has the wrong shape")
 
     def _on_status(self, asked_ns: int, status: dict[str, Any]) -> None:
-        offers = [Offer.from_fields(fields) for fields in required(status, "feeds", list)]
+        offers, unusable = list[Offer](), list[str]()
+        feeds: list[object] = required(status, "feeds", list)
+        if len(feeds) > FEEDS_MAX:
+            raise Malformed(f"a node may offer {FEEDS_MAX} feeds")
+        for fields in feeds:
+            try:
+                offers.append(Offer.from_fields(fields))
+            except Malformed as error:
+                self._counters.malformed_upstream += 1
+                unusable.append(f"upstream {self.address} offers a feed that cannot be followed: {error}")
         stream_port = required(status, "stream_port", int)
         match status.get("advertised_ports"):
             case [self.address.port, int(advertised), *_]:  # we come through its NAT
                 stream_port = advertised
         if not 0 < stream_port < 65536:
             raise Malformed("the stream port is out of range")
-        above = {node: hops + 1 for node, hops in (optional(status, "above", dict) or {}).items()}
-        self.above, self.news = above | {required(status, "node", str): 1}, True
+        above = {check_id(node): check_time(hops) + 1 for node, hops in (optional(status, "above", dict) or {}).items()}
+        self.above, self.news, self.unusable = above | {check_id(status.get("node")): 1}, True, unusable
         if self.failure or not self.status:
             log.info("upstream %s is connected", self.address)
         self.status, self.stream_port, self.failure = status, stream_port, None

@@ -1,0 +1,171 @@
+"""Joins a mirror's withheld instruments to the stream, from the replies to FETCH.
+
+One that cannot be loaded is set aside: it stays withheld and is tried again each second, and nothing waits for it.
+"""
+
+from itertools import islice
+from typing import Final
+
+from bookcast_core import kinds
+from bookcast_core.book import OutOfStep, Replica
+from bookcast_core.freshness import SECOND, check_time
+from bookcast_core.log import NEVER
+from bookcast_core.trunk import checks
+from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.mirror import RECORD_COST, Mirror
+from bookcast_core.trunk.work import BYTES_PER_COST, Steps
+from bookcast_core.wire import SEQ_MAX, Malformed, Record, pack
+
+_FETCH_INSTRUMENTS: Final = 512
+_RETRY_NS: Final = SECOND
+_REASON_CHARACTERS_MAX: Final = 200
+_PARTS: Final = (kinds.DEFINE, kinds.HISTORY, kinds.STATES, kinds.SNAPSHOT, kinds.SYNC)
+_EVICTED: Final = "a relay was cut off for longer than its upstream keeps events"
+_UNREADABLE: Final = "a malformed event came from upstream"
+
+
+class Loader:
+    def __init__(self, mirror: Mirror) -> None:
+        self.progress = False  # the last reply moved something on
+        self._mirror = mirror
+        self._asked_at_seq = 0
+        self._aside: dict[Copy, None] = {}  # the one tried longest ago first
+        self._retry_ns = 0
+        self._states: Record | None = None  # the STATES before the next SNAPSHOT
+
+    def choose(self, now_ns: int) -> list[list[int | None]]:
+        """What to FETCH now, if anything: ids, each with its event cursor."""
+        mirror = self._mirror
+        if not (mirror.unjoined or self._aside):
+            return []
+        chosen: list[Copy] = []
+        if self._aside and now_ns >= self._retry_ns:
+            self._retry_ns, chosen = now_ns + _RETRY_NS, list(islice(self._aside, _FETCH_INSTRUMENTS // 2))
+        chosen += islice(mirror.unjoined, _FETCH_INSTRUMENTS - len(chosen))
+        if chosen:
+            mirror.hold_for(chosen)
+            self._asked_at_seq = mirror.feed.batches.head
+        return [[each.id, each.events.head if each.has_history else None] for each in chosen]
+
+    def load(self, head: int, records: bytes) -> Steps:
+        """The reply of an upstream whose last batch was `head`."""
+        mirror, self.progress = self._mirror, False
+        mirror.close_runs()
+        # An upstream that is behind us may lack records that were not held.
+        for data in checks.frames(records) if head >= self._asked_at_seq else ():
+            yield RECORD_COST + len(data) // BYTES_PER_COST
+            kind, instrument_id = checks.header(data)
+            if kind in _PARTS and type(instrument_id) is int and 0 <= instrument_id < len(mirror.copies):
+                instrument = mirror.copies[instrument_id]
+                try:
+                    if instrument in mirror.held:
+                        yield from self._take(instrument, checks.decode(data))
+                except Exception as error:
+                    self._set_aside(instrument, mirror.blame(instrument, error))
+        mirror.hold_for(())
+
+    def _take(self, instrument: Copy, record: Record) -> Steps:
+        match record:
+            case [kinds.DEFINE, *_]:
+                self._mirror.define(instrument, record)
+            case [kinds.HISTORY, _, int(after), int(after_stamp), list(stamps), list(items), *_]:
+                yield from self._backfill_events(instrument, after, after_stamp, stamps, items)
+            case [kinds.STATES, _, int(), list(), list(), *_]:
+                self._states = record
+            case [kinds.SNAPSHOT, *_] if instrument.name and instrument.has_history:
+                yield from self._join(instrument, record)
+            case [kinds.SYNC, _, str(reason), *_]:
+                self._set_aside(instrument, reason[:_REASON_CHARACTERS_MAX] or "its upstream cannot serve it")
+            case _:
+                raise Malformed("a fetched record has the wrong shape, or is out of order")
+
+    def _set_aside(self, instrument: Copy, reason: str) -> None:
+        mirror = self._mirror
+        if reason != instrument.withheld:
+            instrument.withheld, mirror.shifted[instrument] = reason, None
+        self.progress |= not instrument.set_aside
+        mirror.unjoined.pop(instrument, None)
+        mirror.held.pop(instrument, None)
+        self._aside.pop(instrument, None)
+        instrument.set_aside, self._aside[instrument] = True, None
+
+    def _note_progress(self, instrument: Copy) -> None:
+        self.progress = True
+        if instrument.set_aside:
+            self._retry_ns = 0
+
+    def _backfill_events(
+        self, instrument: Copy, after: int, after_stamp: int, stamps: list[object], items: list[bytes]
+    ) -> Steps:
+        tape, instruments = instrument.events, len(self._mirror.copies)
+        head = tape.head
+        if not (0 <= after < SEQ_MAX and abs(after_stamp) <= -NEVER):
+            raise Malformed("a history's sequence and stamp must be in range")
+        if not instrument.has_history:
+            tape.restart(after, after_stamp)
+            instrument.has_history = True
+        elif after > head:
+            _announce_gap(instrument, after, after_stamp, _EVICTED)
+        for stamp, data in zip(map(check_time, stamps), items):
+            yield RECORD_COST
+            try:
+                record = checks.decode(data)
+                if not kinds.FIRST_EVENT <= record[0] < kinds.FIRST_UNSEQUENCED or record[1] != instrument.id:
+                    raise Malformed("a history holds something else than the instrument's events")
+            except Malformed as error:  # it would be in every later history too
+                self._mirror.blame(instrument, error)
+                _announce_gap(instrument, tape.head + 1, stamp, _UNREADABLE)
+            else:
+                instrument.take_event(record, data, stamp, instruments)
+        if tape.head > head:
+            self._note_progress(instrument)
+
+    def _join(self, instrument: Copy, snapshot: Record) -> Steps:
+        mirror, book = self._mirror, instrument.book
+        states, self._states = self._states, None
+        if snapshot[2] < book.seq:
+            raise OutOfStep("instrument_gap", "its upstream's book is older than its own")
+        book.joiner.restart()
+        book.join(snapshot)
+        instrument.states.restart(book.seq, mirror.feed.as_of_ns)
+        if states and states[1] == instrument.id:
+            yield from _backfill_states(instrument, states, mirror.feed.as_of_ns)
+        for data, stamp in mirror.held.pop(instrument):
+            yield RECORD_COST + len(data) // BYTES_PER_COST
+            record = checks.decode(data)
+            if record[0] < kinds.FIRST_EVENT:
+                instrument.take_state(record, data, stamp)
+            else:
+                instrument.take_event(record, data, stamp, len(mirror.copies))
+        self._note_progress(instrument)
+        self._aside.pop(instrument, None)
+        instrument.set_aside = False
+        mirror.release(instrument)
+
+
+def _announce_gap(instrument: Copy, seq: int, stamp: int, reason: str) -> None:
+    count, instrument.bars.gap_seq = seq - instrument.events.head, seq
+    instrument.events.append(seq, stamp, pack([kinds.GAP, instrument.id, seq, count, 0, 0, 0, None, None, reason]))
+
+
+def _backfill_states(instrument: Copy, states: Record, as_of_ns: int) -> Steps:
+    """So that a relay that has just started can still resume a client by a delta. The book is sound without them."""
+    _, _, after, stamps, chunks = states[:5]
+    check, entries = Replica(instrument.id), []
+    check.joiner.seq = check.seq = check.barrier_seq = after
+    try:
+        for stamp, chunk in zip(stamps, chunks):
+            before = check.seq
+            for data in checks.frames(chunk if isinstance(chunk, bytes) else b""):
+                yield RECORD_COST + len(data) // BYTES_PER_COST
+                if (record := checks.decode(data))[0] < kinds.FIRST_EVENT:
+                    check.apply(record)
+            if check.seq > before:
+                entries.append((check.seq, min(check_time(stamp), as_of_ns), chunk))
+    except (OutOfStep, Malformed):
+        return
+    if check.seq == instrument.book.seq and after >= 0:
+        instrument.book.barrier_seq = check.barrier_seq
+        instrument.states.restart(after, NEVER)
+        for entry in entries:
+            instrument.states.append(*entry)
