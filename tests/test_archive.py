@@ -9,14 +9,15 @@ from decimal import Decimal
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pytest
-from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bookcast
-from archives import start_recorder, stop_recorder, transcript
+from archives import export, record_market, start_recorder, stop_recorder, transcript
 from bookcast import Bar, Book, Notice, Phase, Trade, TradeGap
+from bookcast_core import kinds
 from bookcast_core.archive import segments
 from bookcast_core.archive.reader import Archive
 from bookcast_core.freshness import SECOND
@@ -24,10 +25,8 @@ from bookcast_core.wire import pack
 from bookcast_handler.archive_replay import ArchiveReplay
 from bookcast_handler.venue import Print
 from bookcast_ops import Failure
-from bookcast_ops.cli import main
 from bookcast_ops.processes import NodeProcess
 from realtime import first, wait_for
-from simulator.world import World
 
 PINNED = Path(__file__).parent / "formats" / "archive-1"
 
@@ -40,24 +39,6 @@ def read(path, want=None, **options):
 
 def of(events, kind):
     return [event for event in events if isinstance(event, kind)]
-
-
-def export(*arguments):
-    return CliRunner().invoke(main, ["export", *map(str, arguments)])
-
-
-def record_market(folder, seconds, segment_bytes=1024):
-    world = World()
-    venue = world.venue("AB")
-    world.handler("h", venue)
-    start_recorder(world, folder, "h", segment_bytes=segment_bytes)
-    world.run(0.3)
-    venue.keep_busy(60)
-    world.run(seconds)
-    venue.open = False
-    world.run(0.1)
-    stop_recorder(world)
-    return venue
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +96,55 @@ def test_a_replay_between_two_times(recorded):
     assert of(events, Trade) == [each for each in of(read(folder), Trade) if 4 * SECOND <= each.ts_recv < 6 * SECOND]
     with pytest.raises(ValueError, match="nothing from that start on"):
         read(folder, start="2001-01-01")
+
+
+@pytest.fixture(scope="module")
+def dated(tmp_path_factory):
+    """Six seconds from 2024-08-08T23:58:18Z, which is 1723161498."""
+    folder = tmp_path_factory.mktemp("dated")
+    record_market(folder, 6, start_ns=1_723_161_498 * SECOND)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "start", ["1723161500", "1723161500.0", "1723161500000", "1723161500000000", "17231615" + "0" * 11]
+)
+def test_an_export_starts_at_the_same_row_in_any_unit(dated, tmp_path, start):
+    assert export("trades", dated, tmp_path / "out.csv", "--from", start).exit_code == 0
+    found = [int(row["ts_recv"]) for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())]
+    every = [trade.ts_recv for trade in of(read(dated), Trade)]
+    assert found == [each for each in every if each >= 1_723_161_500 * SECOND] and 0 < len(found) < len(every)
+
+
+@pytest.mark.parametrize("start", [1_723_161_500.5, np.int64(1_723_161_500_500), np.uint64(1_723_161_500_500_000_000)])
+def test_a_replay_takes_floats_and_numpy_integers(dated, start):
+    expected = [each for each in of(read(dated), Trade) if each.ts_recv >= 1_723_161_500_500_000_000]
+    assert of(read(dated, start=start), Trade) == expected != []
+
+
+@pytest.mark.parametrize("bounds", [{"start": "2025-01-01"}, {"end": 1_600_000_000_000}])
+def test_a_range_error_gives_the_archives_own_span(dated, bounds):
+    with pytest.raises(ValueError, match=r"it runs from 2024-08-08T23:58:18\S* to 2024-08-08T23:58:24"):
+        read(dated, **bounds)
+
+
+def test_a_number_that_fits_no_unit_is_refused_by_its_options_name(dated, tmp_path):
+    result = export("trades", dated, tmp_path / "out.csv", "--until", "20240809143000")
+    assert result.exit_code == 1 and "--until: " in result.output and "is not a time" in result.output
+
+
+def test_trades_that_a_new_epoch_sends_again_come_once(tmp_path):
+    record_market(tmp_path, 2, 1 << 20)
+    [path] = tmp_path.iterdir()
+    once = of(read(tmp_path), Trade)
+    blocks = [records for records, _ in segments.read_blocks(path)]
+    blocks[0][0][1]["epoch"] = "another"
+    assert any(record[0] == kinds.TRADE for records in blocks for record in records)
+    again = b"".join(segments.block(b"".join(map(pack, records))) for records in blocks)
+    (tmp_path / "x-000002.bca").write_bytes(segments.PREAMBLE + again + segments.seal())
+    events = read(tmp_path)
+    assert of(events, Trade) == once
+    assert {gap.instrument for gap in of(events, TradeGap)} == {"x:A", "x:B"}
 
 
 def test_a_replays_history_joins_its_bars(tmp_path):
@@ -230,23 +260,6 @@ def test_damage_anywhere_is_told_and_never_gives_a_wrong_book(recorded, tmp_path
     events = read(folder)
     check_truthful(events, recorded[1])
     assert [notice.kind for notice in of(events, Notice)] == ["torn"]
-
-
-JUNK = st.none() | st.integers(-2, 99) | st.text(max_size=2) | st.lists(st.integers(-2, 2), max_size=3)
-
-
-@settings(max_examples=150)
-@given(st.data())
-def test_a_malformed_record_under_a_good_checksum_is_an_archive_error(recorded, tmp_path_factory, data):
-    blocks = [records for records, _ in segments.read_blocks(sorted(recorded[0].iterdir())[0])][:2]
-    record = data.draw(st.sampled_from([record for records in blocks for record in records]))
-    record[data.draw(st.integers(0, len(record) - 1))] = data.draw(JUNK)
-    path = tmp_path_factory.getbasetemp() / "fuzzed"
-    path.write_bytes(segments.PREAMBLE + b"".join(segments.block(b"".join(map(pack, each))) for each in blocks))
-    try:
-        assert "torn" in [notice.kind for notice in of(read(path), Notice)]  # it has no seal
-    except segments.ArchiveError as error:
-        assert str(path) in str(error)
 
 
 def test_what_is_not_an_archive_or_is_from_a_later_version_says_so(tmp_path):

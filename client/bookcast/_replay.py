@@ -45,6 +45,7 @@ class Replay:
         self._ids: dict[Track, int] = {}
         self._open: dict[Track, Want] = {}
         self._held: dict[Track, int] = {}  # books that wait for their interval, and until when
+        self._moving: set[Track] = set()  # opened in a new epoch, whose snapshot is still to come
         self._now_ns = 0
         self._due_ns = FAR_FUTURE
         self._subscribed = self._ready = self._ended = False
@@ -144,7 +145,9 @@ class Replay:
         elif kind == kinds.DEFINE:
             self._restate(track)
         elif track in self._open:
-            synced = kind == kinds.SNAPSHOT and self._receiver.tracked[track.key].withheld
+            synced = kind == kinds.SNAPSHOT and (track in self._moving or self._receiver.tracked[track.key].withheld)
+            if synced:
+                self._moving.discard(track)
             self._send(track, [record, [kinds.SYNC, 0, None]] if synced else [record])
             if self._open[track].interval_ns:
                 self._pace(track)
@@ -188,7 +191,6 @@ class Replay:
         self._receiver.receive(
             [[kinds.FEED, number, {"name": track.feed, "source": "replay", "epoch": track.epoch}]], 0, []
         )
-        book = self._archive.opening(track)[1]
         records: list[Record] = [
             [kinds.OPEN, 0, track.name, asked.as_served().to_fields()],
             [kinds.TAPE, 0, track.event_seq, None, None, None],
@@ -196,7 +198,11 @@ class Replay:
         for interval_ns in asked.bars:
             page = track.bars.page(track.rules, interval_ns, track.event_seq, None)
             records.append([kinds.RECENT, 0, interval_ns, track.rules._asdict(), page])
-        self._send(track, [*records, book] if track.withheld else [*records, book, [kinds.SYNC, 0, None]])
+        if track.moving:
+            self._moving.add(track)
+        else:
+            records += [track.book_record()] if track.withheld else [track.book_record(), [kinds.SYNC, 0, None]]
+        self._send(track, records)
 
     def _send(self, track: Track, records: list[Record]) -> None:
         number, wire_id = self._feeds[track.feed], self._ids.setdefault(track, len(self._ids))

@@ -7,6 +7,7 @@ from bookcast_core.wire import Malformed
 MS: Final = 1_000_000
 SECOND: Final = 1_000_000_000
 FAR_FUTURE: Final = 1 << 62
+STALE_AFTER_NS: Final = 1800 * MS  # a client at the default `max_age` of 2 s calls a book stale at this age
 
 _DRIFT_DIVISOR: Final = 5_000  # two clocks may drift apart by 200 parts per million
 

@@ -2,7 +2,7 @@
 
 import reprlib
 import threading
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from enum import StrEnum
 from typing import Any, Final, TypeVar
 
@@ -213,6 +213,30 @@ def unpack(data: bytes, items_max: int = MESSAGE_BYTES_MAX) -> list[Any]:
     if end != len(data):
         raise Malformed("the message ends inside a record")
     return values
+
+
+def unpack_stream(pieces: Iterable[bytes], value_bytes_max: int) -> Iterator[list[Any]]:
+    """The values that each piece completes. Raises one of `BAD_RECORD` at one that is too long or left unfinished."""
+    unpacker = msgpack.Unpacker(
+        max_buffer_size=0,
+        max_array_len=value_bytes_max,
+        max_map_len=REQUEST_ITEMS_MAX,
+        max_ext_len=_BIG_INTEGER_BYTES_MAX,
+        ext_hook=_unpack_extension,
+    )
+    fed = end = 0
+    for piece in pieces:
+        unpacker.feed(piece)
+        fed, values = fed + len(piece), []
+        for value in unpacker:
+            values.append(value)
+            end = unpacker.tell()
+        if fed - end > value_bytes_max:
+            raise Malformed("a record is too long")
+        if values:
+            yield values
+    if end != fed:
+        raise Malformed("the data ends inside a record")
 
 
 def unpack_one(data: bytes) -> Any:

@@ -40,7 +40,8 @@ class Recording(NamedTuple):
 
     def replay(self, path: Path, symbols: Sequence[str], speed: float | None, start_after_ns: int) -> Source:
         if is_archive(path):
-            return ArchiveReplay(Archive(path, self.start), split_symbols(symbols), speed, start_after_ns)
+            archive = Archive(path, self.start, names=("--from", ""))
+            return ArchiveReplay(archive, split_symbols(symbols), speed, start_after_ns)
         return Replay(Capture(path), symbols, speed, start_after_ns)
 
     def attach(self, source: Source, cleanup: ExitStack) -> Rules:

@@ -1,63 +1,55 @@
-"""Plays an archive: its feeds merged by time, their books kept and checked, from a start to a proper end."""
+"""Plays an archive: its feeds merged by time, from a start to a proper end."""
 
 import heapq
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 from bookcast_core import kinds
 from bookcast_core.archive import segments
-from bookcast_core.archive.ordering import FeedReader, Step
+from bookcast_core.archive.checks import open_bars
+from bookcast_core.archive.ordering import ENDED, PASSED, TORN, FeedReader, Step
 from bookcast_core.archive.segments import ArchiveError
-from bookcast_core.bars import BarHistory, Built, Rules
-from bookcast_core.book import OutOfStep, Replica
-from bookcast_core.freshness import SECOND
-from bookcast_core.times import Time, read_time
-from bookcast_core.wire import BAD_RECORD, Record, pack, unpack_one
+from bookcast_core.archive.tracks import Track as Track
+from bookcast_core.repeats import Repeats
+from bookcast_core.times import NUMBER_NS_MIN, Time, format_time, read_time
+from bookcast_core.wire import Record
 
 TICK: Final = -2
 READY: Final = -3  # the instruments are known, and nothing has happened to them yet
 
-_NO_BOOK: Final = "archive: waiting for a snapshot"
+_BY_OWN_STAMP: Final = (kinds.TRADE, kinds.BREAK, kinds.GAP)
+_NO_END: Final = 1 << 80
 
-
-class Track:
-    """An instrument, as of the item last played."""
-
-    def __init__(self, key: str) -> None:
-        self.key = key
-        self.name = self.feed = self.source = self.epoch = ""
-        self.definition: dict[str, Any] = {}
-        self.rules = Rules(())
-        self.book = Replica(0)
-        self.withheld: str | None = _NO_BOOK  # why `book` must not be shown
-        self.event_seq = 0  # events are numbered afresh, with no holes
-        self.bars = BarHistory()
-        self.bar_ends: dict[int, int] = {}  # of the last final one, by interval
-
-
-# `ts_recv`, the instrument if it is about one, and a DEFINE, a state record of one update, a SYNC with a reason,
-# an event, a CLOSED that names its feed, a TORN, a TICK or a READY.
+# Its time, the instrument if it is about one, and a DEFINE, a state record of one update, a SYNC with a reason,
+# an event, a CLOSED that names its feed, a TORN, a PASSED, a TICK or a READY.
 Item = tuple[int, Track | None, Record]
+_Sourced = tuple[int, str, Record, FeedReader]
 
 
 class Archive:
-    def __init__(self, path: Path, start: Time | None = None, end: Time | None = None) -> None:
-        """`path` is a recorder's folder, or one segment."""
+    def __init__(
+        self, path: Path, start: Time | None = None, end: Time | None = None, names: tuple[str, str] = ("start", "end")
+    ) -> None:
+        """`path` is a recorder's folder, or one segment. `names` are what the user calls the two bounds."""
         self.path = path
         self.tracks: dict[str, Track] = {}  # by folded name
-        self._start_ns = None if start is None else read_time(start, "start", small_seconds=True)
-        self._end_ns = None if end is None else read_time(end, "end", small_seconds=True)
-        if self._start_ns is not None and self._end_ns is not None and self._end_ns <= self._start_ns:
-            raise ArchiveError("the end must be after the start")
         if not segments.is_archive(path):
             cause = "`bookcast record` makes one, and `bookcast handler --replay` plays a venue's capture"
             raise ArchiveError(f"{path} is not an archive: {cause if path.exists() else 'there is no such path'}")
-        feeds = [list(each.values()) for each in segments.find(path).values()] if path.is_dir() else [[path]]
-        self._feeds = [FeedReader(each, self._start_ns) for each in feeds]
-        self._running = len(self._feeds)
+        self._segments = [list(each.values()) for each in segments.find(path).values()] if path.is_dir() else [[path]]
+        self._start_ns = None if start is None else self._read_bound(start, names[0])
+        self._end_ns = _NO_END if end is None else self._read_bound(end, names[1])
+        if self._start_ns is not None and self._end_ns <= self._start_ns:
+            raise ArchiveError("the end must be after the start")
+        self._feeds = [FeedReader(each, self._start_ns) for each in self._segments]
+        self._running = self._readable = len(self._feeds)
+        self._repeats = Repeats()
+        self._owners: dict[str, FeedReader] = {}  # by folded name, as two feeds may have the same one
+        self._definitions: dict[tuple[str, FeedReader], Record] = {}
+        self._clashing: set[FeedReader] = set()
         self.size = sum(feed.size for feed in self._feeds)
 
     def report_progress(self, on_read: Callable[[int], None]) -> None:
@@ -68,89 +60,105 @@ class Archive:
     def play(self, tick_ns: int = 0) -> Iterator[Item]:
         """With `tick_ns`, a TICK comes before the first item past each multiple of it, while books are as they were."""
         start_ns, now_ns, tick_due_ns, ready = self._start_ns, 0, 0, False
-        try:
-            for step in heapq.merge(*map(self._steps, self._feeds), key=itemgetter(0)):
-                if not self._running:
-                    break
-                if self._end_ns is not None and step[0] >= self._end_ns:
-                    now_ns = self._end_ns
-                    break
-                now_ns = max(now_ns, step[0])
-                if start_ns is not None and now_ns >= start_ns:
-                    for track in self.tracks.values():
-                        yield from ((start_ns, track, record) for record in self.opening(track))
-                    start_ns = None
-                if not ready and start_ns is None and step[2][0] != kinds.DEFINE:
-                    ready = True
-                    yield 0, None, [READY]
-                if tick_ns and now_ns > tick_due_ns:
-                    tick_due_ns = now_ns + -now_ns % tick_ns
-                    yield now_ns, None, [TICK]
-                if (item := self._apply(step)) and (start_ns is None or item[2][0] < 0):
+        for ts_recv, key, record, feed in heapq.merge(*map(self._steps, self._feeds), key=itemgetter(0)):
+            if not self._running:
+                break
+            if ts_recv >= self._end_ns and now_ns <= 0:
+                raise self._out_of_range("before that end")
+            now_ns = min(max(now_ns, ts_recv), self._end_ns)
+            if start_ns is not None and now_ns >= start_ns:
+                yield from ((start_ns, track, each) for track in self.tracks.values() for each in track.opening())
+                start_ns = None
+            if not ready and start_ns is None and record[0] != kinds.DEFINE:
+                ready = True
+                yield 0, None, [READY]
+            if tick_ns and now_ns > tick_due_ns:
+                tick_due_ns = now_ns + -now_ns % tick_ns
+                yield now_ns, None, [TICK]
+            if now_ns == self._end_ns:
+                break
+            is_owned = not key or (self._owners.get(key) is feed and record[0] < kinds.FIRST_UNSEQUENCED)
+            for step in [(ts_recv, key, record)] if is_owned else self._arbitrate(ts_recv, key, record, feed):
+                if (item := self._apply(step)) and (start_ns is None or item[2][0] == TORN):
                     yield item
-            if start_ns is not None:
-                last = datetime.fromtimestamp(now_ns // SECOND, UTC)
-                raise ArchiveError(f"{self.path} has nothing from that start on; it runs to {last:%Y-%m-%dT%H:%M:%S}")
-            yield from filter(None, map(self._apply, self._ending(now_ns)))
-        except ArchiveError:
-            raise
-        except BAD_RECORD as error:
-            raise ArchiveError(f"{self.path} holds a malformed record: {error!r:.200}") from None
+        if start_ns is not None:
+            raise self._out_of_range("from that start on")
+        yield from filter(None, map(self._apply, self._ending(now_ns)))
 
-    def opening(self, track: Track) -> list[Record]:
-        """For a reader who comes in now."""
-        book = [kinds.SYNC, 0, track.withheld] if track.withheld else unpack_one(track.book.snapshot())
-        return [[kinds.DEFINE, 0, track.definition], book]
+    def _read_bound(self, value: Time, name: str) -> int:
+        try:
+            return read_time(value, name)
+        except ValueError:
+            # A number such as 5 means a time only where the archive itself is from about 1970.
+            if not 0 < self._first_ns() < NUMBER_NS_MIN:
+                raise
+            return read_time(value, name, small_seconds=True)
 
-    def _steps(self, feed: FeedReader) -> Iterator[Step]:
-        yield from feed
+    def _first_ns(self) -> int:
+        return min(filter(None, (next(_times(paths), 0) for paths in self._segments)), default=0)
+
+    def _out_of_range(self, where: str) -> ArchiveError:
+        ends = ((max(_times([path]), default=0) for path in reversed(paths)) for paths in self._segments)
+        first_ns, last_ns = self._first_ns(), max(next(filter(None, each), 0) for each in ends)
+        span = f"it runs from {format_time(first_ns)} to {format_time(last_ns)}" if last_ns else "it is empty"
+        return ArchiveError(f"{self.path} has nothing {where}; {span}")
+
+    def _steps(self, feed: FeedReader) -> Iterator[_Sourced]:
+        """A trade that came late is played when it came, but it belongs to the span that holds its own `ts_recv`."""
+        start_ns, end_ns, over = self._start_ns or 0, self._end_ns, False
+        try:
+            for ts_recv, key, record in feed:
+                over = over or ts_recv >= end_ns
+                if over and feed.whole_ns >= end_ns:
+                    break
+                if over:
+                    if ts_recv < end_ns and record[0] in _BY_OWN_STAMP:
+                        yield ts_recv, key, record, feed
+                elif ts_recv >= start_ns or feed.whole_ns >= start_ns or record[0] not in _BY_OWN_STAMP:
+                    yield ts_recv, key, record, feed
+        except ArchiveError as error:
+            self._readable -= 1
+            if not self._readable:
+                raise
+            yield 0, "", [TORN, str(error)], feed
+        if over:
+            yield end_ns, "", [PASSED], feed
         self._running -= 1
-        yield from feed.lapse()
+        yield from ((*step, feed) for step in feed.lapse())
+
+    def _arbitrate(self, ts_recv: int, key: str, record: Record, feed: FeedReader) -> Iterator[Step]:
+        """A name belongs to the first feed that has data under it, until that feed ends."""
+        owner, kind = self._owners.get(key), record[0]
+        if kind == kinds.DEFINE:
+            self._definitions[key, feed] = record
+            if owner is feed or key not in self.tracks or self.tracks[key].feed == record[3]["feed"]:
+                yield ts_recv, key, record
+        elif owner not in (None, feed):
+            if feed not in self._clashing:
+                self._clashing.add(feed)
+                track, other = self.tracks[key], self._definitions[key, feed][3]["feed"]
+                yield ts_recv, "", [TORN, f"feeds {track.feed} and {other} both have {track.name}; the first is played"]
+        else:
+            if owner is None and ts_recv > 0:
+                self._owners[key], definition = feed, self._definitions[key, feed]
+                if self.tracks[key].feed != definition[3]["feed"]:
+                    yield ts_recv, key, definition
+            yield ts_recv, key, record
+            if kind == kinds.SYNC and record[2] is ENDED:
+                self._owners.pop(key, None)
 
     def _apply(self, step: Step) -> Item | None:
         ts_recv, key, record = step
         if not key:
             return ts_recv, None, record
-        kind = record[0]
         track = self.tracks.get(key) or self.tracks.setdefault(key, Track(key))
-        try:
-            if kind == kinds.SNAPSHOT:
-                track.book, track.withheld = Replica(0), None
-                track.book.join(record)
-            elif kind < kinds.FIRST_EVENT:
-                if track.withheld or not track.book.apply(record) or kind > kinds.DELTA:
-                    return None
-            elif kind < kinds.FIRST_UNSEQUENCED:
-                if kind == kinds.BAR:
-                    end_ns = record[7] + record[8]
-                    if end_ns <= track.bar_ends.get(record[7], 0):
-                        return None  # a standby closed it too
-                    track.bar_ends[record[7]] = end_ns
-                track.event_seq += 1
-                record[2:4] = track.event_seq, 1
-                if kind == kinds.BAR:
-                    track.bars.add(record, pack(record), len(self.tracks))
-                elif kind == kinds.GAP:
-                    track.bars.gap_seq = track.event_seq
-            elif kind == kinds.DEFINE:
-                track.definition, track.name = record[2], record[2]["name"]
-                track.rules = Rules.from_fields(record[2].get("bars"))
-                track.feed, track.source, track.epoch = record[3].values()
-            elif kind == kinds.SYNC:
-                track.withheld = record[2]
-            else:
-                track.book.verify(record)
-                return None
-        except OutOfStep as error:
-            track.withheld = f"archive: {error}"
-            record = [kinds.SYNC, 0, track.withheld]
-        return ts_recv, track, record
+        told = track.apply(record, self._repeats, len(self.tracks))
+        return (ts_recv, track, told) if told else None
 
     def _ending(self, now_ns: int) -> Iterator[Step]:
         """As any replay ends: the open bars close, and then the market."""
         for key, track in self.tracks.items():
-            packed = track.book.fields.get("bars")
-            for bar in map(Built.parse, unpack_one(packed) if packed else ()):
+            for bar in open_bars(track.book.fields):
                 head = [kinds.BAR, 0, 1, 1, track.book.seq, bar.end, now_ns]
                 yield now_ns, key, [*head, *bar._replace(incomplete=True)]
         for feed in dict.fromkeys(track.feed for track in self.tracks.values()):
@@ -160,3 +168,8 @@ class Archive:
             if book.fields.get("phase") != "closed":
                 yield now_ns, key, [kinds.DELTA, 0, book.seq + 1, 1, book.ts_event, now_ns, [], [], {"phase": "closed"}]
                 yield now_ns, key, [kinds.PHASE, 0, 1, 1, book.seq, book.ts_event, now_ns, "closed"]
+
+
+def _times(paths: list[Path]) -> Iterator[int]:
+    with suppress(ArchiveError):
+        yield from (ts_recv for ts_recv, _, _ in FeedReader(paths) if ts_recv > 0)

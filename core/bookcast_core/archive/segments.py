@@ -1,5 +1,6 @@
 """Segment files: their names, and the compressed, checksummed blocks that they hold."""
 
+import os
 import re
 import struct
 import zlib
@@ -8,20 +9,25 @@ from pathlib import Path
 from typing import Final
 from urllib.parse import quote
 
-from bookcast_core.wire import Malformed, Record, pack, unpack
+from bookcast_core.wire import BAD_RECORD, Malformed, Record, pack, unpack_stream
 
 VERSION: Final = 1
 MAGIC: Final = b"BOOKCAST"
 PREAMBLE: Final = MAGIC + VERSION.to_bytes(2, "big")
-BLOCK_BYTES_MAX: Final = 1 << 30
 
 # Records that only an archive has.
 SEGMENT: Final = 96
 MARK: Final = 97
 SEAL: Final = 98
+TIME: Final = 99
+
+# A small file must not be able to take much time or memory. Market data compresses about four times.
+_PIECE_BYTES: Final = 2 << 20
+_BLOCK_INFLATION_MAX: Final = 256
+_RECORD_INFLATION_MAX: Final = 32
 
 _FRAME: Final = struct.Struct(">II")  # the length of the compressed data, and its CRC-32
-_NAME: Final = re.compile(r"(.+)-(\d{6,})\.bca", re.IGNORECASE)
+_NAME: Final = re.compile(r"(.+)-(\d{6,18})\.bca", re.IGNORECASE)
 
 
 class ArchiveError(ValueError):
@@ -73,8 +79,13 @@ def seal() -> bytes:
 
 
 def read_blocks(path: Path) -> Iterator[tuple[list[Record], int]]:
-    """Each block's records, and its size in the file. Raises `Torn` after the last whole one, if that is no seal."""
+    """Each block's records, and its size in the file. A very large block comes in several pieces.
+
+    Raises `Torn` after the last whole one, if that is no seal.
+    """
     try:
+        if path.exists() and not path.is_file():  # a pipe would never open
+            raise Torn(f"{path} is torn at byte 0: it is not a file")
         with path.open("rb") as file:
             preamble = file.read(len(PREAMBLE))
             if preamble != PREAMBLE:
@@ -83,26 +94,35 @@ def read_blocks(path: Path) -> Iterator[tuple[list[Record], int]]:
                     raise ArchiveError(f"{path} is in archive format {version}; this version reads {VERSION}")
                 raise Torn(f"{path} is torn at byte 0: it does not begin as a segment does")
             while True:
-                offset, size = file.tell(), path.stat().st_size
+                offset, size = file.tell(), os.fstat(file.fileno()).st_size
                 frame = file.read(_FRAME.size)
                 if not frame:
                     raise Torn(f"{path} stops at byte {offset:,} with no seal: its recorder is running or was killed")
                 length, checksum = _FRAME.unpack(frame.ljust(_FRAME.size, b"\xff"))
                 data = file.read(min(length, size))
-                records = _records(data) if len(data) == length and zlib.crc32(data) == checksum else None
-                if not records:
-                    raise Torn(f"{path} is torn at byte {offset:,}: its last {size - offset:,} bytes cannot be read")
-                if records[0] == [SEAL]:
-                    return
-                yield records, _FRAME.size + length
+                torn = f"{path} is torn at byte {offset:,}: its last {size - offset:,} bytes cannot be read"
+                if len(data) != length or zlib.crc32(data) != checksum:
+                    raise Torn(torn)
+                try:
+                    for index, records in enumerate(_records(data)):
+                        if records[0] == [SEAL]:
+                            return
+                        yield records, 0 if index else _FRAME.size + length
+                except (zlib.error, *BAD_RECORD):
+                    raise Torn(torn) from None
     except OSError as error:
         raise ArchiveError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _records(data: bytes) -> list[Record] | None:
-    inflater = zlib.decompressobj()
-    try:
-        records = inflater.decompress(data, BLOCK_BYTES_MAX)
-        return unpack(records) if inflater.eof else None
-    except (zlib.error, Malformed):
-        return None
+def _records(data: bytes) -> Iterator[list[Record]]:
+    return unpack_stream(_inflate(data), _PIECE_BYTES + _RECORD_INFLATION_MAX * len(data))
+
+
+def _inflate(data: bytes) -> Iterator[bytes]:
+    inflater, room = zlib.decompressobj(), _PIECE_BYTES + _BLOCK_INFLATION_MAX * len(data)
+    while not inflater.eof:
+        piece = inflater.decompress(data, _PIECE_BYTES)
+        data, room = inflater.unconsumed_tail, room - len(piece)
+        if room < 0 or not (piece or inflater.eof):
+            raise Malformed("a block is cut short, or inflates too far")
+        yield piece

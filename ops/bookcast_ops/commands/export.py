@@ -21,7 +21,7 @@ _WRITERS: Final = {".csv": files.write_csv, ".parquet": files.write_parquet}
 @click.argument("source", type=FILE, metavar="ARCHIVE")
 @click.argument("output", type=FILE)
 @click.argument("patterns", nargs=-1, metavar="[PATTERN]...")
-@click.option("--from", "start", metavar="TIME", help="Such as 2026-03-01T14:30:00, in UTC.  [default: the start]")
+@click.option("--from", "start", metavar="TIME", help="ISO 8601, or s, ms, µs or ns since 1970.  [default: the start]")
 @click.option("--until", "end", metavar="TIME", help="[default: the end]")
 @click.option("--interval", type=Finite(0.001, 1e7), metavar="SECONDS", help="[default: 60 for bars, 1 for books]")
 @click.option("--depth", type=click.IntRange(1), default=10, help="Books: levels a side.")
@@ -50,7 +50,7 @@ def command(
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     unfinished = output.with_name(f".{secrets.token_hex(8)}.part")
     try:
-        archive = Archive(source, start, end)
+        archive = Archive(source, start, end, ("--from", "--until"))
         chosen = [check_pattern(each) for each in patterns or ["*"]]
         selection = tables.Selection(archive, chosen, lambda text: console.print(f"warning: {text}"))
         if table == "bars":

@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import click
@@ -28,7 +29,7 @@ def command(folder: Path, upstreams: tuple[Address, ...], segment_bytes: int, se
     stop, network = runner.StopFlag(), SocketNetwork(probe.KEY.get())
     rotation = Rotation(segment_bytes, round(segment_seconds * SECOND))
     try:
-        recorder = Recorder(network, list(dict.fromkeys(upstreams)), runner.new_id(), folder, rotation)
+        recorder = Recorder(network, list(dict.fromkeys(upstreams)), runner.new_id(), folder, rotation, time.time_ns)
         while not stop.count:
             network.wait(recorder.turn())
         recorder.close()

@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from bookcast import Bar, Event, Notice, Replay, Trade, TradeBreak, TradeGap
 from bookcast_core import kinds
 from bookcast_core.archive.ordering import TORN
 from bookcast_core.archive.reader import TICK, Archive, Item, Track
 from bookcast_core.book import STALE
-from bookcast_core.subscription import fold, matching, suggest
+from bookcast_core.freshness import SECOND
+from bookcast_core.patterns import PatternIndex, select
+from bookcast_core.subscription import fold, suggest
 from bookcast_ops import Failure
 
 Row = tuple[Any, ...]
 Columns = dict[str, type]
+
+_SILENCE_NS_MAX: Final = 7 * 86_400 * SECOND  # a longer one comes of a wrong stamp, and is not sampled
 
 
 class Selection(NamedTuple):
@@ -65,7 +69,7 @@ def levels(selection: Selection) -> Table:
             if kind == kinds.SYNC:
                 yield track.name, track.epoch, None, None, ts_recv, STALE, "clear", None, None, None
             elif kind <= kinds.SNAPSHOT:
-                head = track.name, track.epoch, record[2], record[4], record[5], book.fields["state"]
+                head = track.name, track.epoch, record[2], record[4], ts_recv, book.fields["state"]
                 if kind == kinds.SNAPSHOT or (kind == kinds.DELTA and "state" in record[8] and not record[6]):
                     yield *head, "clear" if kind == kinds.SNAPSHOT else "state", None, None, None
                 for key, size in zip(record[6], record[7]):
@@ -93,7 +97,11 @@ def books(selection: Selection, interval_ns: int, depth: int) -> Table:
         for now_ns, track, record in _items(selection, tick_ns=interval_ns):
             if track:
                 chosen[track] = None
-                due_ns = due_ns or (now_ns + -now_ns % interval_ns if record[0] < kinds.FIRST_UNSEQUENCED else 0)
+                due_ns = due_ns or (now_ns + -now_ns % interval_ns if record[0] != kinds.DEFINE else 0)
+                continue
+            if due_ns and now_ns > due_ns + interval_ns + _SILENCE_NS_MAX:
+                due_ns = now_ns + -now_ns % interval_ns
+            if not 0 < due_ns < now_ns:
                 continue
             tops = [(each.name, row) for each in chosen for row in _top(each, depth)]
             while due_ns and due_ns < now_ns:
@@ -125,16 +133,16 @@ def _events(selection: Selection, **want: Any) -> Iterator[Event]:
 
 
 def _items(selection: Selection, tick_ns: int = 0) -> Iterator[Item]:
-    patterns, tracks = [fold(each) for each in selection.patterns], selection.archive.tracks
+    patterns, tracks = PatternIndex((fold(each), None) for each in selection.patterns), selection.archive.tracks
     chosen: set[Track] = set()
     for ts_recv, track, record in selection.archive.play(tick_ns):
         if record[0] == TORN:
             selection.warn(record[1])
-        elif track and record[0] == kinds.DEFINE and any(matching(each, {track.key: None}) for each in patterns):
+        elif track and record[0] == kinds.DEFINE and patterns.selects(track.key):
             chosen.add(track)
         if track in chosen or record[0] == TICK:
             yield ts_recv, track, record
     for pattern in selection.patterns:
-        if not matching(fold(pattern), tracks):
+        if not select(fold(pattern), tracks):
             hint = suggest(pattern, [track.name for track in tracks.values()])
             raise Failure(f"no instrument matches {pattern!r}; {hint}")
