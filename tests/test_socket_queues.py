@@ -6,11 +6,14 @@ from contextlib import closing
 import pytest
 import zmq
 
+from bookcast import Client, Trade
 from bookcast_core import kinds, listening
 from bookcast_core.address import Address
 from bookcast_core.listening import Door, SocketListener
 from bookcast_core.sockets import SocketNetwork, open_socket
-from bookcast_core.wire import pack, unpack
+from bookcast_core.wire import VERSION, pack, unpack
+from bookcast_ops.processes import NodeProcess
+from realtime import first
 
 TOPIC = pack("epoch")
 MIB = 1 << 20
@@ -113,6 +116,27 @@ def test_a_request_over_the_limit_arrives_cut_short_so_that_it_can_be_refused(li
     listener = listen()
     listen.peer(zmq.DEALER, listener.address.port).send(bytes(size))
     assert len(until(lambda: listener.receive(1))[0][1]) == min(size, LIMIT + 1)
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+def test_a_relay_tells_a_peer_that_its_request_is_over_the_limit_and_serves_on(listen, handler, in_session):
+    def close_of(peer):
+        while (record := unpack(peer.recv())[-1])[0] != kinds.CLOSE:
+            pass
+        return record[1:3]
+
+    options = "--upstream", handler.address, "--max-request-bytes", LIMIT
+    with NodeProcess("relay", *options) as relay, Client(relay.address) as bystander:
+        bystander.subscribe("sim:BTCUSD")
+        first(bystander, lambda event: isinstance(event, Trade))
+        peer = listen.peer(zmq.DEALER, Address.parse(relay.address).port)
+        if in_session:
+            peer.send(pack([kinds.HELLO, VERSION, 0, {}]))
+            assert unpack(peer.recv())[0][0] != kinds.CLOSE
+        peer.send(pack([kinds.LIST, 0, "x" * LIMIT, ""]))
+        reason = "a message may have 65,536 bytes (the relay's --max-request-bytes)"
+        assert close_of(peer) == ["limit_exceeded", reason]
+        assert len(bystander.instruments("sim:*")) == 2
 
 
 def test_a_request_too_large_even_to_read_is_counted_and_logged_but_an_ordinary_goodbye_is_not(listen, caplog):

@@ -175,6 +175,31 @@ def test_a_bug_with_one_upstream_is_not_blamed_on_it_and_the_standby_takes_over(
     assert (feeds.counters.following_errors, feeds.counters.malformed_upstream) == (1, 0)
 
 
+def test_a_bug_in_judging_one_hop_is_that_feeds_fault_until_it_is_gone(world, caplog):
+    Origin(world, "h"), Origin(world, "g", feed="y")
+    world.relay("r", "h", "g")
+    world.run(1)
+    follower = feeds_of(world, "r").slots["x"].follower
+    follower.trouble = broken(KeyError("a bug"))
+    world.run(0.5)
+    assert [feed_at(world, "r", name).fault for name in "xy"] == [f"relay r:1: {OURS}", None]
+    del follower.trouble
+    world.run(0.5)
+    assert feed_at(world, "r").fault is None and set(tracebacks(caplog)) == {KeyError}
+
+
+def test_a_bug_in_freeing_an_old_epoch_does_not_disturb_the_new_one(world, monkeypatch, caplog):
+    primary, standby = Origin(world, "h"), Origin(world, "s")
+    world.relay("r", "h", "s")
+    world.run(1)
+    monkeypatch.setattr(Copy, "objects", broken(KeyError("a bug")))
+    primary.host.kill()
+    world.run(1)
+    feed = feed_at(world, "r")
+    assert (feed.epoch, feed.fault, withheld(world, "r")) == (standby.feed.epoch, None, [None, None])
+    assert (feeds_of(world, "r").counters.following_errors, tracebacks(caplog)) == (1, [KeyError])
+
+
 @pytest.mark.parametrize("field", ["path", "epoch", "seq", "clock_ns", "fault", "heard_ns"])
 def test_one_unusable_offer_is_reported_and_leaves_the_upstreams_other_feeds(world, field):
     def spoil(message):

@@ -10,6 +10,7 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.ports import Network
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.follower import Follower, Outlet
+from bookcast_core.trunk.mirror import INTERNAL_ERROR
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
 from bookcast_core.trunk.upstream import SILENT_NS, Upstream
 from bookcast_core.trunk.work import TURN_COST, Job
@@ -70,8 +71,8 @@ class Feeds:
         """It raises nothing, and does about `TURN_COST` of work at most."""
         wake_ns = min([upstream.turn() for upstream in self.upstreams])
         busy = bool(self._dismantling)
-        if busy and self._dismantling[-1].run(_SMALL_COST):
-            self._dismantling.pop()
+        if busy:
+            self._dismantle()
         for slot in self.slots.values():
             busy |= slot.follower.turn(TURN_COST // len(self.slots))
         now_ns = self._network.now_ns()
@@ -110,6 +111,14 @@ class Feeds:
         standby = slot.has_standby if alternatives > 0 else None
         return {"upstream": str(follower.upstream.address), "lag_seqs": max(behind, 0), "standby_ready": standby}
 
+    def _dismantle(self) -> None:
+        try:
+            if not self._dismantling[-1].run(_SMALL_COST):
+                return
+        except Exception:
+            self.counters.note_bug("freeing an epoch that is over")
+        self._dismantling.pop()
+
     def _review(self, now_ns: int) -> None:
         self._review_ns = now_ns + _REVIEW_NS
         known, self.refusals = self.refusals, [cause for each in self.upstreams for cause in each.unusable]
@@ -119,7 +128,12 @@ class Feeds:
             except Exception:
                 self.counters.note_bug(f"choosing an upstream for {name}")
         for slot in self.slots.values():
-            self._judge_hop(slot, now_ns)
+            try:
+                self._judge_hop(slot, now_ns)
+            except Exception:
+                feed = slot.follower.feed
+                self.counters.note_bug(f"judging the upstream of {feed.name}")
+                feed.fault, feed.blames_source = f"{self._label}: {INTERNAL_ERROR}", False
         in_use = {each for slot in self.slots.values() for each in (slot.follower, slot.serving)}
         self._dismantling += [Job(each.dismantle()) for each in self._followers if each not in in_use]
         self._followers = [each for each in self._followers if each in in_use]
