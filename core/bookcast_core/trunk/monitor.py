@@ -7,14 +7,13 @@ from typing import Any, Final
 
 from bookcast_core.book import LIVE, PARTIAL, REMOVED, BookState
 from bookcast_core.feed import Feed, Instrument
-from bookcast_core.freshness import MS, SECOND
+from bookcast_core.freshness import MS, SECOND, STALE_AFTER_NS
 from bookcast_core.log import NEVER
 from bookcast_core.meters import Latencies, Rates
 from bookcast_core.subscription import fold
 
 BEAT_NS: Final = 200 * MS
 
-_STALE_NS: Final = 2 * SECOND  # a client's default `max_age`
 _EXAMPLES: Final = 5
 _COUNTED_AT_ONCE: Final = 5000
 
@@ -115,7 +114,7 @@ class Monitor:
 def _describe(feed: Feed[BookState], tally: _Tally, now_ns: int) -> dict[str, Any]:
     listed, stale, examples = len(feed.instruments) - tally.removed, tally.stale, tally.stale_examples
     age_ns = now_ns - feed.proved_ns
-    if age_ns >= _STALE_NS and feed.as_of_ns != NEVER:
+    if age_ns >= STALE_AFTER_NS and feed.as_of_ns != NEVER:
         reason = feed.fault or f"nothing has proved the feed current for {age_ns / SECOND:.1f} s"
         stale, examples = listed, dict.fromkeys(tally.first_names, reason)
     # Between heartbeats a quiet feed's proof grows old, and that is no lag.
