@@ -117,6 +117,7 @@ class Proof:
 
     clock: Callable[[], int]
     proved_ns: int = NEVER
+    quiet_ns: int = 0  # for how long before that its source had given no sign of life
 
 
 @dataclass(slots=True)
@@ -126,6 +127,7 @@ class Currency:
     proof: Proof
     interval_ns: int = 0
     last_ns: int = FAR_FUTURE  # the proof when it was replaced
+    last_quiet_ns: int = 0
 
     @property
     def proved_ns(self) -> int:
@@ -151,11 +153,12 @@ class Book:
 
     @property
     def age(self) -> float:
-        """Seconds since this picture was last proved current. Infinite if it never was."""
-        currency = self._currency
+        """Seconds since the venue's last sign of life that vouches for this picture. Infinite if none ever did."""
+        currency, proof = self._currency, self._currency.proof
         if currency.proved_ns == NEVER:
             return math.inf
-        return (currency.proof.clock() - currency.proved_ns + currency.interval_ns) / SECOND
+        quiet_ns = proof.quiet_ns if proof.proved_ns < currency.last_ns else currency.last_quiet_ns
+        return (proof.clock() - currency.proved_ns + quiet_ns + currency.interval_ns) / SECOND
 
     @property
     def bids(self) -> Levels:

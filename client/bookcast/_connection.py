@@ -1,38 +1,27 @@
-"""One session at a time, with any of the relays: hello, acknowledgements, silence, and trying again."""
+"""One session at a time, with any of the relays: hello, reading, silence, and trying again."""
 
 import random
-from collections.abc import Iterable, Sequence
-from typing import Any, Final, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Final, Protocol
 
+from bookcast._checks import BadMessage, parsed
 from bookcast._events import Refused
 from bookcast._mailbox import Mailbox
+from bookcast._requests import ACK_NS
+from bookcast._session import RECORDS_PER_PART, Header, Session, parse_header, parts_of
 from bookcast_core import __version__, kinds
 from bookcast_core.address import Address
-from bookcast_core.freshness import MS, SECOND, check_time
-from bookcast_core.ports import Link, Network
-from bookcast_core.wire import (
-    BAD_RECORD,
-    BEHIND,
-    CATCH_UP,
-    NO_REPLY,
-    PAGE_BYTES,
-    VERSION,
-    CloseReason,
-    Malformed,
-    Record,
-    pack,
-    unpack,
-)
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
+from bookcast_core.ports import Network
+from bookcast_core.wire import BEHIND, CATCH_UP, NO_REPLY, VERSION, CloseReason, Record, close_record, unpack
 
-_ACK_NS: Final = 75 * MS
 _SILENCE_NS: Final = 1500 * MS
 _SILENCE_NS_MAX: Final = 60 * SECOND
 _GREETING_NS: Final = 750 * MS
 _BACKOFF_NS: Final = 50 * MS
 _BACKOFF_NS_MAX: Final = SECOND
 _STEADY_NS: Final = 2 * SECOND
-_MESSAGES_PER_READ: Final = 4096
-_REQUEST_BYTES: Final = 60 << 10
 _HANDSHAKE_TRIES: Final = 4  # a relay that dies in mid-handshake looks like one that refuses
 _INCURABLE: Final = (
     CloseReason.UNAUTHORIZED,
@@ -44,11 +33,19 @@ _REASONS: Final = {reason.value: reason for reason in CloseReason}
 
 
 class Owner(Protocol):
-    def restate(self, now_ns: int) -> Iterable[Record]:
-        """All that a relay needs to carry on where the last left off."""
+    def restate(self, address: Address) -> Iterator[Record]:
+        """The cursors by which a relay carries on where the last left off. All subscriptions become changes."""
         ...
 
-    def on_data(self, records: list[Record], sent_ns: int, ages: list[Any]) -> None: ...
+    def changes(self) -> Iterator[Record]:
+        """Of subscription, since the last call."""
+        ...
+
+    def unread_ns(self, now_ns: int) -> int: ...
+
+    def on_records(self, records: list[Record], *, first: bool) -> None: ...
+
+    def on_proof(self, sent_ns: int, header: Header) -> None: ...
 
     def on_lost(self, cause: str, *, silent: bool) -> None: ...
 
@@ -67,6 +64,7 @@ class Connection:
         self.number = 0  # of attempts so far
         self.established = False
         self.behind = False  # the relay has more for us than it has sent
+        self.busy = False  # the last step ran out of time
         self.timed = False  # some subscription has had an interval
         self.sent_ns = 0  # of the newest message, at the earliest
         self.heard_ns = 0
@@ -78,81 +76,76 @@ class Connection:
         self._random = rng
         self._introduction = {"name": name, "sdk": f"python {__version__}", "heartbeat_ns": mailbox.max_age_ns * 3 // 8}
         self._silence_ns = max(_SILENCE_NS, mailbox.max_age_ns * 3 // 4)
-        self._link: Link | None = None
-        self._seq = self._acked_seq = self._unacked_bytes = 0
-        self._acked_ns = self._opened_ns = self._deadline_ns = 0
+        self._session: Session | None = None
+        self._opened_ns = self._deadline_ns = 0
         self._failures = self._silences = 0
         self._forgiven = False
         self._not_before_ns: dict[Address, int] = {}
         self._refusals: dict[Address, str] = {}
         self._handshakes: dict[Address, int] = {}  # failed in a row
-        self._timing: tuple[int, int, bool] | None = None
         self._reported: dict[Address, str] = {}
 
     @property
     def address(self) -> Address:
         return self.addresses[0]
 
-    def send(self, records: Iterable[Record]) -> None:
-        """Dropped if there is no connection: `restate` makes up for it."""
-        parts, size = [], 0
-        for record in records if self._link else ():
-            parts.append(pack(record))
-            size += len(parts[-1])
-            if size > _REQUEST_BYTES and self._link:
-                self._link.send(b"".join(parts))
-                parts, size = [], 0
-        if parts and self._link:
-            self._link.send(b"".join(parts))
+    def send(self, record: Record) -> None:
+        """With the next `flush`. Dropped if there is no connection: `restate` makes up for it."""
+        if self._session:
+            self._session.requests.queued.append(record)
 
-    def step(self, away_ns: int) -> int:
+    def flush(self, out_of_time: Callable[[], bool]) -> None:
+        if self._session and not self._session.requests.flush(out_of_time):
+            self.busy = True
+
+    def step(self, away_ns: int, out_of_time: Callable[[], bool]) -> int:
         """Read, acknowledge and reconnect. Returns when to be called again."""
-        clock, link = self._network.now_ns, self._link
-        if link:
-            for message in link.receive(_MESSAGES_PER_READ):
-                if self._link is link:
-                    self._on_message(message, clock())
-        now_ns = clock()
-        if self._link and self._link.failure:
-            self._on_failure(self._link.failure, self._link.refused, now_ns)
-        elif self._link and now_ns >= self._deadline_ns:
-            self._on_deadline(away_ns, now_ns)
-        if self._link is None and now_ns >= self._deadline_ns:
+        self.busy = self._session is not None and not self._read(self._session, away_ns, out_of_time)
+        now_ns = self._network.now_ns()
+        if self._session and not self.busy:
+            if failure := self._session.link.failure:
+                self._on_failure(failure, self._session.link.refused, now_ns)
+            elif now_ns >= self._deadline_ns:
+                self._on_deadline(away_ns, now_ns)
+        if self._session is None and now_ns >= self._deadline_ns:
             self._dial(now_ns)
-        if self._link is None or self._seq == self._acked_seq:
-            return self._deadline_ns
-        if self.behind or self._unacked_bytes >= PAGE_BYTES or now_ns - self._acked_ns >= _ACK_NS:
-            self.send([[kinds.ACK, self._seq, now_ns, away_ns, self._timing]])
-            self._timing = None
-            self._acked_seq, self._acked_ns, self._unacked_bytes = self._seq, now_ns, 0
-            return self._deadline_ns
-        return self._acked_ns + _ACK_NS
+        return min(self.acknowledge(now_ns, away_ns), self._deadline_ns)
 
-    def _note_age(self, age_ns: int, conflated: bool) -> None:
-        """How old a message's newest data was when it was read. It goes to the relay, for its operators."""
-        _, worst_ns, was_conflated = self._timing or (0, 0, False)
-        self._timing = age_ns, age_ns if age_ns > worst_ns else worst_ns, conflated or was_conflated
+    def acknowledge(self, now_ns: int, away_ns: int) -> int:
+        if not (self._session and self.established):
+            return FAR_FUTURE
+        return self._session.acks.step(now_ns, away_ns, self._owner.unread_ns(now_ns), urgent=self.behind)
 
     def move_to(self, address: Address, cause: str) -> None:
         self._lose("moved", CloseReason.CLIENT_CLOSED, cause, self._network.now_ns())
         self.addresses.sort(key=lambda each: each != address)
         self._deadline_ns = 0
 
+    def restart(self, cause: str) -> None:
+        """For a reason of the client's own, so the same relay is called again at once."""
+        if self.established:
+            self._leave("disconnected", CloseReason.CLIENT_CLOSED, cause)
+        else:
+            self.close()
+            self._owner.on_lost(self.problem or f"relay {self.address} {cause}", silent=False)
+        self._deadline_ns = 0
+
     def close(self) -> None:
-        if self._link:
-            self.send([[kinds.CLOSE, CloseReason.CLIENT_CLOSED.value, "", 0]])
-            self._link.close()
-        self._link, self.established, self.behind = None, False, False
+        session = self._session
+        self._session, self.established, self.behind, self.busy = None, False, False, False
+        if session and session.requests.begun:
+            session.link.send(close_record(CloseReason.CLIENT_CLOSED, ""))
+        if session:
+            session.link.close()
 
     def _dial(self, now_ns: int) -> None:
-        self._link = self._network.dial(self.address)
+        opening = chain([[kinds.HELLO, VERSION, now_ns, self._introduction]], self._owner.restate(self.address))
+        self._session = Session(self._network.dial(self.address), opening, self._owner.changes)
         self.number += 1
-        self._seq = self._acked_seq = self._unacked_bytes = self._acked_ns = 0
         self._opened_ns = now_ns
         first_round = self._failures < len(self.addresses) - 1  # another relay is worth trying sooner
         self._deadline_ns = now_ns + (_GREETING_NS if first_round else self._patience_ns())
         self._forgiven = False
-        self.send([[kinds.HELLO, VERSION, now_ns, self._introduction], *self._owner.restate(now_ns)])
 
     def _patience_ns(self) -> int:
         """A slow link may be in the middle of one large snapshot, so each silence in a row is given longer."""
@@ -161,47 +154,71 @@ class Connection:
         return max(self._silence_ns, min(self._silence_ns << min(self._silences, 8), _SILENCE_NS_MAX))
 
     def _on_deadline(self, away_ns: int, now_ns: int) -> None:
-        if away_ns > _ACK_NS and not self._forgiven:
+        if away_ns > ACK_NS and not self._forgiven:
             # If the whole process was stopped, its sockets have yet to be read.
-            self._forgiven, self._deadline_ns = True, now_ns + _ACK_NS
+            self._forgiven, self._deadline_ns = True, now_ns + ACK_NS
             return
         self._silences += self.established
         self._lose("silence", CloseReason.SILENT, "is silent", now_ns)
 
-    def _on_message(self, message: bytes, now_ns: int) -> None:
-        try:
-            records = unpack(message)
-            match records.pop(0):
-                case [kinds.DATA, seq, flags, sent_ns, ages, *_] if seq == self._seq + 1 and type(ages) is list:
-                    self._on_data(records, flags, sent_ns, ages, now_ns)
-                    self._unacked_bytes += len(message)
-                case [kinds.DATA, int(seq), *_] if seq <= self._seq:
-                    pass
-                case [kinds.DATA, int(seq), *_] if seq > self._seq + 1:
-                    cause = f"skipped session messages {self._seq + 1} to {seq - 1}"
-                    self._lose("session_gap", CloseReason.PROTOCOL_ERROR, cause, now_ns)
-                case [kinds.CLOSE, str(word), str(detail), int(retry_ms), *_]:
-                    self._on_close(word, detail, retry_ms, now_ns)
-                case [int(kind), *_] if kind not in (kinds.DATA, kinds.CLOSE):
-                    pass
-                case _:
-                    raise Malformed("a message has the wrong header")
-        except BAD_RECORD as error:
-            self._lose("malformed", CloseReason.PROTOCOL_ERROR, f"sent a malformed message: {error}", now_ns)
+    def _read(self, session: Session, away_ns: int, out_of_time: Callable[[], bool]) -> bool:
+        """False if time ran out first."""
+        session.fetch()
+        while self._session is session and (session.reading or session.unread):
+            try:
+                if session.reading is None:
+                    self._on_message(session, session.unread.popleft(), away_ns)
+                elif not next(session.reading, False):
+                    session.reading = None
+            except BadMessage as error:
+                cause = f"sent a malformed message: {error}"
+                self._lose("malformed", CloseReason.PROTOCOL_ERROR, cause, self._network.now_ns())
+            if self._session is session and (session.reading or session.unread) and out_of_time():
+                return False
+        return True
 
-    def _on_data(self, records: list[Record], flags: int, sent_ns: int, ages: list[Any], now_ns: int) -> None:
-        behind = bool(flags & BEHIND)  # first, as it proves that `flags` is an integer
-        if not self.established:
-            self._establish()
-        self.sent_ns = sent_ns if check_time(sent_ns) < now_ns else now_ns
-        self.heard_ns = now_ns
-        self._owner.on_data(records, self.sent_ns, ages)
+    def _on_message(self, session: Session, message: bytes, away_ns: int) -> None:
+        now_ns, records, expected = self._network.now_ns(), parsed(unpack, message), session.acks.seq + 1
+        match first := records.pop(0) if records else None:
+            case [kinds.DATA, seq, *_] if seq == expected:
+                header = parsed(parse_header, first)
+                if not self.established:
+                    self._establish()
+                session.requests.unanswered = 0
+                self.sent_ns, self.heard_ns = header.sent_ns if header.sent_ns < now_ns else now_ns, now_ns
+                self._mailbox.stamp(max(self.sent_ns, now_ns - away_ns))
+                if len(records) > RECORDS_PER_PART:
+                    session.reading = self._read_in_parts(session, header, records, len(message))
+                else:
+                    self._owner.on_records(records, first=True)
+                    self._finish_message(session, header, records, len(message))
+            case [kinds.DATA, int(seq), *_] if seq < expected:
+                pass
+            case [kinds.DATA, int(seq), *_]:
+                cause = f"skipped session messages {expected} to {seq - 1}"
+                self._lose("session_gap", CloseReason.PROTOCOL_ERROR, cause, now_ns)
+            case [kinds.CLOSE, str(word), str(detail), int(retry_ms), *_]:
+                self._on_close(word, detail, retry_ms, now_ns)
+            case [int(kind), *_] if kind not in (kinds.DATA, kinds.CLOSE):
+                pass
+            case _:
+                raise BadMessage("a message has the wrong header")
+
+    def _read_in_parts(self, session: Session, header: Header, records: list[Record], size: int) -> Iterator[bool]:
+        for number, part in enumerate(parts_of(records)):
+            self._owner.on_records(part, first=not number)
+            yield True
+        self._finish_message(session, header, records, size)
+
+    def _finish_message(self, session: Session, header: Header, records: list[Record], size: int) -> None:
+        flags, _, ages, _ = header
+        now_ns = self.heard_ns
+        self._owner.on_proof(self.sent_ns, header)
         if records and records[-1][0] < kinds.FIRST_UNSEQUENCED and any(ages):
-            self._note_age(now_ns - self.sent_ns + min(filter(None, ages)), bool(flags & CATCH_UP) or self.timed)
-        if flags & NO_REPLY and self._acked_seq == self._seq:
-            self._acked_seq += 1
-        self._seq, self.behind, self._forgiven = self._seq + 1, behind, False
-        if now_ns - self._opened_ns > _STEADY_NS and not behind:
+            session.acks.note_age(now_ns - self.sent_ns + min(filter(None, ages)), bool(flags & CATCH_UP) or self.timed)
+        session.acks.count(size, excused=bool(flags & NO_REPLY))
+        self.behind, self._forgiven = bool(flags & BEHIND), False
+        if now_ns - self._opened_ns > _STEADY_NS and not self.behind:
             self._failures = self._silences = 0
         self._deadline_ns = now_ns + self._patience_ns()
 
@@ -234,15 +251,18 @@ class Connection:
         verb = "closed the session" if self.established else "refused the session"
         self._lose("disconnected", reason, f"{verb} ({word}): {detail}", now_ns)
 
-    def _lose(self, kind: str, reason: CloseReason | None, cause: str, now_ns: int) -> None:
-        address, established = self.address, self.established
+    def _leave(self, kind: str, reason: CloseReason | None, cause: str) -> None:
+        address = self.address
         self.problem = f"relay {address} {cause}"
         if self._reported.get(address) != self.problem:
+            self._mailbox.notify(kind if self.established else "unreachable", self.problem, reason=reason)
             self._reported[address] = self.problem
-            self._mailbox.notify(kind if established else "unreachable", self.problem, reason=reason)
         self.close()
         self._owner.on_lost(self.problem, silent=reason is CloseReason.SILENT)
-        self.addresses.append(self.addresses.pop(0))
+
+    def _lose(self, kind: str, reason: CloseReason | None, cause: str, now_ns: int) -> None:
+        self._leave(kind, reason, cause)
+        self.addresses = self.addresses[1:] + self.addresses[:1]
         self.addresses.sort(key=lambda each: max(self._not_before_ns.get(each, 0), now_ns))
         rounds = min(self._failures // len(self.addresses), 10)
         self._failures += 1

@@ -5,30 +5,29 @@ Whatever may have to wait is an `Operation`: a generator that yields the time by
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, Self, TypeVar
 
 from bookcast._book import Book
 from bookcast._connection import Connection
+from bookcast._dispatcher import Dispatcher
 from bookcast._mailbox import Event as Event
 from bookcast._mailbox import Mailbox
+from bookcast._orders import Order, Orders
 from bookcast._queries import Operation, Queries
 from bookcast._receiver import Receiver
 from bookcast._scout import Scout
-from bookcast._subscriptions import Intervals, Pattern, Patterns, checked_want, nanoseconds
-from bookcast._tracked import Stream, stale_book
-from bookcast_core import kinds
+from bookcast._staleness import AWAY_NS, GRACE_NS, Staleness
+from bookcast._subscriptions import Intervals, Patterns, checked_want, nanoseconds, sendable
+from bookcast._tracked import stale_book
 from bookcast_core.address import RELAY_DEFAULT, Address
 from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_core.log import NEVER
 from bookcast_core.ports import Network
-from bookcast_core.subscription import check_pattern, fold, matching
-from bookcast_core.wire import Record
+from bookcast_core.repeats import Repeats
+from bookcast_core.subscription import check_pattern, fold
 
-_AWAY_NS: Final = 100 * MS
-_GRACE_NS: Final = 500 * MS
 _READ_EVERY_NS: Final = 20 * MS
-_BACKLOG_EVENTS: Final = 10_000  # with more than this waiting, iteration stops reading and the relay holds the rest
+_TURN_NS: Final = 10 * MS  # for one step, and again for taking a list of events
 _MAX_AGE_MIN: Final = 0.01
 
 T = TypeVar("T")
@@ -61,23 +60,27 @@ class Engine:
         if not all(isinstance(address, str) for address in addresses):
             raise TypeError("give each relay's address as its own argument, such as Client('a:7400', 'b:7400')")
         relays = list(dict.fromkeys(map(Address.parse, addresses or [RELAY_DEFAULT])))
-        self.closed = False
+        self.closed = False  # any thread may set it
         self.wake_ns = 0
-        self.changes = 0  # rises whenever a waiting operation may be able to go on
+        self.unsettled = False  # a step is under way, or an exception ended one
         self._clock = network.now_ns
         # A little early, so that the news is with the application by the time that the bound is reached.
         self.mailbox = Mailbox(nanoseconds(max_age * 0.9, "max_age"))
         self.patterns = Patterns()
-        self.connection = Connection(network, relays, name, self.mailbox, self, rng)
-        self.receiver = Receiver(self.mailbox, self._clock, self.patterns.asked_for, self._send)
+        self.dispatcher = Dispatcher(self._clock, self.mailbox, self.patterns)
+        self.connection = Connection(network, relays, name, self.mailbox, self.dispatcher, rng)
+        self.receiver = Receiver(self.mailbox, self._clock, self.patterns.asked_for, self.connection.send, Repeats())
         self.queries = Queries(self._clock, self.connection, self.receiver, self.patterns, self.mailbox)
+        self.dispatcher.receiver, self.dispatcher.queries = self.receiver, self.queries
+        self.orders = Orders(self.patterns, self.receiver, self.queries)
         self._scout = Scout(network, self.connection, self.receiver)
-        self._watched_ns = self._read_ns = self._clock()
-        self._grace_ns = 0
-        self._absence_ended_ns = NEVER
+        self._read_ns = self._clock()
+        self._staleness = Staleness(self.connection, self.receiver, self.mailbox, self._read_ns)
+        self._grace_ns = self._turn_end_ns = 0
+        self._cut_short_ns: int | None = None  # when the last poll ended, if it left work undone
         self.step()
 
-    def subscribe(
+    def order(
         self,
         patterns: Sequence[str],
         books: bool,
@@ -86,37 +89,62 @@ class Engine:
         interval: float | None,
         every_update: bool,
         bars: Intervals = None,
-    ) -> Callable[[], None]:
-        """Returns what cancels it."""
+    ) -> Order:
+        """Checks the arguments of `subscribe`, and changes nothing."""
         self.check_open()
         want = checked_want(patterns, books, trades, bars, depth, interval, every_update)
-        now_ns = self._clock()
-        added = [self.patterns.add(text, want, now_ns) for text in patterns]
-        self._reconsider(added)
-        self.connection.timed |= bool(want.interval_ns)
-        self.connection.send([*self.queries.bookmarks(added, now_ns), *(pattern.record(now_ns) for pattern in added)])
-        self._grace_ns = now_ns + _GRACE_NS
-        return lambda: self._unsubscribe(added)
+        return Order(list(map(sendable, patterns)), want, self._clock(), [])
+
+    def place(self, order: Order) -> None:
+        """Any thread may call it, at any time."""
+        self.connection.timed |= bool(order.want.interval_ns)
+        self._grace_ns = order.since_ns + GRACE_NS
+        self.orders.waiting.append(order)
+
+    def subscribe(self, *arguments: Any) -> Callable[[], None]:
+        """For a caller with one thread. It takes the arguments of `order`, and returns what cancels it."""
+
+        def cancel() -> None:
+            self.orders.cancel(order)
+            self.send()
+
+        self.place(order := self.order(*arguments))
+        self.send()
+        return cancel
 
     def poll(self, timeout: float | None) -> Operation[list[Event]]:
-        until_ns = self._clock() + nanoseconds(timeout, "timeout")
+        self.check_open()
+        now_ns = self._clock()
+        until_ns = now_ns + nanoseconds(timeout, "timeout")
+        # An application that left work undone and then stayed away would fall ever further behind on short turns.
+        extra_ns = now_ns - self._cut_short_ns if self._cut_short_ns else 0
+        extra_ns = extra_ns if extra_ns > AWAY_NS else 0
         if timeout != 0 and self._has_just_read():
             yield until_ns
-        while True:
+        while not self.closed:
             self._read_unless_backlogged()
+            while self._is_busy() and self._clock() < now_ns + extra_ns and not self.mailbox.is_half_full():
+                yield 0
+                self.step()
             yield from self._settle(until_ns)
-            now_ns = self._review()
-            events = self.mailbox.take_all(now_ns)
+            self._turn_end_ns = (ended_ns := self._review()) + _TURN_NS + extra_ns
+            events = [] if self.orders.waiting or self.closed else self.mailbox.take_all(ended_ns, self._out_of_time)
+            self._cut_short_ns = self._clock() if self.mailbox or self._is_busy() else None
             if not events:
-                self._raise_refusal()
-            if events or now_ns >= until_ns:
+                self._end_empty_handed()
+            if events or ended_ns >= until_ns:
                 return events
             yield until_ns
+        return []
 
     def ready_event(self) -> Event | None:
         """The next event, if one can be had without touching the connection."""
         now_ns = self._clock()
-        return self.mailbox.take(now_ns) if self._read_ns + _READ_EVERY_NS > now_ns < self.wake_ns else None
+        if self._read_ns + _READ_EVERY_NS > now_ns < self._staleness.next_expiry_ns and not (
+            self.orders.waiting or self.closed
+        ):
+            return self.mailbox.take(now_ns)
+        return None
 
     def next_event(self) -> Operation[Event | None]:
         """None once the client is closed."""
@@ -125,16 +153,18 @@ class Engine:
         while not self.closed:
             self._read_unless_backlogged()
             yield from self._settle(FAR_FUTURE)
-            if (event := self.mailbox.take(self._review())) is not None:
-                return event
-            self._raise_refusal()
-            yield FAR_FUTURE
+            if not (self.orders.waiting or self.closed):
+                if (event := self.mailbox.take(self._review())) is not None:
+                    return event
+                self._end_empty_handed()
+            yield 0 if self.closed else FAR_FUTURE
         return None
 
     def book(self, instrument: str) -> Operation[Book]:
         key = fold(check_pattern(instrument))
-        self.step()
+        yield from self._step_through_orders()
         yield from self._settle(FAR_FUTURE, subscriptions=True)
+        self.check_open()
         self._raise_refusal()
         self._review()
         tracked = self.receiver.tracked.get(key)
@@ -150,41 +180,68 @@ class Engine:
 
     def ask(self, query: Operation[T], timeout: float) -> Operation[T]:
         until_ns = self._clock() + nanoseconds(timeout, "timeout")
-        try:
-            while True:
-                self.step()
-                self._raise_refusal()
-                try:
-                    wake_ns = next(query)
-                except StopIteration as done:
-                    answer: T = done.value
-                    return answer
-                if self._clock() >= until_ns:
-                    cause = (
-                        self.connection.problem or self.receiver.no_feed or f"relay {self.connection.address} is slow"
-                    )
-                    raise TimeoutError(f"no answer in {timeout:g} s: {cause}")
-                yield min(wake_ns, until_ns)
-        finally:
-            query.close()
+        problem = None  # the last one met, as a relay that closes the session at this query soon admits the next
+        while True:
+            yield from self._step_through_orders()
+            self._raise_refusal()
+            try:
+                wake_ns = next(query)
+            except StopIteration as done:
+                answer: T = done.value
+                return answer
+            self.send()
+            problem = self.connection.problem or self.receiver.no_feed or problem
+            if self._clock() >= until_ns:
+                cause = problem or f"relay {self.connection.address} is slow"
+                raise TimeoutError(f"no answer in {timeout:g} s: {cause}")
+            yield min(wake_ns, until_ns)
 
     def step(self) -> None:
-        """Read what has arrived, and do whatever is due."""
-        self.check_open()
+        """Read what has arrived, and do whatever is due, for one turn at most."""
         now_ns = self._clock()
-        away_ns = now_ns - self._watched_ns
-        if away_ns > _AWAY_NS:
-            self._grace_ns, self._absence_ended_ns = now_ns + _GRACE_NS, now_ns
-        self.wake_ns = min(self.connection.step(away_ns), self.queries.step(), self._scout.step(now_ns))
+        if not self._begin_turn(now_ns):
+            return
+        away_ns = now_ns - self._staleness.watched_ns
+        if away_ns > AWAY_NS:
+            self._grace_ns, self._staleness.absence_ended_ns = now_ns + GRACE_NS, now_ns
+        self.mailbox.stamp(now_ns)
+        connection = self.connection
+        self.wake_ns = min(connection.step(away_ns, self._out_of_time), self.queries.step(), self._scout.step(now_ns))
         self.mailbox.shed_if_full()
-        self._read_ns = self._watched_ns = self._review()
+        self._end_turn()
+        self._read_ns = self._staleness.watched_ns = self._review()
+
+    def send(self) -> None:
+        """Carry out orders and send requests, without reading."""
+        if self._begin_turn(self._clock()):
+            self._end_turn()
+
+    def recover(self, close_links: Callable[[], None]) -> None:
+        """After a call that ended in an exception. If it was changing anything, start a new session from the cursors.
+
+        This may be interrupted too, and then is run again.
+        """
+        torn = [tracked for tracked in self.receiver.tracked.values() if tracked.sorting]
+        if not (torn or self.unsettled):
+            return
+        self.unsettled, self.wake_ns, self._read_ns = True, 0, 0
+        self.receiver.roll_back()
+        for tracked in torn:
+            self.mailbox.book_is_due(tracked)
+            if tracked.sorting:
+                tracked.discard_book()
+        self.orders.restart()
+        self._scout.close()
+        self.connection.restart("was left, as a call was interrupted or the process forked")
+        close_links()
+        self.unsettled = False
 
     def waited(self) -> None:
         """The time since the last step was spent watching the connection."""
-        self._watched_ns = self._clock()
+        self._staleness.watched_ns = self._clock()
 
     def has_news(self) -> bool:
-        return bool(self.mailbox.entries or self.connection.refusal)
+        return bool(self.mailbox or self.connection.refusal or self.orders.waiting or self.closed)
 
     def check_open(self) -> None:
         if self.closed:
@@ -192,109 +249,82 @@ class Engine:
 
     def close(self) -> None:
         self.closed = True
-        self.mailbox.entries.clear()
         self._scout.close()
         self.connection.close()
+        self.mailbox.clear()
 
-    def restate(self, now_ns: int) -> Iterator[Record]:
-        self.receiver.relay = str(self.connection.address)
-        for tracked in self.receiver.tracked.values():
-            if cursor := tracked.cursor():
-                yield [kinds.CURSOR, tracked.name, cursor.to_fields(now_ns)]
-        yield from self.queries.bookmarks(self.patterns.by_id.values(), now_ns)
-        yield from self.patterns.restate(now_ns)
+    @property
+    def changes(self) -> int:
+        """It rises whenever a waiting operation may be able to go on."""
+        return self.dispatcher.changes_seen + self._staleness.flips
 
-    def on_data(self, records: list[Record], sent_ns: int, ages: list[Any]) -> None:
-        self.changes += 1
-        for record in self.receiver.receive(records, sent_ns, ages):
-            self.queries.on_record(record)
+    def _begin_turn(self, now_ns: int) -> bool:
+        """False if there is no more to do in it. Nothing is read while a subscription is half changed."""
+        if self.closed:
+            return False
+        self._turn_end_ns, self.unsettled = now_ns + _TURN_NS, True
+        while self.orders.waiting:
+            self.orders.advance()
+            if self.orders.waiting and self._out_of_time():
+                self.wake_ns, self.unsettled = 0, False
+                return False
+        return True
 
-    def on_lost(self, cause: str, *, silent: bool) -> None:
-        self.changes += 1
-        for stream in self.receiver.streams.values() if silent else ():
-            stream.condemned = True
-        self.receiver.end_streams(cause)
+    def _end_turn(self) -> None:
+        self.connection.flush(self._out_of_time)
+        if self.connection.busy:
+            self.wake_ns = 0
+        self.unsettled = False
 
-    def _send(self, record: Record) -> None:
-        self.connection.send([record])
+    def _out_of_time(self) -> bool:
+        return self._clock() >= self._turn_end_ns
 
-    def _unsubscribe(self, patterns: list[Pattern]) -> None:
-        for pattern in patterns:
-            self.patterns.remove(pattern)
-        self._reconsider(patterns)
-        self.connection.send([kinds.UNSUBSCRIBE, pattern.id] for pattern in patterns)
-        patterns.clear()
+    def _is_busy(self) -> bool:
+        return not self.closed and (self.connection.busy or bool(self.orders.waiting))
 
-    def _reconsider(self, patterns: list[Pattern]) -> None:
-        receiver = self.receiver
-        for key in {key for pattern in patterns for key in matching(fold(pattern.text), receiver.tracked)}:
-            if asked := self.patterns.asked_for(key):
-                receiver.tracked[key].ask(asked)
-            else:
-                receiver.forget(key)
-                self.queries.forget_bookmark(key)
+    def _step_through_orders(self) -> Operation[None]:
+        self.step()
+        while self.orders.waiting and not self.closed:
+            yield 0
+            self.step()
+        self.check_open()
 
     def _has_just_read(self) -> bool:
         """Then it is as well to wait first: a wait ends at once if more has come."""
-        return not (self.closed or self.has_news()) and self._clock() < min(self._read_ns + MS, self.wake_ns)
+        return not self.has_news() and self._clock() < min(self._read_ns + MS, self.wake_ns)
 
     def _read_unless_backlogged(self) -> None:
-        self.check_open()
-        if len(self.mailbox.entries) < _BACKLOG_EVENTS:
+        if not self.mailbox.is_backlogged():
             self.step()
+        elif self._begin_turn(now_ns := self._clock()):
+            # The relay still hears how far behind the application is, and so keeps the session.
+            self.connection.acknowledge(now_ns, now_ns - self._staleness.watched_ns)
+            self._read_ns = now_ns
+            self._end_turn()
 
     def _settle(self, until_ns: int, *, subscriptions: bool = False) -> Operation[None]:
         """After an absence the socket holds only old news, and the new is one round trip away: wait for it."""
         connection = self.connection
-        while self._clock() < (limit_ns := min(until_ns, self._grace_ns)):
+        while self._clock() < (limit_ns := min(until_ns, self._grace_ns)) and not self.closed:
             unconfirmed = subscriptions and self.patterns.unconfirmed
-            if not unconfirmed and (not connection.behind or len(self.mailbox.entries) >= _BACKLOG_EVENTS):
+            if not unconfirmed and (not (connection.behind or connection.busy) or self.mailbox.is_backlogged()):
                 return
             yield limit_ns
-            if self.closed:
-                return
             self.step()
 
+    def _end_empty_handed(self) -> None:
+        """All that was taken told the application nothing, so a long wait need not keep it."""
+        self.mailbox.journal.clear()
+        self._raise_refusal()
+
     def _raise_refusal(self) -> None:
-        refusal, self.connection.refusal = self.connection.refusal, None
-        if refusal:
+        if refusal := self.connection.refusal:
+            self.connection.refusal = None
             raise refusal
 
     def _review(self) -> int:
         """Mark the books of each stream stale or live by its age. Returns the time."""
-        now_ns, receiver = self._clock(), self.receiver
-        flipped = set()
-        for stream in (*receiver.streams.values(), *receiver.old_streams):
-            expiry_ns = stream.proof.proved_ns + self.mailbox.max_age_ns
-            if now_ns < expiry_ns and not stream.condemned:
-                self.wake_ns = min(self.wake_ns, expiry_ns)
-                expired = None
-            else:
-                expired = self._blame(stream, now_ns)
-            if expired != stream.expired:
-                stream.expired = expired
-                flipped.add(stream)
-        if flipped or receiver.streams_moved:
-            receiver.streams_moved = False
-            in_use = {tracked.stream for tracked in receiver.tracked.values()}
-            receiver.old_streams = [stream for stream in receiver.old_streams if stream in in_use]
-            for tracked in receiver.tracked.values():
-                if tracked.stream in flipped:
-                    self.changes += 1
-                    self.mailbox.book_is_due(tracked)
+        now_ns = self._clock()
+        self._staleness.review(now_ns)
+        self.wake_ns = min(self.wake_ns, self._staleness.next_expiry_ns)
         return now_ns
-
-    def _blame(self, stream: Stream, now_ns: int) -> str:
-        connection = self.connection
-        relay = f"relay {connection.address}"
-        if stream.ended:
-            return stream.ended
-        if stream.fault:
-            return stream.fault
-        if now_ns < self._absence_ended_ns + _GRACE_NS or now_ns > self._watched_ns + _AWAY_NS:
-            return "client: the application has not been reading"
-        if now_ns - connection.heard_ns > max(self.mailbox.max_age_ns // 2, 500 * MS):
-            return f"{relay} is silent"
-        if connection.behind or now_ns - connection.sent_ns > self.mailbox.max_age_ns // 2:
-            return f"client: the link from {relay} is lagging"
-        return f"{relay}: its feed is lagging"

@@ -1,22 +1,27 @@
 """Questions put to the relay: the directory, recent trades, and why a pattern matches nothing."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import count
 from typing import Any, Final, TypeVar
 
+from bookcast._checks import BadMessage, parsed
 from bookcast._connection import Connection
 from bookcast._events import Bar, Instrument, Trade
 from bookcast._mailbox import Mailbox
 from bookcast._receiver import Receiver
 from bookcast._series import Series
-from bookcast._subscriptions import Pattern, Patterns, bar_intervals
+from bookcast._subscriptions import Pattern, Patterns, bar_intervals, sendable
+from bookcast._undo import Derived
 from bookcast_core import events, kinds
 from bookcast_core.bars import HISTORY_BARS_MAX, Closed, Rules
 from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.numbers import to_decimal
-from bookcast_core.subscription import check_pattern, fold, matching, suggest
-from bookcast_core.wire import BAD_RECORD, Record, required
+from bookcast_core.patterns import NameIndex
+from bookcast_core.subscription import fold, suggest
+from bookcast_core.wire import Record, required
 
 T = TypeVar("T")
 Operation = Generator[int, None, T]
@@ -24,7 +29,7 @@ Operation = Generator[int, None, T]
 _RETRY_NS: Final = 100 * MS
 _BOOKMARK_NS: Final = 60 * SECOND
 _SUGGESTIONS_MAX: Final = 10
-_UNANSWERED: Final = object()
+_NOTICES_PER_STEP: Final = 100
 
 
 class Queries:
@@ -36,25 +41,30 @@ class Queries:
         self._receiver = receiver
         self._patterns = patterns
         self._mailbox = mailbox
-        self._next_id = 0
-        self._answers: dict[int, Any] = {}
+        self._ids = count(1)
+        self._answers: dict[int, list[Any]] = {}  # where each query that is on its way wants its answer put
         self._bookmarks: dict[str, Cursor] = {}  # where a history ended, for a subscription that follows it
-        self._unmatched: list[Pattern] = []
+        self._bookmarked = Derived(lambda: NameIndex(self._bookmarks))
+        self._unmatched: deque[Pattern] = deque()
         self._explaining: Operation[None] | None = None
 
     def on_record(self, record: Record) -> None:
         match record:
             case [kinds.ANSWER, int(query_id), answer, *_] if query_id in self._answers:
-                self._answers[query_id] = answer
+                self._answers.pop(query_id).append(answer)
             case [kinds.SUBSCRIBED, int(pattern_id), int(matches), beyond, *_] if pattern_id in self._patterns.by_id:
                 pattern = self._patterns.by_id[pattern_id]
                 self._patterns.unconfirmed.discard(pattern_id)
-                warned, pattern.warned = pattern.warned, not matches
-                if beyond and not warned:
-                    message = f"this key may see nothing that matches {pattern.text!r}, only {', '.join(beyond)}"
+                if beyond and isinstance(beyond, list) and not pattern.warned:
+                    entitled = ", ".join(map(str, beyond))
+                    message = f"this key may see nothing that matches {pattern.text!r}, only {entitled}"
                     self._mailbox.notify("not_entitled", message)
-                elif not matches and not warned:
+                elif not matches and not pattern.warned:
                     self._unmatched.append(pattern)
+                pattern.warned = not matches
+
+    def on_lost(self) -> None:
+        self._answers.clear()
 
     def step(self) -> int:
         if self._explaining is None and self._unmatched:
@@ -64,28 +74,31 @@ class Queries:
             self._explaining = None
         return wake_ns or 0
 
-    def bookmarks(self, patterns: Iterable[Pattern], now_ns: int) -> Iterator[Record]:
-        self._bookmarks = {key: mark for key, mark in self._bookmarks.items() if now_ns - mark.proved_ns < _BOOKMARK_NS}
+    def bookmarks(self, patterns: Iterable[Pattern]) -> Iterator[Record]:
+        keys: dict[str, None] = {}
         for pattern in patterns if self._bookmarks else ():
-            for key in matching(fold(pattern.text), self._bookmarks) if pattern.want.trades else ():
-                tracked = self._receiver.tracked.get(key)
-                if not (tracked and tracked.tape_has_trades):
-                    yield [kinds.CURSOR, key, self._bookmarks[key].to_fields(now_ns)]
+            if pattern.want.trades:
+                keys |= dict.fromkeys(self._bookmarked.get().select(pattern.filed[0]))
+        for key in keys:
+            now_ns, mark, tracked = self._clock(), self._bookmarks.get(key), self._receiver.tracked.get(key)
+            if mark and now_ns - mark.proved_ns < _BOOKMARK_NS and not (tracked and tracked.tape_has_trades):
+                yield [kinds.CURSOR, key, mark.to_fields(now_ns)]
 
     def forget_bookmark(self, key: str) -> None:
-        self._bookmarks.pop(key, None)
+        if key in self._bookmarks:
+            self._set_bookmark(key, None)
 
     def instruments(self, pattern: str) -> Operation[list[Instrument]]:
         found: list[Instrument] = []
         more = True
         while more:
-            answer = yield from self._ask(kinds.LIST, check_pattern(pattern), found[-1].name if found else "")
-            found += map(instrument_of, answer["items"])
-            more = answer["more"]
+            answer = yield from self._ask(kinds.LIST, sendable(pattern), found[-1].name if found else "")
+            page, more = parsed(_instruments_page, answer)
+            found += page
         return found
 
     def trades(self, instrument: str, last: int) -> Operation[list[Trade]]:
-        key = fold(check_pattern(instrument))
+        key = fold(sendable(instrument))
         if type(last) is not int or not 0 <= last < 1 << 62:
             raise ValueError(f"last must be a whole number of trades, not {last!r}")
         while True:
@@ -100,19 +113,20 @@ class Queries:
             first = page = yield from self._ask(kinds.TRADES, key, last, cursor)
             if "name" not in first:
                 raise (yield from self._unknown(instrument))
-            records = first["items"]
+            trades = parsed(_trades_page, page)
             while page["more"] and page["epoch"] == first["epoch"]:
-                page = yield from self._ask(kinds.TRADES, key, last - len(records), records[-1][2] - 1)
-                records += page["items"]
+                page = yield from self._ask(kinds.TRADES, key, last - len(trades), page["items"][-1][2] - 1)
+                trades += parsed(_trades_page, page)
             if page.get("epoch") == first["epoch"] == (epoch or first["epoch"]):
                 break
             yield self._clock() + _RETRY_NS
         if cursor is None:
-            mark = first["trade"] and TradeMark(*first["trade"])
-            self._bookmarks[key] = Cursor(first["epoch"], None, False, first["event_seq"], True, mark, self._clock())
-        for record in records:
-            events.check(record)
-        return [Trade.from_record(first["name"], record) for record in reversed(records)]
+            mark = first["trade"] and parsed(TradeMark.parse, first["trade"])
+            self._mailbox.journal.append((self._set_bookmark, key, self._bookmarks.get(key)))
+            self._set_bookmark(key, Cursor(first["epoch"], None, False, first["event_seq"], True, mark, self._clock()))
+            while self._clock() - self._bookmarks[oldest := next(iter(self._bookmarks))].proved_ns >= _BOOKMARK_NS:
+                self.forget_bookmark(oldest)
+        return trades[::-1]
 
     def bars(self, instrument: str, interval: float, last: int) -> Operation[list[Bar]]:
         key, interval_ns = bars_question(instrument, interval, last)
@@ -120,6 +134,16 @@ class Queries:
         if "name" not in answer:
             raise (yield from self._unknown(instrument))
         return final_bars(self._receiver, answer, interval_ns, last)
+
+    def _set_bookmark(self, key: str, mark: Cursor | None) -> None:
+        names = self._bookmarked.borrow()
+        self._bookmarks.pop(key, None)
+        if mark:
+            self._bookmarks[key] = mark
+            names.add(key)
+        else:
+            names.discard(key)
+        self._bookmarked.give_back(names)
 
     def _unknown(self, instrument: str) -> Operation[KeyError]:
         names = [each.name for each in (yield from self.instruments("*"))]
@@ -137,16 +161,13 @@ class Queries:
         while True:
             while not connection.established:
                 yield FAR_FUTURE
-            query_id = self._next_id = self._next_id + 1
-            number, self._answers[query_id] = connection.number, _UNANSWERED
-            try:
-                connection.send([[kind, query_id, *arguments]])
-                while (answer := self._answers[query_id]) is _UNANSWERED and connection.number == number:
-                    yield FAR_FUTURE
-            finally:
-                del self._answers[query_id]
-            if isinstance(answer, dict):
-                return answer
+            query_id, number = next(self._ids), connection.number
+            answers = self._answers[query_id] = []
+            connection.send([kind, query_id, *arguments])
+            while not answers and connection.number == number:
+                yield FAR_FUTURE
+            if answers and isinstance(answers[0], dict):
+                return answers[0]
             retry_ns = self._clock() + _RETRY_NS
             while self._clock() < retry_ns:
                 yield retry_ns
@@ -155,19 +176,22 @@ class Queries:
         """Close matches are looked for here, so that one client's typing costs the relay nothing."""
         try:
             names = [each.name for each in (yield from self.instruments("*"))]
-        except BAD_RECORD:
+        except BadMessage:
             names = []
-        unmatched, self._unmatched = self._unmatched, []
-        for count, pattern in enumerate(unmatched):
-            hint = f"; {suggest(pattern.text, names)}" if count < _SUGGESTIONS_MAX else ""
-            self._mailbox.notify("unmatched", f"no instrument matches {pattern.text!r}{hint}")
+        for number in range(len(self._unmatched)):
+            text = self._unmatched[0].text
+            hint = f"; {suggest(text, names)}" if number < _SUGGESTIONS_MAX else ""
+            self._mailbox.notify("unmatched", f"no instrument matches {text!r}{hint}")
+            self._unmatched.popleft()
+            if (hint and len(names) > _NOTICES_PER_STEP) or not (number + 1) % _NOTICES_PER_STEP:
+                yield 0
 
 
 def bars_question(instrument: str, interval: float, last: int) -> tuple[str, int]:
     """The folded name, and the interval in nanoseconds."""
     if type(last) is not int or last < 0:
         raise ValueError(f"last must be a whole number of bars, not {last!r}")
-    return fold(check_pattern(instrument)), bar_intervals([interval])[0]
+    return fold(sendable(instrument)), bar_intervals([interval])[0]
 
 
 def final_bars(receiver: Receiver, answer: dict[str, Any], interval_ns: int, last: int) -> list[Bar]:
@@ -187,8 +211,18 @@ def final_bars(receiver: Receiver, answer: dict[str, Any], interval_ns: int, las
     if live := tracked and tracked.series.get(interval_ns):
         bars = [bar for bar in bars if bar.start < live.handed_ns]
     else:
-        receiver.mark_bars(key, interval_ns, history.final_ns)
+        receiver.tapes.mark_bars(key, interval_ns, history.final_ns)
     return bars[-last:] if last else []
+
+
+def _instruments_page(answer: dict[str, Any]) -> tuple[list[Instrument], bool]:
+    return [instrument_of(fields) for fields in answer["items"]], bool(answer["more"])
+
+
+def _trades_page(answer: dict[str, Any]) -> list[Trade]:
+    for record in answer["items"]:
+        events.check(record)
+    return [Trade.from_record(answer["name"], record) for record in answer["items"]]
 
 
 def instrument_of(fields: dict[str, Any]) -> Instrument:

@@ -18,7 +18,8 @@ from bookcast_core.archive.ordering import TORN
 from bookcast_core.archive.reader import READY, Archive, Item, Track
 from bookcast_core.bars import HISTORY_BARS_MAX, Closed
 from bookcast_core.freshness import FAR_FUTURE
-from bookcast_core.subscription import Want, check_pattern, fold, matching, suggest
+from bookcast_core.patterns import select
+from bookcast_core.subscription import Want, check_pattern, fold, suggest
 from bookcast_core.times import Time
 from bookcast_core.wire import Record
 
@@ -87,7 +88,7 @@ class Replay:
     def instruments(self, pattern: str = "*", *, timeout: float = 10.0) -> list[Instrument]:
         """Those listed so far."""
         tracks = self._tracks()
-        found = (tracks[key] for key in sorted(matching(fold(check_pattern(pattern)), tracks)))
+        found = (tracks[key] for key in sorted(select(fold(check_pattern(pattern)), tracks)))
         return [instrument_of(track.definition | {"feed": track.feed, "source": "replay"}) for track in found]
 
     def bars(self, instrument: str, interval: float, last: int = 100, *, timeout: float = 10.0) -> list[Bar]:
@@ -156,11 +157,10 @@ class Replay:
 
     def _pace(self, track: Track) -> None:
         """A change of state or phase does not wait, as it does not live."""
-        tracked, entries = self._receiver.tracked[track.key], self._mailbox.entries
+        tracked = self._receiver.tracked[track.key]
         routine = not track.withheld and track.book.status_seq != track.book.seq
         if routine and tracked.queued and tracked.shown and tracked.shown.state != "stale":
-            entries.remove((tracked, None, 0))
-            tracked.queued = False
+            self._mailbox.withdraw_book(tracked)
             interval_ns = self._open[track].interval_ns
             due_ns = self._held.setdefault(track, self._now_ns - self._now_ns % interval_ns + interval_ns)
             self._due_ns = min(self._due_ns, due_ns)
@@ -215,7 +215,7 @@ class Replay:
         self._release(FAR_FUTURE)
         tracks = self._archive.tracks
         for pattern in self._patterns.by_id.values():
-            if not matching(fold(pattern.text), tracks):
+            if not select(fold(pattern.text), tracks):
                 hint = suggest(pattern.text, [track.name for track in tracks.values()])
                 self._mailbox.notify("unmatched", f"no instrument matches {pattern.text!r}; {hint}")
 

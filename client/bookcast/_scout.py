@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from bookcast._checks import BadMessage, parsed
 from bookcast._connection import Connection
 from bookcast._receiver import Receiver
 from bookcast_core import kinds
@@ -9,7 +10,7 @@ from bookcast_core.address import Address
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.ports import Link, Network
 from bookcast_core.trunk.offer import Offer
-from bookcast_core.wire import BAD_RECORD, VERSION, pack, unpack
+from bookcast_core.wire import VERSION, pack, unpack
 
 _PATIENCE_NS: Final = 300 * MS  # a relay that is failing over is usually well again by then
 _ROUND_NS: Final = 500 * MS
@@ -53,9 +54,13 @@ class Scout:
 
     def _healthy_feeds(self, reply: bytes) -> set[str]:
         try:
-            status = unpack(reply)[0][3]
-            offers = [Offer.from_fields(fields) for fields in status["feeds"] if status["role"] == "relay"]
-        except BAD_RECORD:
+            offers = parsed(_offers, reply)
+        except BadMessage:
             return set()
         live = {name for name, (_, source) in self._receiver.feeds.items() if source == "live"}
         return {each.name for each in offers if each.healthy and (each.source == "live" or each.name not in live)}
+
+
+def _offers(reply: bytes) -> list[Offer]:
+    status = unpack(reply)[0][3]
+    return [Offer.from_fields(fields) for fields in status["feeds"] if status["role"] == "relay"]

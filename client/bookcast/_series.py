@@ -24,7 +24,14 @@ class Series:
         self._instrument = instrument
         self._known_ns = NEVER  # the end of the last built bar
         self._pending: Bar | None = None
+        self._seam_ns: int | None = None  # built bars are in doubt, up to the first whole one that ends after this
         self._owed: dict[int, Built | None] = {}  # built bars known to have opened, by end, each as last seen
+
+    def save(self) -> dict[str, Any]:
+        return self.__dict__ | {"_owed": self._owed.copy()}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.__dict__.update(saved)
 
     def expect(self, ts_event: int) -> None:
         """A trade has come in time, so its bar must."""
@@ -46,6 +53,14 @@ class Series:
     def gap(self) -> None:
         if self._pending:
             self._pending = replace(self._pending, incomplete=True)
+
+    def restamp(self, ts_event: int) -> None:
+        """A new handler stamps trades differently, so one may be in its bars and the old one's, or in neither.
+
+        `ts_event` is its stamp for the last trade that the old one gave.
+        """
+        self.gap()
+        self._seam_ns = ts_event if self._seam_ns is None else max(ts_event, self._seam_ns)
 
     def close(self, closed: Closed) -> list[Bar | TradeGap]:
         return [*self._settle(closed.through_ns), *self._finish(closed)]
@@ -82,6 +97,8 @@ class Series:
         if (built.previous_end or NEVER) > max(self._known_ns, self.final_ns) > NEVER:
             out.append(TradeGap(self._instrument, None, None, _MISSING))
         self._pending, self._known_ns = self._extended(built), built.end
+        if self._seam_ns is not None and built.end > self._seam_ns and not built.incomplete:
+            self._seam_ns = None
         return [*out, *self._finish(Closed(built.end))]
 
     def _finish(self, closed: Closed) -> list[Bar]:
@@ -97,7 +114,7 @@ class Series:
     def _extended(self, built: Built) -> Bar:
         start, bar = self.rules.start(built.start, self.interval_ns), self._pending
         first, high, low, close, volume = map(to_decimal, built[2:7])
-        incomplete = built.incomplete or built.whole_since > max(start, self._known_ns)
+        incomplete = built.incomplete or self._seam_ns is not None or built.whole_since > max(start, self._known_ns)
         if bar and bar.start == start:
             first, high, low, volume = bar.open, max(bar.high, high), min(bar.low, low), EXACT.add(bar.volume, volume)
             incomplete |= bar.incomplete

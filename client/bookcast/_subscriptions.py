@@ -1,13 +1,17 @@
 """What the application has asked for. It is restated to every relay, so no relay need remember it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
+from bookcast._undo import Derived
 from bookcast_core import kinds
 from bookcast_core.bars import check_intervals
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.subscription import Want, check_bars, check_pattern, fold, is_glob, matching, merge
+from bookcast_core.patterns import PatternIndex
+from bookcast_core.subscription import Want, check_bars, check_pattern, fold, merge
 from bookcast_core.wire import Record
 
 Intervals = float | Iterable[float] | None
@@ -20,6 +24,13 @@ def nanoseconds(seconds: float | None, name: str) -> int:
     if not 0 <= seconds < 1e8:
         raise ValueError(f"{name} must be a number of seconds, zero or more, not {seconds!r}")
     return round(seconds * SECOND)
+
+
+def sendable(pattern: str) -> str:
+    """A pattern or a name from the application. One that could not be encoded would fail at every reconnect."""
+    if check_pattern(pattern).encode(errors="replace").decode() != pattern:
+        raise ValueError(f"{pattern!a:.60} is not valid Unicode")
+    return pattern.lstrip("\ufeff").strip()
 
 
 def bar_intervals(bars: Intervals) -> tuple[int, ...]:
@@ -42,7 +53,7 @@ def checked_want(
     if not patterns:
         raise ValueError("subscribe needs at least one pattern, such as 'binance:BTC*'")
     for pattern in patterns:
-        check_pattern(pattern)
+        sendable(pattern)
     interval_ns = nanoseconds(interval, "interval") if interval else 0
     want = Want(bool(books), bool(trades), depth, interval_ns, bool(every_update), bar_intervals(bars))
     return check_bars(want).checked()
@@ -54,44 +65,77 @@ class Pattern:
     text: str
     want: Want
     since_ns: int
+    filed: tuple[str, Want]  # the folded text, and as much of the want as `asked_for` must tell
     warned: bool = False
 
     def record(self, now_ns: int) -> Record:
         return [kinds.SUBSCRIBE, self.id, self.text, self.want.to_fields(), now_ns - self.since_ns]
 
 
+class _Index:
+    """Patterns that are filed alike count as one, so overlapping subscriptions cost no more than a single one."""
+
+    def __init__(self, patterns: Iterable[Pattern]) -> None:
+        self.counts = Counter(pattern.filed for pattern in patterns)
+        self.wants = PatternIndex(self.counts)
+
+
 class Patterns:
+    """`put` and `remove` may be repeated, so one that was interrupted is simply done again."""
+
     def __init__(self) -> None:
         self.by_id: dict[int, Pattern] = {}
         self.unconfirmed: set[int] = set()
-        self._next_id = 0
-        self._names: dict[str, dict[Pattern, None]] = {}
-        self._globs: dict[str, dict[Pattern, None]] = {}
+        self.unconflated: set[int] = set()  # those whose events all have to be read
+        self.unsent: dict[int, Pattern | None] = {}  # changes that the relay has yet to hear: None is a removal
+        self.ids = count(1)
+        self._index = Derived(lambda: _Index(self.by_id.values()))
 
     def add(self, text: str, want: Want, now_ns: int) -> Pattern:
-        self._next_id += 1
-        pattern = self.by_id[self._next_id] = Pattern(self._next_id, text, want, now_ns)
-        self._index(text).setdefault(fold(text), {})[pattern] = None
-        self.unconfirmed.add(pattern.id)
+        pattern = Pattern(next(self.ids), text, want, now_ns, (fold(text), want))
+        self.put(pattern)
         return pattern
 
-    def remove(self, pattern: Pattern) -> None:
-        index, key = self._index(pattern.text), fold(pattern.text)
-        del self.by_id[pattern.id], index[key][pattern]
-        if not index[key]:
-            del index[key]
-        self.unconfirmed.discard(pattern.id)
+    def put(self, pattern: Pattern) -> bool:
+        """True if it may change what is asked for."""
+        if pattern.id in self.by_id:
+            return True
+        self.unconfirmed.add(pattern.id)
+        if pattern.want.trades or pattern.want.bars or pattern.want.every_update:
+            self.unconflated.add(pattern.id)
+        index = self._index.borrow()
+        self.by_id[pattern.id] = self.unsent[pattern.id] = pattern
+        index.counts[pattern.filed] += 1
+        index.wants.add(*pattern.filed)
+        self._index.give_back(index)
+        return index.counts[pattern.filed] == 1
 
-    def restate(self, now_ns: int) -> Iterator[Record]:
+    def remove(self, pattern: Pattern) -> bool:
+        """True if it may change what is asked for."""
+        self.unconfirmed.discard(pattern.id)
+        self.unconflated.discard(pattern.id)
+        if pattern.id not in self.by_id:
+            return True
+        index = self._index.borrow()
+        del self.by_id[pattern.id]
+        if not self.unsent.pop(pattern.id, None):
+            self.unsent[pattern.id] = None
+        index.counts[pattern.filed] -= 1
+        if last := not index.counts[pattern.filed]:
+            del index.counts[pattern.filed]
+            index.wants.discard(*pattern.filed)
+        self._index.give_back(index)
+        return last
+
+    def restate(self, *, several_messages: bool) -> None:
+        """A relay that serves some before it has read the rest must not spend a cursor on one that asks for less."""
+        patterns = list(self.by_id.values())
+        if several_messages:
+            patterns.sort(key=lambda each: (not (each.want.trades or each.want.bars), not each.want.every_update))
         self.unconfirmed = set(self.by_id)
-        return (pattern.record(now_ns) for pattern in self.by_id.values())
+        self.unsent = {pattern.id: pattern for pattern in patterns}
 
     def asked_for(self, key: str) -> Want | None:
         """What all the patterns that select a folded name add up to."""
-        name = {key: None}
-        groups: Iterable[dict[Pattern, None]] = (group for glob, group in self._globs.items() if matching(glob, name))
-        wants = [pattern.want for group in (self._names.get(key, {}), *groups) for pattern in group]
+        wants = self._index.get().wants.selecting(key)
         return merge(wants) if wants else None
-
-    def _index(self, text: str) -> dict[str, dict[Pattern, None]]:
-        return self._globs if is_glob(text) else self._names

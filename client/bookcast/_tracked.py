@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 from bookcast._book import Book, Currency, Proof
 from bookcast._series import Series
@@ -10,14 +10,20 @@ from bookcast_core import kinds
 from bookcast_core.book import LIVE, PARTIAL, STALE, OutOfStep, Replica, State
 from bookcast_core.cursor import Cursor
 from bookcast_core.events import TradeMark
-from bookcast_core.levels import Levels
+from bookcast_core.levels import Levels, Picture
 from bookcast_core.numbers import Scale
 from bookcast_core.subscription import Want
 from bookcast_core.wire import Record
 
 _EPOCHS_REMEMBERED: Final = 8
+_ID_CHARACTERS_MAX: Final = 1000  # a relay finds the place of a longer one by its time
 _SHOWN_STATES: Final = (LIVE, PARTIAL)
 _NO_LEVELS: Final = Levels().picture(None)
+
+# A whole book: its levels, `ts_event`, `ts_recv`, scale and fields.
+_Copy = tuple[Picture, int, int, Scale, dict[str, Any]]
+# What `Tracked.restore` needs: plain attributes, the series with their states, and the book if it was kept.
+Saved = tuple[tuple[Any, ...], list[tuple[Series, dict[str, Any]]] | None, _Copy | None]
 
 
 @dataclass(eq=False)
@@ -26,6 +32,7 @@ class Stream:
 
     name: str
     epoch: str
+    source: str
     proof: Proof
     by_id: dict[int, "Tracked"] = field(default_factory=dict)
     fault: str | None = None  # what the relay says is wrong upstream
@@ -53,19 +60,25 @@ class Tracked:
         "_picture",
         "_shown_seq",
         "asked",
+        "bad_kinds",
         "book_epoch",
         "event_epoch",
         "event_seq",
+        "flaw",
+        "in_gap",
         "last_live",
         "name",
         "queued",
         "replica",
         "series",
         "shown",
+        "sorting",
         "stream",
         "tape_has_trades",
         "trade",
-        "updates_waiting",
+        "updates_dropped",
+        "updates_posted",
+        "updates_taken",
         "want",
         "wire_id",
         "withheld",
@@ -80,13 +93,18 @@ class Tracked:
         self.book_epoch: str | None = None
         self.stream: Stream | None = None  # whose proof covers the book
         self.withheld: str | None = None
+        self.flaw: str | None = None  # of a record that keeps the book from being built
+        self.bad_kinds: tuple[int, ...] = ()  # of the malformed records that it has had
+        self.sorting = False  # if this outlives a call, the levels may be half sorted
         self.event_epoch: str | None = None
         self.event_seq = 0
         self.tape_has_trades = False
-        self.trade: tuple[str, int] | None = None  # the last one's id and `ts_event`
+        self.trade: tuple[Any, ...] | None = None  # the last one, as the fields of a TradeMark
+        self.in_gap = False  # one has been posted since that trade
         self.series: dict[int, Series] = {}  # by interval
         self.queued = False  # a Book is due in the stream
-        self.updates_waiting = 0  # every_update Books in the stream
+        # every_update Books are numbered as they enter the stream. These are the last posted, taken and made void.
+        self.updates_posted = self.updates_taken = self.updates_dropped = 0
         self.shown: Book | None = None
         self.last_live: Book | None = None
         self._clock = clock
@@ -103,8 +121,60 @@ class Tracked:
         """The book has changed, or what vouches for it has."""
         if self._picture is not None:
             currency = self._picture._currency
-            currency.last_ns = currency.proof.proved_ns
+            currency.last_ns, currency.last_quiet_ns = currency.proof.proved_ns, currency.proof.quiet_ns
             self._picture = None
+
+    def drop_updates(self) -> None:
+        """Those waiting in the stream were built on a book that has turned out to be wrong, or some were shed."""
+        self.updates_dropped = self.updates_posted = self.updates_posted + 1
+
+    def has_updates_waiting(self) -> bool:
+        return self.updates_taken < self.updates_posted > self.updates_dropped
+
+    def save(self) -> Saved:
+        """Only every_update pays to keep the book, as any other reader is content with a new snapshot."""
+        replica, book = self.replica, None
+        if self.want.every_update and replica.joiner.seq is not None:
+            levels = self._picture._picture if self._picture and not self.want.depth else self._levels(None)
+            book = levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields
+        tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap
+        place = self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld
+        series = [(each, each.save()) for each in self.series.values()] if self.series else None
+        return (tape, place, replica.seq, self.updates_posted), series, book
+
+    def restore(self, saved: Saved) -> None:
+        (tape, place, seq, updates_posted), series, book = saved
+        self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap = tape
+        self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld = place
+        self.series = {each.interval_ns: each for each, _ in series or ()}
+        for each, state in series or ():
+            each.restore(state)
+        trusted = self.updates_dropped <= updates_posted
+        self.updates_posted = updates_posted if trusted else self.updates_dropped
+        self._replace_book(seq, book if trusted else None)
+
+    def discard_book(self) -> None:
+        """It may be half changed. The relay will send a snapshot that is no older."""
+        self._replace_book(self.replica.seq, None)
+
+    def _replace_book(self, seq: int, book: _Copy | None) -> None:
+        replica = Replica(0)
+        replica.seq = seq
+        if book:
+            levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields = book
+            for keys, sizes in levels.whole():
+                replica.levels.pending.update(zip(keys, sizes))
+            replica.levels.sides()
+            replica.joiner.seq = seq
+        self.touch()
+        self.replica, self.sorting = replica, False
+
+    def _levels(self, depth: int | None) -> Picture:
+        levels = self.replica.levels
+        self.sorting = len(levels.pending) > 0
+        picture = levels.picture(depth)
+        self.sorting = False
+        return picture
 
     def rebuild(self, record: Record, epoch: str) -> bool:
         """Take a snapshot or a view. True if it shows anything new."""
@@ -122,7 +192,7 @@ class Tracked:
         if replica.join(record) is None:
             replica.joiner.leave()
             raise OutOfStep("instrument_gap", "the relay's book is older than ours")
-        self._held_depth = depth
+        self._held_depth, self.flaw = depth, None
         was_behind = seq < self._shown_seq
         if not comparable or was_behind or (depth is None and replica.seq > seq):
             return True
@@ -142,6 +212,8 @@ class Tracked:
         proved_ns = self.stream.proof.proved_ns if self.stream else self._clock()
         event_seq = self.event_seq if self.event_epoch == epoch else None
         mark = TradeMark(*self.trade) if self.trade else None
+        if mark and len(mark.id) > _ID_CHARACTERS_MAX:
+            mark = mark._replace(id="")
         return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, mark, proved_ns)
 
     def picture(self) -> Book:
@@ -161,7 +233,7 @@ class Tracked:
                 replica.ts_event,
                 replica.ts_recv,
                 None,
-                replica.levels.picture(want.depth),
+                self._levels(want.depth),
                 replica.scale,
                 fields,
                 Currency(proof, want.interval_ns),
@@ -170,8 +242,8 @@ class Tracked:
 
     def unsound(self) -> str | None:
         """Why the copy cannot be shown at any age."""
-        if self.withheld:
-            return self.withheld
+        if self.withheld or self.flaw:
+            return self.withheld or self.flaw
         shallow = self._held_depth is not None and self._held_depth != self.want.view_depth
         if self.stream is None or self.replica.joiner.seq is None or shallow or self.book_epoch != self.stream.epoch:
             return "client: waiting for the relay's snapshot"
@@ -190,6 +262,10 @@ class Tracked:
         if reason := self.unsound():
             return stale_book(self.name, reason, self._clock, self.last_live, self.last_live)
         return self.judge(self.picture(), self.stream.expired if self.stream else None)
+
+    def unshow(self, shown: Book | None, updates_taken: int) -> None:
+        """The application never got what was taken for it."""
+        self.shown, self.updates_taken = shown, updates_taken
 
     def show(self, book: Book) -> Book | None:
         """None if the application knows all this already."""

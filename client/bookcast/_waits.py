@@ -4,9 +4,13 @@ The readers and the timer stay in place from one wait to the next: setting them 
 """
 
 import asyncio
+from contextlib import suppress
+from typing import Final
 
-from bookcast_core.freshness import FAR_FUTURE, SECOND
+from bookcast_core.freshness import SECOND
 from bookcast_core.sockets import SocketNetwork
+
+_SPARE_TIMER_SECONDS: Final = 0.1  # in case a signal handler's exception ends the first timer's callback
 
 
 class Waits:
@@ -15,53 +19,77 @@ class Waits:
         self._network = network
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiters: list[asyncio.Future[None]] = []
-        self._sockets: list[object] = []  # those whose descriptors have readers
+        self._sockets: list[object] | None = None  # those that are being read, once all have their readers
         self._descriptors: list[int] = []
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_ns = FAR_FUTURE
+        self._timers: list[asyncio.TimerHandle] = []
+        self._timer_ns: int | None = None
         self._echo = False
 
-    async def give_way(self) -> None:
-        await asyncio.sleep(0)
-        self.resumed_ns = self._network.now_ns()
-
-    async def until(self, until_ns: int) -> None:
-        """Or until there may be input. It can end early."""
-        descriptors = self._network.descriptors()
-        if descriptors is None:
-            await self.give_way()
-            return
+    def until(self, until_ns: int) -> asyncio.Future[None] | None:
+        """Done at that time, or when there may be input. It can end early. None if there is no need to wait."""
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
+            if self._is_elsewhere() and not all(waiter.done() for waiter in self._waiters):
+                raise RuntimeError("the client is in use by an event loop in another thread")
             self.close()
-            self._loop = loop
-        if not self._descriptors:
-            self._sockets, self._descriptors = list(self._network.watched), descriptors
+            self._waiters, self._loop = [], loop
+        self._drop_closed()
+        descriptors = self._network.descriptors()
+        if descriptors is None or until_ns <= self.resumed_ns:
+            return None
+        if self._sockets is None:
+            self._stop_reading()
+            self._descriptors = descriptors
             for descriptor in descriptors:
                 loop.add_reader(descriptor, self._on_readable)
-        if self._timer is None or until_ns < self._timer_ns:
-            self._stop_timer()
+            self._sockets = list(self._network.watched)
+        if self._timer_ns is None or not self.resumed_ns < self._timer_ns <= until_ns:
+            self._stop_timers()
+            seconds = min((until_ns - self._network.now_ns()) / SECOND, 60)
+            self._timers = [loop.call_later(seconds + extra, self._on_timer) for extra in (0, _SPARE_TIMER_SECONDS)]
             self._timer_ns = until_ns
-            self._timer = loop.call_later(min((until_ns - self._network.now_ns()) / SECOND, 60), self._on_timer)
-        waiter = loop.create_future()
-        self._waiters.append(waiter)
-        await waiter
-        self.resumed_ns = self._network.now_ns()
+        self._waiters.append(waiter := loop.create_future())
+        return waiter
 
     def wake_all(self) -> None:
+        """Only in the loop's own thread."""
         while self._waiters:
-            if not (waiter := self._waiters.pop(0)).done():
-                waiter.set_result(None)
+            if not self._waiters[0].done():
+                self._waiters[0].set_result(None)
+            del self._waiters[0]
 
-    def drop_closed(self) -> None:
+    def wake_from_anywhere(self) -> None:
+        if loop := self._loop:
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(self.wake_all)
+
+    def look_again(self) -> None:
+        if self._loop is asyncio._get_running_loop():
+            self._drop_closed()
+            self.wake_all()
+        elif self._waiters:
+            self.wake_from_anywhere()
+
+    def close(self) -> None:
+        loop, descriptors = self._loop, self._descriptors
+        if loop and self._is_elsewhere():
+            self._sockets, self._descriptors, self._timer_ns = None, [], None
+            with suppress(RuntimeError):
+                for descriptor in descriptors:
+                    loop.call_soon_threadsafe(loop.remove_reader, descriptor)
+        else:
+            self._stop_reading()
+            self._stop_timers()
+        self.wake_from_anywhere()
+
+    def _is_elsewhere(self) -> bool:
+        """The loop is running in another thread."""
+        return self._loop is not None and self._loop.is_running() and self._loop is not asyncio._get_running_loop()
+
+    def _drop_closed(self) -> None:
         """Call it before the loop runs again, or another task may be given the number of a closed descriptor."""
         if self._sockets != list(self._network.watched):
             self._stop_reading()
-
-    def close(self) -> None:
-        self._stop_reading()
-        self._stop_timer()
-        self.wake_all()
 
     def _on_readable(self) -> None:
         """The loop polls again before a woken task reads, so the call after a waking is taken for its echo.
@@ -75,14 +103,16 @@ class Waits:
             self._stop_reading()  # the application is busy elsewhere, and the loop would spin
 
     def _on_timer(self) -> None:
-        self._timer = None
+        self._timer_ns = None
         self.wake_all()
 
     def _stop_reading(self) -> None:
+        self._sockets = None
         while self._loop and self._descriptors:
-            self._loop.remove_reader(self._descriptors.pop())
+            self._loop.remove_reader(self._descriptors[-1])
+            self._descriptors.pop()
 
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def _stop_timers(self) -> None:
+        self._timer_ns = None
+        for timer in self._timers:
+            timer.cancel()

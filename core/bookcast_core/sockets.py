@@ -19,6 +19,7 @@ from bookcast_core.wire import MESSAGE_BYTES_MAX
 DONTWAIT: Final = int(zmq.DONTWAIT)
 _POLLIN: Final = int(zmq.POLLIN)
 GOODBYE_LINGER_MS: Final = 100
+_READ_BYTES: Final = 16 << 20  # in one call of `receive`, but for its last message
 _LOSSES: Final[dict[int, str]] = {zmq.EVENT_CLOSED: "is unreachable", zmq.EVENT_DISCONNECTED: "closed the connection"}
 _HANDSHAKE_FAILURES: Final = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -44,8 +45,11 @@ def process_context(pid: int) -> zmq.Context[Socket]:
     return context
 
 
-def open_socket(kind: int, address: Address | None = None) -> Socket:
-    opened = process_context(os.getpid()).socket(kind)
+def open_socket(kind: int, address: Address | None = None, owned: list[Socket] | None = None) -> Socket:
+    """It is put in `owned` at once, so that an exception cannot leave it with nobody to close it."""
+    owned = [] if owned is None else owned
+    owned.append(process_context(os.getpid()).socket(kind))
+    opened = owned[-1]
     opened.linger = 0
     opened.ipv6 = address is not None and ":" in address.host
     return opened
@@ -60,7 +64,9 @@ class SocketLink:
         self.failure: str | None = None
         self.refused = False
         self._network = network
-        self._socket = open_socket(zmq.DEALER if topic is None else zmq.SUB, address)
+        self._open: list[Socket] = []
+        network.links[self] = None
+        self._socket = open_socket(zmq.DEALER if topic is None else zmq.SUB, address, self._open)
         self._socket.reconnect_ivl = 1 << 30  # never, in effect; -1 would discard unread messages at a disconnect
         self._socket.maxmsgsize = MESSAGE_BYTES_MAX
         if topic is not None:
@@ -71,22 +77,24 @@ class SocketLink:
             self._socket.curve_secretkey = credentials.secret_key.encode()
         endpoint = f"inproc://monitor-{secrets.token_hex(8)}"
         self._socket.monitor(endpoint, zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILURES)
-        self._monitor = open_socket(zmq.PAIR)
+        self._monitor = open_socket(zmq.PAIR, None, self._open)
         self._monitor.connect(endpoint)
         self._socket.connect(f"tcp://{address}")
         network.watched[self._socket] = network.watched[self._monitor] = None
 
     def send(self, message: bytes) -> None:
         try:
-            self._socket.send(message, DONTWAIT)
+            if len(self._open) == 2:
+                self._socket.send(message, DONTWAIT)
         except zmq.Again:
             self.failure = self.failure or "has stopped reading"
 
     def receive(self, limit: int) -> list[bytes]:
         messages: list[bytes] = []
-        source = self._socket
-        while len(messages) < limit and is_readable(source):
-            messages.append(source.recv(DONTWAIT))
+        source, room = self._socket, _READ_BYTES
+        while len(messages) < limit and room > 0 and is_readable(source):
+            messages.append(message := source.recv(DONTWAIT))
+            room -= len(message)
         # The socket is asked again, as a peer's last words may have come since.
         if not messages and is_readable(self._monitor) and not is_readable(source):
             event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
@@ -102,11 +110,18 @@ class SocketLink:
             return "refused the key: it is not in the grants, or has been revoked"
         return "broke off the handshake: the key is for another network, or the node takes no keys"
 
-    def close(self) -> None:
-        del self._network.watched[self._socket], self._network.watched[self._monitor]
-        self._socket.monitor(None, 0)
-        self._monitor.close()
-        self._socket.close(0 if self.failure else GOODBYE_LINGER_MS)
+    def close(self, *, inherited: bool = False) -> None:
+        """If an exception cuts it short, calling it again finishes the job.
+
+        An `inherited` link is the parent process's. pyzmq knows not to close those, and nothing else may touch them.
+        """
+        if len(self._open) == 2 and not (inherited or self._open[1].closed):
+            self._socket.monitor(None, 0)
+        while self._open:
+            self._network.watched.pop(self._open[-1], None)
+            self._open[-1].close(0 if self.failure or len(self._open) == 2 else GOODBYE_LINGER_MS)
+            self._open.pop()
+        self._network.links.pop(self, None)
 
 
 class SocketNetwork:
@@ -115,6 +130,7 @@ class SocketNetwork:
     def __init__(self, credentials: Credentials | None = None) -> None:
         self.credentials = credentials
         self.watched: dict[Socket, None] = {}
+        self.links: dict[SocketLink, None] = {}
         self.bells: list[int] = []  # descriptors by which another thread ends a wait
         self.now_ns = now_ns
 
@@ -124,15 +140,20 @@ class SocketNetwork:
     def follow(self, address: Address, topic: bytes) -> SocketLink:
         return SocketLink(self, address, topic)
 
-    def wait(self, until_ns: int) -> None:
+    def close_links(self, *, inherited: bool = False) -> None:
+        for link in list(self.links):
+            link.close(inherited=inherited)
+
+    def wait(self, until_ns: int) -> list[Any]:
+        """Returns the sockets and bells that have input."""
         timeout_ms = min(-((now_ns() - until_ns) // MS), 60_000)
         if timeout_ms <= 0:
-            return
-        if self.watched:
-            sources: list[Any] = [*self.watched, *self.bells]
-            zmq.zmq_poll([(source, _POLLIN) for source in sources], timeout_ms)
-        else:
+            return []
+        sources: list[Any] = [*self.watched, *self.bells]
+        if not sources:
             time.sleep(timeout_ms / 1000)
+            return []
+        return [source for source, _ in zmq.zmq_poll([(source, _POLLIN) for source in sources], timeout_ms)]
 
     def descriptors(self) -> list[int] | None:
         """What another event loop should wait on, or None if there is input already.
