@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from bookcast_handler.capture_writer import CaptureWriter
 from bookcast_handler.desk import Notes
 from bookcast_handler.live.source import Live
 from bookcast_handler.replay import Replay
+from bookcast_handler.venue import Print
 from bookcast_ops.processes import NodeProcess
 from realtime import bookcast as run
 from realtime import first, wait_for
@@ -39,6 +41,7 @@ class RigSource:
         self.running = True
 
     def start(self, publication, now_ns):
+        self.publication = publication
         self.rig.live.start(publication, 0)
         self.due_ns = now_ns + SECOND // 2
 
@@ -47,6 +50,8 @@ class RigSource:
             self.due_ns += STEP_NS
             if self.running:
                 self.rig.run(STEP_NS / SECOND)
+                sign = self.publication.sign_of_life  # the rig has a clock of its own
+                self.publication.sign_of_life = sign and sign.replayed(self.rig.now, now_ns)
         return self.due_ns
 
     def status(self):
@@ -69,6 +74,11 @@ def replayed(path, speed=None):
     return application.events
 
 
+def misdated(message):
+    """A trade that is stamped for a bar which has closed."""
+    return replace(message, ts_event=message.ts_event - 3500 * MS) if isinstance(message, Print) else message
+
+
 def new_journal(folder, venue, **options):
     return CaptureWriter(folder, Header(NOTES_FORMAT, venue), **options)
 
@@ -80,8 +90,10 @@ def test_a_live_run_its_capture_and_its_archive_are_the_same(world, tmp_path, ve
         rig, application = source.rig, watch(world, source)
         start_recorder(world, tmp_path / "archive", "h", segment_bytes=4096)
         world.run(5)
-        rig.delay_ns = 2500 * MS  # trades come after the timer has closed their bars
+        rig.delay_ns, publish = 1200 * MS, rig.exchange.publish
+        rig.exchange.publish = lambda messages, *frame: publish(list(map(misdated, messages)), *frame)
         world.run(4)
+        rig.exchange.publish = publish
         rig.delay_ns, rig.tamper_reply = 0, lambda path, reply: (500, "", None) if "rade" in path else reply
         world.run(2)
         rig.reachable = False

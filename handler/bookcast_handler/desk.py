@@ -6,9 +6,11 @@ Frames alone would not give the same books: silence, timeouts and the answers to
 from collections.abc import Collection, Sequence
 from typing import Any, Final, Protocol
 
+from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.subscription import fold
 from bookcast_handler.capture import Entry
 from bookcast_handler.market import Market, Symbol
+from bookcast_handler.publication import JITTER_NS, SignOfLife
 from bookcast_handler.stream import Stream
 from bookcast_handler.venue import CHANNELS, Adapter, Channel, Decoded, Listing, Signal
 
@@ -57,6 +59,7 @@ class Notes:
 
 class Desk:
     def __init__(self, market: Market, venue: type[Adapter], notes: Notes | None = None) -> None:
+        self.sign_of_life: SignOfLife | None = None  # as last noted, on the clock of `ts_recv`
         self._market = market
         self._venue = venue
         self._notes = notes
@@ -65,10 +68,11 @@ class Desk:
         self._sockets: dict[int, tuple[Stream, dict[str, None], list[tuple[Decoded, int]]]] = {}
         self._holed = False
 
-    def tick(self, ts_recv: int) -> None:
-        if ts_recv >= self._market.clock.due_ns:
-            self._note(ts_recv, "tick")
-            self._market.clock.advance(ts_recv)
+    def tick(self, ts_recv: int, tapes_heard_ns: int, quiet_ns: int, silence: tuple[int, str] | None) -> None:
+        """Input is processed up to `ts_recv`. `silence` is how long the books have gone unheard, and why."""
+        self._note(ts_recv, "tick", [tapes_heard_ns, quiet_ns, *(silence or ())])
+        self.sign_of_life = SignOfLife(ts_recv - silence[0], quiet_ns, silence[1]) if silence else None
+        self._market.clock.hear(ts_recv, tapes_heard_ns, quiet_ns + JITTER_NS)
 
     def listing(self, listing: Listing, ts_recv: int) -> Symbol:
         """Raises ValueError if it cannot be published."""
@@ -153,8 +157,12 @@ class Desk:
             case "frame" | "held", str(data):
                 use = self.take if entry.kind == "frame" else self.hold
                 use(number, data, self.read(number, data, ts_recv), ts_recv)
-            case "tick", _:
-                self.tick(ts_recv)
+            case "tick", [int(heard_ns), int(quiet_ns), int(silent_ns), str(fault), *_]:
+                self.tick(ts_recv, _time(heard_ns), _time(quiet_ns), (_time(max(0, silent_ns)), fault))
+            case "tick", [int(heard_ns), int(quiet_ns)]:
+                self.tick(ts_recv, _time(heard_ns), _time(quiet_ns), None)
+            case "tick", _:  # with no signs of life, bars go by the clock alone
+                self._market.clock.advance(ts_recv)
             case "listing", [str() | None as tick, str() | None as lot, bool() | None as trading, *_]:
                 self.listing(Listing(symbol, tick, lot, trading), ts_recv)
             case "socket", [list(symbols), bool(books), *_] if _all_text(symbols):
@@ -191,6 +199,12 @@ class Desk:
     def _note(self, ts_recv: int, kind: str, data: object = None, symbol: str = "", socket: int = 0) -> None:
         if self._notes:
             self._notes.add(Entry(ts_recv, kind, data, symbol, socket))
+
+
+def _time(value: int) -> int:
+    if not 0 <= value < FAR_FUTURE:
+        raise ValueError("a time is out of range")
+    return value
 
 
 def _all_text(values: list[Any]) -> bool:

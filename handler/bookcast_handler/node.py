@@ -26,13 +26,12 @@ from bookcast_core.wire import (
     unpack,
     version_refusal,
 )
-from bookcast_handler.publication import Publication
+from bookcast_handler.publication import JITTER_NS, Publication
 
 REQUEST_BYTES_MAX: Final = 1 << 20
 
 _REQUESTS_PER_TURN: Final = 64
 _ALERT_NS: Final = 60 * SECOND
-_JITTER_NS: Final = 200 * MS  # a sign of life that is only this late is no fault
 
 log = logging.getLogger("bookcast.handler")
 
@@ -146,9 +145,10 @@ class Handler:
         """Up to when the books are current, given input processed up to `read_ns`, and when to judge that again."""
         feed, sign = self.feed, self.publication.sign_of_life
         if sign is None:
+            feed.heard_ns = feed.fault = None
             return max(feed.as_of_ns, read_ns), FAR_FUTURE
         as_of_ns = max(feed.as_of_ns, min(read_ns, sign.heard_ns + sign.heartbeat_ns))
-        overdue_ns = sign.heard_ns + sign.heartbeat_ns + _JITTER_NS
+        overdue_ns = sign.heard_ns + sign.heartbeat_ns + JITTER_NS
         feed.heard_ns = sign.heard_ns if sign.heard_ns < as_of_ns else None
         feed.fault = f"handler: {sign.fault}" if read_ns >= overdue_ns else None
         return as_of_ns, overdue_ns if overdue_ns > self.publication.outbox.stamp else FAR_FUTURE

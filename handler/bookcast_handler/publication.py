@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 from bookcast_core.bars import Rules
 from bookcast_core.book import BookState
 from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed
-from bookcast_core.freshness import FAR_FUTURE, SECOND
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.meters import Latencies
 from bookcast_core.numbers import parse
 from bookcast_core.subscription import fold
@@ -14,6 +14,8 @@ from bookcast_core.trunk.monitor import BEAT_NS
 from bookcast_handler.bars import BarClock
 from bookcast_handler.sweep import Sweep
 from bookcast_handler.writer import Outbox, Writer
+
+JITTER_NS: Final = 200 * MS  # a sign of life that is only this late is no fault
 
 _DIGEST_ROUND_NS: Final = 2 * SECOND
 _DIGEST_SHARES: Final = 8  # the most that go at once, after a pause, is one of these
@@ -25,6 +27,10 @@ class SignOfLife(NamedTuple):
     heard_ns: int  # on the monotonic clock
     heartbeat_ns: int  # the longest that it may be quiet while it is healthy
     fault: str  # what to say while it is overdue
+
+    def replayed(self, position_ns: int, now_ns: int) -> "SignOfLife":
+        """One from a recording that has been played up to `position_ns`, made as old on the present clock."""
+        return self._replace(heard_ns=now_ns - max(0, position_ns - self.heard_ns))
 
 
 class Publication:

@@ -69,6 +69,21 @@ class Replay:
     def step(self, now_ns: int) -> int:
         if self.ended or now_ns < self._start_ns:
             return FAR_FUTURE if self.ended else self._start_ns
+        due_ns = self._play_some(now_ns)
+        sign = None if self.ended else self._desk.sign_of_life
+        self._publication.sign_of_life = sign and sign.replayed(self._position_ns(now_ns), now_ns)
+        return due_ns
+
+    def status(self) -> dict[str, Any]:
+        return asdict(self.market.counters) | {"alerts": self.journal.alerts() if self.journal else []}
+
+    def _position_ns(self, now_ns: int) -> int:
+        """The capture's own time, which runs on between its entries."""
+        if not (self._speed and self._next and self._first_ts_recv):
+            return self._ts_recv
+        return min(self._next.ts_recv, self._first_ts_recv + int((now_ns - self._start_ns) * self._speed))
+
+    def _play_some(self, now_ns: int) -> int:
         due_ns = now_ns
         for _ in range(_ENTRIES_PER_TURN):
             if self.journal and not self.journal.has_room():
@@ -86,9 +101,6 @@ class Replay:
             self._next = None
             self._take(entry)
         return due_ns
-
-    def status(self) -> dict[str, Any]:
-        return asdict(self.market.counters) | {"alerts": self.journal.alerts() if self.journal else []}
 
     def _read(self) -> Entry | None:
         try:

@@ -180,6 +180,12 @@ class Access:
     probe: str | None = None  # sent every `heartbeat_ns`, to draw a heartbeat
     greeting: tuple[str, ...] = ()  # sent first on each connection
     lifetime_ns: int | None = None  # the venue closes a connection of this age
+    quiet_probe_ns: int | None = None  # a quiet connection is sent `probe` this often, where the venue allows that
+
+    @property
+    def quiet_ns(self) -> int:
+        """The longest that a healthy connection goes without a frame."""
+        return self.quiet_probe_ns or self.heartbeat_ns
 
 
 class Adapter(ABC):

@@ -39,7 +39,7 @@ class _Socket:
         self.id = socket_id
         self.pulse: Pulse | None = None  # until it opens
         self.outbox: deque[str] = deque()
-        self.opened_ns = self.written_ns = self.probe_ns = 0
+        self.opened_ns = self.written_ns = self.probed_ns = 0
         self.retire_ns = FAR_FUTURE
         self.backlog: list[tuple[Decoded, Input]] = []  # what a successor hears before it takes over
         self.backlog_bytes = 0
@@ -55,6 +55,7 @@ class Connection:
         self.channels = channels
         self.symbols: dict[str, Followed] = {}  # by folded symbol
         self.fault: str | None = None
+        self.last_pulse: Pulse | None = None  # of the socket in use, or else of the last that was
         self._context = context
         self._url = url
         self._socket: _Socket | None = None
@@ -67,7 +68,11 @@ class Connection:
 
     @property
     def healthy(self) -> bool:
-        return bool(self._socket and self._socket.pulse) and not self.fault
+        return self.pulse is not None and not self.fault
+
+    @property
+    def pulse(self) -> Pulse | None:
+        return self._socket.pulse if self._socket else None
 
     @property
     def asking(self) -> bool:
@@ -98,7 +103,7 @@ class Connection:
         if not self.symbols:
             for socket in self._sockets():
                 self._close(socket)
-            self._socket = self._successor = self.fault = self._refusal = None
+            self._socket = self._successor = self.fault = self._refusal = self.last_pulse = None
 
     def resubscribe_books(self, symbols: Sequence[Followed]) -> None:
         self._context.counters.resubscriptions += len(symbols)
@@ -123,7 +128,7 @@ class Connection:
             self._write(each)
 
     def alerts(self) -> list[str]:
-        pulse = self._socket and self._socket.pulse
+        pulse = self.pulse
         late = "the newest event was over a second late" if pulse and pulse.lag_ns > LATE_NS else None
         return [f"{self.name}: {alert}" for alert in (self.fault, late, self._rate.alert, self._refusal) if alert]
 
@@ -143,6 +148,8 @@ class Connection:
         elif item.kind is Kind.CLOSED:
             context.counters.rate_limited += context.connections.heed(item)
             self._lose(socket, item.data)
+        elif socket.pulse and item.kind is Kind.PING:
+            socket.pulse.hear(item.arrived_ns, item.ts_recv)
         elif socket.pulse:
             context.counters.frames += 1
             messages = context.desk.read(socket.id, item.data, item.ts_recv)
@@ -163,7 +170,7 @@ class Connection:
     def _on_open(self, socket: _Socket, item: Input) -> None:
         context, access = self._context, self._context.access
         log.info("%s is open to %s", self.name, self._url)
-        socket.pulse = Pulse(access.heartbeat_ns, item.arrived_ns, context.quickest)
+        socket.pulse = Pulse(access.heartbeat_ns, item.arrived_ns, item.ts_recv, context.quickest)
         socket.opened_ns = item.arrived_ns
         if access.lifetime_ns:
             socket.retire_ns = item.arrived_ns + access.lifetime_ns * 23 // 24
@@ -171,6 +178,7 @@ class Connection:
         symbols = list(self.symbols.values())
         self._ask([socket], symbols, self.channels, wanted=True)
         if socket is self._socket:
+            self.last_pulse = socket.pulse
             self._renew(symbols, self.channels)
             self._set_fault(None)
             self._retry, self._refusal = Task(), None
@@ -179,8 +187,7 @@ class Connection:
 
     def _listen(self, socket: _Socket, pulse: Pulse, messages: Decoded, item: Input) -> None:
         context = self._context
-        pulse.fault(item.arrived_ns)  # a silence that this frame ends still counts
-        pulse.heard_ns = item.arrived_ns
+        pulse.hear(item.arrived_ns, item.ts_recv)
         for message in messages:
             if isinstance(message, Update) or (isinstance(message, Print) and "book" not in self.channels):
                 if message.ts_event and pulse.observe(message.ts_event, item.ts_recv, item.arrived_ns):
@@ -249,6 +256,7 @@ class Connection:
 
     def _promote(self, successor: _Socket) -> None:
         self._socket, self._successor = successor, None
+        self.last_pulse = successor.pulse or self.last_pulse
         backlog, successor.backlog = successor.backlog, []
         self._context.desk.release(successor.id, self._context.wall_ns)
         for messages, item in backlog:
@@ -310,6 +318,19 @@ class Connection:
         while socket.outbox and context.messages.spend(1, context.now_ns):
             context.transport.send(socket.id, socket.outbox.popleft())
             socket.written_ns = context.now_ns
-        if socket.pulse and access.probe and context.now_ns >= max(socket.probe_ns, socket.opened_ns + _SETTLE_NS):
-            socket.probe_ns = context.now_ns + access.heartbeat_ns
+        if socket.pulse and access.probe and context.now_ns >= self._probe_due_ns(socket, socket.pulse):
+            socket.probed_ns = context.now_ns
             context.transport.send(socket.id, access.probe)
+
+    def _probe_due_ns(self, socket: _Socket, pulse: Pulse) -> int:
+        """A probe goes at each heartbeat interval, and sooner once the socket is quiet.
+
+        It leaves halfway through the quiet that is allowed, so that the answer is back in time. The answer to a
+        subscription is a sign of life too, so none is needed just after one.
+        """
+        access = self._context.access
+        if not socket.probed_ns:
+            return socket.opened_ns + _SETTLE_NS
+        asked_ns = max(socket.probed_ns, socket.written_ns)
+        quiet_ns = max(asked_ns + access.quiet_ns, pulse.heard_ns + access.quiet_ns // 2)
+        return min(socket.probed_ns + access.heartbeat_ns, quiet_ns)

@@ -6,6 +6,7 @@ from typing import Final
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 
 MISSED_HEARTBEATS: Final = 3
+SILENT: Final = "the venue has gone silent"
 LATE_NS: Final = SECOND
 RATE_WINDOW_NS: Final = 10 * SECOND
 
@@ -34,8 +35,9 @@ class Quickest:
 class Pulse:
     """One socket's signs of life."""
 
-    def __init__(self, interval_ns: int, now_ns: int, venue_quickest: Quickest) -> None:
+    def __init__(self, interval_ns: int, now_ns: int, ts_recv: int, venue_quickest: Quickest) -> None:
         self.heard_ns = self.beat_ns = now_ns
+        self.heard_ts_recv = ts_recv
         self.lag_ns = 0  # how much older than the quickest the newest event was when it came
         self.failing_since_ns: int | None = None
         self._interval_ns = interval_ns
@@ -44,6 +46,13 @@ class Pulse:
         self._newest_ts_event = 0
         self._fault: str | None = None
         self._fault_ns = 0
+
+    def hear(self, now_ns: int, ts_recv: int) -> None:
+        self.fault(now_ns)  # a silence that this frame ends still counts
+        self.heard_ns, self.heard_ts_recv = now_ns, ts_recv
+
+    def declare_silent(self, now_ns: int) -> None:
+        self._fault, self._fault_ns = SILENT, now_ns
 
     def observe(self, ts_event: int, ts_recv: int, now_ns: int) -> bool:
         """True if the event is late."""
@@ -59,7 +68,7 @@ class Pulse:
         """Why its books cannot be proved current. A fault lingers for an interval, while any backlog shows itself."""
         limit_ns = MISSED_HEARTBEATS * self._interval_ns
         if now_ns - self.heard_ns >= limit_ns:
-            self._fault, self._fault_ns = "the venue has gone silent", now_ns
+            self.declare_silent(now_ns)
         elif now_ns - self.beat_ns >= limit_ns:
             self._fault, self._fault_ns = "the venue's heartbeats have stopped", now_ns
         elif self.lag_ns >= limit_ns:

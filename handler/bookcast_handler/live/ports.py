@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 class Kind(Enum):
     OPENED = auto()
     FRAME = auto()
+    PING = auto()  # a WebSocket ping or pong, which shows only that the venue is there
     CLOSED = auto()  # or never opened
     REPLY = auto()
 

@@ -108,13 +108,13 @@ class Reader:
         outbox = self._outboxes[socket_id] = asyncio.Queue()
         try:
             closing = aiohttp.ClientWSTimeout(ws_close=1)
-            async with self._session.ws_connect(url, max_msg_size=MESSAGE_BYTES_MAX, timeout=closing) as venue:
+            async with self._session.ws_connect(
+                url, max_msg_size=MESSAGE_BYTES_MAX, timeout=closing, autoping=False
+            ) as venue:
                 await self._deliver(Kind.OPENED, socket_id, "")
                 writer = asyncio.create_task(_write(venue, outbox))
                 try:
-                    while (frame := await venue.receive()).type in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
-                        text = frame.data if isinstance(frame.data, str) else frame.data.decode(errors="replace")
-                        await self._deliver(Kind.FRAME, socket_id, text)
+                    frame = await self._read_frames(socket_id, venue)
                 finally:
                     writer.cancel()
                 cause = venue.exception() or f"the venue closed it with code {venue.close_code} {frame.extra or ''}"
@@ -128,6 +128,20 @@ class Reader:
             await self._deliver(Kind.CLOSED, socket_id, _describe(error))
         finally:
             del self._outboxes[socket_id]
+
+    async def _read_frames(self, socket_id: int, venue: aiohttp.ClientWebSocketResponse) -> aiohttp.WSMessage:
+        """Returns the message that ended the socket."""
+        while True:
+            frame = await venue.receive()
+            if frame.type in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
+                text = frame.data if isinstance(frame.data, str) else frame.data.decode(errors="replace")
+                await self._deliver(Kind.FRAME, socket_id, text)
+            elif frame.type in (aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG):
+                if frame.type is aiohttp.WSMsgType.PING:
+                    await venue.pong(frame.data)
+                await self._deliver(Kind.PING, socket_id, "")
+            else:
+                return frame
 
     async def _fetch(self, request_id: int, url: str) -> None:
         try:

@@ -15,6 +15,7 @@ from bookcast_handler.live.connection import Connection
 from bookcast_handler.live.context import Context
 from bookcast_handler.live.directory import Directory
 from bookcast_handler.live.followed import Followed, Task
+from bookcast_handler.live.hearing import books_heard, set_stragglers_aside, tapes_heard
 from bookcast_handler.live.ports import Transport
 from bookcast_handler.live.rest import Rest
 from bookcast_handler.live.upkeep import Upkeep
@@ -64,6 +65,7 @@ class Live:
         self._followed: dict[str, Followed] = {}
         self._refused: dict[str, str] = {}
         self._shards: list[list[Connection]] = []  # each carries some of the symbols, on every route
+        self._connections: list[Connection] = []  # of all the shards
         self._attempts = 0
         self._changed = False
         self._tick_ns = 0
@@ -76,6 +78,7 @@ class Live:
         self._rest = Rest(self._context)
         self._directory = Directory(self._context, self._rest)
         self._upkeep = Upkeep(self._context, self._rest)
+        self._publication = publication
         self._tick_ns = now_ns
 
     def set_symbols(self, symbols: Iterable[str]) -> None:
@@ -107,12 +110,14 @@ class Live:
             if receiver := context.receivers.get(item.id):
                 receiver(item)
         context.read_ns = min(now_ns, waiting.arrived_ns) if waiting else now_ns
-        context.desk.tick(min(context.wall_ns, waiting.ts_recv) if waiting else context.wall_ns)
-        if now_ns >= self._tick_ns:
+        if ticking := now_ns >= self._tick_ns:
             self._tick_ns = now_ns + _TICK_NS
             self._tick()
+        self._publication.sign_of_life = books_heard(self._connections, self._access.quiet_ns)
+        if ticking or self.market.clock.busy:
+            self._move_bars(min(context.wall_ns, waiting.ts_recv) if waiting else context.wall_ns)
         self._upkeep.request()
-        return context.read_ns if waiting else self._tick_ns
+        return context.read_ns if waiting or self.market.clock.busy else self._tick_ns
 
     def status(self) -> dict[str, Any]:
         return (
@@ -126,12 +131,18 @@ class Live:
             }
         )
 
+    def _move_bars(self, ts_recv: int) -> None:
+        context, sign = self._context, self._publication.sign_of_life
+        silence = (context.read_ns - sign.heard_ns, sign.fault) if sign else None
+        context.desk.tick(ts_recv, tapes_heard(self._connections, ts_recv), self._access.quiet_ns, silence)
+
     def _tick(self) -> None:
         directory = self._directory
         if directory.attempts and (self._changed or directory.attempts != self._attempts):
             self._reconcile()
         directory.tick()
-        connections = [connection for shard in self._shards for connection in shard]
+        connections = self._connections = [connection for shard in self._shards for connection in shard]
+        set_stragglers_aside(connections, self._access.quiet_ns, self._context.read_ns)
         self._upkeep.tick(connections)
         for connection in sorted(connections, key=lambda each: each.written_ns):  # they share one budget
             connection.tick()

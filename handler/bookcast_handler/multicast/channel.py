@@ -13,19 +13,22 @@ from typing import Any, Final, NamedTuple
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_handler.multicast.board import Board
 from bookcast_handler.multicast.books import Books
-from bookcast_handler.multicast.lines import SILENCE_NS, Line, Lines
+from bookcast_handler.multicast.lines import HEARTBEAT_NS, SILENCE_NS, Line, Lines
 from bookcast_handler.multicast.protocol import END_OF_SESSION, FeedProtocol, Session
 from bookcast_handler.multicast.reorder import Hole, ReorderBuffer, Run
 from bookcast_handler.multicast.services import Patience, Services
 from bookcast_handler.multicast.spread import Spread
+from bookcast_handler.publication import JITTER_NS, SignOfLife
 from bookcast_handler.venue import Restart
 
 HISTORY_MESSAGES_MAX: Final = 1000  # a handler that starts later than this into a session starts from a snapshot
 
 _ASK_AGAIN_NS: Final = 50 * MS
+_BAR_REVIEW_NS: Final = 100 * MS
 _HOLES_ASKED_AT_ONCE: Final = 32
 _RELEASED_PER_CALL: Final = 8192
 _NUMBER_MAX: Final = 1 << 62
+_OVERDUE: Final = "the venue has gone silent"
 _SILENT: Final = "no line from the venue has been heard for three heartbeats"
 
 log = logging.getLogger("bookcast.handler")
@@ -44,8 +47,16 @@ _NO_FALL: Final = _Fall(-1, 0, 0)
 
 class Channel:
     def __init__(
-        self, protocol: FeedProtocol, board: Board, services: Services, patience: Patience, lines: int
+        self,
+        protocol: FeedProtocol,
+        board: Board,
+        services: Services,
+        patience: Patience,
+        lines: int,
+        *,
+        beats: bool = True,
     ) -> None:
+        """`beats` is False for a file that holds no heartbeats, where a pause is no sign of a fault."""
         self.counters = board.counters
         self.lines = Lines(lines)
         self.books = Books(protocol, board, services)
@@ -59,7 +70,9 @@ class Channel:
         self._buffer = ReorderBuffer(1, self.counters, self._delays)
         self._retired: deque[Session] = deque(maxlen=64)
         self._fell = _NO_FALL
-        self._heard_ns = 0
+        self._beats = beats
+        self._heard_ns = self._heard_ts_recv = 0
+        self._bars_due_ns = 0
         self._complete_ns = 0  # when the last packet came that left nothing missing
         self._doubt_ns = 0  # loss is known of up to this time
         self._silent = True
@@ -104,7 +117,7 @@ class Channel:
             line.sent_ns = sent_ns
         end = buffer.end
         if stop > end or (stop == end and count <= 0):  # a repeat proves nothing about now
-            self._heard_ns = now_ns
+            self._heard_ns, self._heard_ts_recv = now_ns, ts_recv
             if self._silent:
                 self._silent, self._current_from = False, first
         if count <= 0:
@@ -144,7 +157,7 @@ class Channel:
         else:
             self._complete_ns = self._heard_ns
             if not self._silent:  # otherwise bars wait for what may be missing, or for the gap that says so
-                self._board.clock.advance(ts_recv - (now_ns - read_ns))
+                self._move_bars(read_ns, ts_recv - (now_ns - read_ns))
         if not self._silent:
             wakes.append(self._heard_ns + SILENCE_NS)
             if read_ns >= wakes[-1]:
@@ -156,6 +169,9 @@ class Channel:
             self._ends_at = 0
             self._board.close(ts_recv)
         return min(wakes)
+
+    def sign_of_life(self) -> SignOfLife | None:
+        return SignOfLife(self._heard_ns, HEARTBEAT_NS, _OVERDUE) if self._beats and self._heard_ns else None
 
     def doubt(self, now_ns: int) -> None:
         """Packets were dropped on this host, and until a later one comes nothing shows which."""
@@ -190,6 +206,15 @@ class Channel:
         if self._buffer.size > self._patience.reorder_messages // 2:
             alerts.append("the reorder buffer is over half full; when it is full, the first hole is a gap")
         return alerts
+
+    def _move_bars(self, read_ns: int, ts_recv: int) -> None:
+        clock = self._board.clock
+        if not self._beats:
+            clock.advance(ts_recv)
+        elif read_ns >= self._bars_due_ns or clock.busy:
+            self._bars_due_ns = read_ns + _BAR_REVIEW_NS
+            session_is_over = self._ends_at == 0
+            clock.hear(ts_recv, ts_recv if session_is_over else self._heard_ts_recv, HEARTBEAT_NS + JITTER_NS)
 
     def _admit(self, line: Line, packet: bytes, now_ns: int, ts_recv: int) -> bool:
         """For a packet that does not simply carry its line forward. False if its session is over."""

@@ -7,7 +7,8 @@ from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
 from bookcast_handler.multicast.spread import Spread
 
-SILENCE_NS: Final = 3 * SECOND  # both venues beat once a second
+HEARTBEAT_NS: Final = SECOND  # of both venues
+SILENCE_NS: Final = 3 * HEARTBEAT_NS
 
 _REMEMBERED_PACKETS: Final = 16_384
 

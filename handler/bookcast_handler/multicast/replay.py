@@ -56,12 +56,33 @@ class PacketReplay:
     def start(self, publication: Publication, now_ns: int) -> None:
         self._start_ns += now_ns
         self.board = Board(self.name, self._symbols, publication, ChannelCounters())
-        self.channel = Channel(self._file.protocol, self.board, Services(), self._patience, 2)
+        self.channel = Channel(
+            self._file.protocol, self.board, Services(), self._patience, 2, beats=self._file.has_heartbeats
+        )
+        self._publication = publication
         self._lines = dict(zip(self._chosen, self.channel.lines.all))
 
     def step(self, now_ns: int) -> int:
         if self.ended or now_ns < self._start_ns:
             return FAR_FUTURE if self.ended else self._start_ns
+        due_ns = self._play_some(now_ns)
+        sign = None if self.ended else self.channel.sign_of_life()
+        self._publication.sign_of_life = sign and sign.replayed(self._position_ns(now_ns), now_ns)
+        return due_ns
+
+    def status(self) -> dict[str, Any]:
+        return self.channel.status() | {"alerts": [*self._faults, *self.channel.alerts()]}
+
+    def close(self) -> None:
+        self._packets.close()
+
+    def _position_ns(self, now_ns: int) -> int:
+        """The file's own time, which runs on between its packets."""
+        if not (self._speed and self._next and self._origin):
+            return self._clock
+        return min(self._next.ts_recv, self._origin + int((now_ns - self._start_ns) * self._speed))
+
+    def _play_some(self, now_ns: int) -> int:
         due_ns, room = now_ns, _BYTES_PER_TURN
         while room > 0:
             packet = self._next = self._next or self._read()
@@ -82,12 +103,6 @@ class PacketReplay:
                 self._play(packet)
             self._wake = self.channel.tick(moment, moment, moment)
         return due_ns
-
-    def status(self) -> dict[str, Any]:
-        return self.channel.status() | {"alerts": [*self._faults, *self.channel.alerts()]}
-
-    def close(self) -> None:
-        self._packets.close()
 
     def _read(self) -> Recorded | None:
         try:

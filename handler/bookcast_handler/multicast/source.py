@@ -79,6 +79,7 @@ class Multicast:
         if now_ns >= self._review_ns:
             self._review(now_ns)
         self._publication.waiting_since_ns = channel.overdue_since_ns(now_ns)
+        self._publication.sign_of_life = channel.sign_of_life()
         return min(wake_ns if unread_since is None else read_ns, self._review_ns)
 
     def status(self) -> dict[str, Any]:

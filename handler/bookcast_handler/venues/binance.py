@@ -162,6 +162,7 @@ class BinanceSpot(Adapter):
         # The venue's own pings are 20 s to 3 minutes apart: too long to wait for three.
         heartbeat_ns=2 * SECOND,
         probe='{"method":"GET_PROPERTY","params":["combined"],"id":1}',
+        quiet_probe_ns=500 * MS,  # with two subscriptions and a pong, that is the five a second that it allows
         lifetime_ns=24 * 3600 * SECOND,
     )
     _api = "/api/v3"

@@ -130,6 +130,7 @@ class BybitSpot(Adapter):
         weight=Rate(600, 5 * SECOND),
         heartbeat_ns=2 * SECOND,
         probe='{"op":"ping"}',
+        quiet_probe_ns=500 * MS,
     )
     _category = "spot"
     _history_limit = 60

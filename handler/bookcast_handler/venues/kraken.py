@@ -194,6 +194,7 @@ class Kraken(Adapter):
         weight=Rate(5, 5 * SECOND),
         heartbeat_ns=SECOND,
         probe='{"method":"ping"}',
+        quiet_probe_ns=SECOND // 2,
         greeting=('{"method":"subscribe","params":{"channel":"instrument"}}',),
     )
 
