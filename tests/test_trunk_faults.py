@@ -123,6 +123,11 @@ def test_a_bad_record_withholds_its_instrument_alone_and_reaches_no_client(world
     assert application.is_live(2) and application.notices() == ["connected"] and not tracebacks(caplog)
 
 
+@pytest.mark.parametrize("value", [0, 127, 128, 255, 256, 65_535, 65_536, 99_999, 1 << 32, -1, None, "id"])
+def test_a_records_id_is_read_in_each_of_its_encodings_whatever_follows(value):
+    assert checks.header(with_raw([kinds.DELTA, value, HOLE], DEEP)) == (kinds.DELTA, value)
+
+
 def test_a_bad_event_in_a_history_becomes_a_gap(world):
     origin = Origin(world, "h")
     origin.writers[0].trade("1", (1, 0), (1, 0), None, 1, 1)

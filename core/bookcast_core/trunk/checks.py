@@ -35,6 +35,7 @@ FIELDS_MAX: Final = 256  # of a book
 
 _SHORT_BYTES: Final = 128  # too few to hold an integer or a map that a client would refuse
 _HEADER_BYTES: Final = 11
+_UNSIGNED_ENDS: Final = {0xCC: 4, 0xCD: 5, 0xCE: 7}  # where an id of one, two or four bytes ends, by its marker
 _KNOWN_FIELDS: Final = frozenset(("state", "reason", "phase", "last", "volume", "bars"))
 _KNOWN_LENGTHS: Final = {kinds.RUN: 9, kinds.DELTA: 9, kinds.SNAPSHOT: 10, kinds.HISTORY: 6, kinds.STATES: 5}
 
@@ -61,7 +62,11 @@ def frames(data: bytes) -> Iterator[bytes]:
 def header(data: bytes) -> tuple[int, object]:
     """A record's kind and what follows it, most often an instrument's id, whatever the rest may be."""
     if len(data) > 2 and 0x90 < data[0] < 0xA0 and data[1] < 0x80:
-        return data[1], data[2] if data[2] < 0x80 else next(split(data[2:_HEADER_BYTES]), (None,))[0]
+        if (first := data[2]) < 0x80:
+            return data[1], first
+        if (end := _UNSIGNED_ENDS.get(first)) and end <= len(data):
+            return data[1], int.from_bytes(data[3:end])
+        return data[1], next(split(data[2:_HEADER_BYTES]), (None,))[0]
     match unpack(data):
         case [[int(kind), *rest]] if kind >= 0:
             return kind, rest[0] if rest else None

@@ -22,6 +22,7 @@ BATCH_COST: Final = 10
 RECORD_COST: Final = 8
 INTERNAL_ERROR: Final = "an internal error, which has been logged"
 
+_STEP_COST: Final = 200  # small records are paid for together, as a step costs a tenth as much as one of them
 _RUN_COST: Final = 1
 _OPEN_COST: Final = 3  # of each instrument that has runs in a turn
 _NEW_INSTRUMENT_COST: Final = 10
@@ -74,7 +75,7 @@ class Mirror:
         """
         open_runs, known, self._stamp = self._open_runs, self.copies, stamp
         for part, part_size in parts(records, size) if size > PART_BYTES else ((records, size),):
-            opened, self._open_charged = len(open_runs) - self._open_charged, len(open_runs)
+            opened, self._open_charged, owed = len(open_runs) - self._open_charged, len(open_runs), 0
             yield BATCH_COST + part_size // BYTES_PER_COST + _RUN_COST * len(part) + _OPEN_COST * max(opened, 0)
             for data in part:
                 # A short array, the kind RUN, and an id of one, two or three bytes: enough to sort it by, undecoded.
@@ -93,8 +94,13 @@ class Mirror:
                     self._take_about_feed(kind, data)
                     continue
                 instrument = self._find(kind, instrument_id)
-                yield RECORD_COST + len(data) // BYTES_PER_COST + instrument.cost_to_read(whole=kind == kinds.DIGEST)
+                owed += RECORD_COST + len(data) // BYTES_PER_COST + instrument.cost_to_read(whole=kind == kinds.DIGEST)
+                if owed >= _STEP_COST:
+                    yield owed
+                    owed = 0
                 self._take_record(instrument, kind, data)
+            if owed:
+                yield owed
 
     def close_runs(self) -> None:
         if self._open_runs:
