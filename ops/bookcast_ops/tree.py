@@ -101,6 +101,11 @@ def is_at_fault(report: Report, feed: dict[str, Any]) -> bool:
     return bool(feed["fault"] and feed["fault"].partition(" ")[2].startswith(f"{report['address']}:"))
 
 
+def describe_stale(feed: dict[str, Any]) -> str:
+    examples = [f", such as {name} ({reason})" for name, reason in feed["stale_examples"].items()]
+    return f"{feed['stale']} of {feed['instruments']} books of {feed['name']} are stale" + "".join(examples[:1])
+
+
 def _badness(report: Report) -> tuple[bool, bool, bool, float]:
     feeds = report["feeds"]
     return (
@@ -172,9 +177,7 @@ def _node_problems(report: Report, reports: list[Report], thresholds: Thresholds
             yield severity, f"{who}: {feed['name']} lags by {feed['lag_ms']:.0f} ms"
         if feed["stale"]:
             dark = report["role"] != "handler" and feed["stale"] == feed["instruments"]
-            name, reason = next(iter(feed["stale_examples"].items()))
-            count = f"{feed['stale']} of {feed['instruments']} books of {feed['name']} are stale"
-            yield Severity.CRITICAL if dark else Severity.WARNING, f"{who}: {count}, such as {name} ({reason})"
+            yield Severity.CRITICAL if dark else Severity.WARNING, f"{who}: {describe_stale(feed)}"
         if feed.get("standby_ready") is False and not feed["fault"]:
             yield Severity.WARNING, f"{who} has no ready standby for {feed['name']}"
     for session in report["sessions"][:1]:

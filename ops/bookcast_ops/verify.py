@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 from bookcast_core import kinds
 from bookcast_core.address import Address
-from bookcast_core.book import Replica, updates_of
+from bookcast_core.book import REMOVED, STALE, Replica, updates_of
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import Page
@@ -14,11 +15,24 @@ from bookcast_ops import Failure
 from bookcast_ops.probe import Following
 
 
-def compare(handler: Address, relay: Address, name: str) -> tuple[int, list[str]]:
-    """How many books were compared, and what differs.
+class Comparison(NamedTuple):
+    compared: int
+    differences: list[str]
+    stale: list[str]  # each with its reason. These have no levels, so their being equal would prove nothing
 
-    It takes the handler's books, then the relay's once those are as new, and rolls the first forward to the second.
-    """
+    @property
+    def passed(self) -> bool:
+        return bool(self.compared) and not (self.differences or self.stale)
+
+    def lines(self) -> list[str]:
+        if self.passed:
+            return [f"all {self.compared} books are equal"]
+        lines = self.differences or [f"{self.compared} books are equal" if self.compared else "nothing was compared"]
+        return lines + [f"{len(self.stale)} stale books were not compared, such as {each}" for each in self.stale[:1]]
+
+
+def compare(handler: Address, relay: Address, name: str) -> Comparison:
+    """Takes the handler's books, then the relay's once those are as new, and rolls the first forward to the second."""
     with closing(Following(handler)) as above:
         truth = above.load()[name]
         starts, start_seq = [each.book.snapshot() for each in truth.instruments], truth.batches.head
@@ -30,15 +44,30 @@ def compare(handler: Address, relay: Address, name: str) -> tuple[int, list[str]
             if not below.run_until(lambda: _has_reached(copy, newest, start_seq), 10 * SECOND):
                 raise Failure(f"{relay} is too far behind to be compared")
             if below.out_of_step:  # its snapshot failed the handler's digest, and was fetched again
-                return len(starts), [f"{below.out_of_step} of its snapshots did not match the handler's digests"]
+                return Comparison(0, [f"{below.out_of_step} of its snapshots did not match the handler's digests"], [])
         reached = [each.book.seq for each in copy.instruments]
         if not above.run_until(lambda: _has_reached(truth, reached, 0), 10 * SECOND):
             raise Failure(f"{relay} is ahead of its handler")
-    return len(starts), list(differences(truth, starts, copy))
+    return judge(truth, starts, copy)
 
 
-def differences(truth: Feed[Replica], starts: list[bytes], copy: Feed[Replica]) -> Iterator[str]:
+def judge(truth: Feed[Replica], starts: list[bytes], copy: Feed[Replica]) -> Comparison:
+    compared, stale = 0, []
+    for original, _, theirs in zip(truth.instruments, starts, copy.instruments):
+        state, reason = theirs.book.fields["state"], theirs.book.fields.get("reason")
+        if withheld := original.withheld or theirs.withheld:
+            stale.append(f"{original.name} ({withheld})")
+        elif state != STALE:
+            compared += 1
+        elif not (reason or "").endswith(REMOVED):
+            stale.append(f"{original.name} ({reason})")
+    return Comparison(compared, list(_differences(truth, starts, copy)), stale)
+
+
+def _differences(truth: Feed[Replica], starts: list[bytes], copy: Feed[Replica]) -> Iterator[str]:
     for original, start, theirs in zip(truth.instruments, starts, copy.instruments):
+        if original.withheld or theirs.withheld:
+            continue
         book, ours = theirs.book, _at(original, start, theirs.book.seq)
         if ours is None:
             yield f"{original.name}: sequence {book.seq} is not one that the handler published"
@@ -50,7 +79,8 @@ def differences(truth: Feed[Replica], starts: list[bytes], copy: Feed[Replica]) 
 
 def _has_reached(feed: Feed[Replica], seqs: list[int], batch_seq: int) -> bool:
     enough = feed.batches.head >= batch_seq and len(feed.instruments) >= len(seqs)
-    return enough and all(each.book.seq >= seq and not each.withheld for each, seq in zip(feed.instruments, seqs))
+    pairs = zip(feed.instruments, seqs)
+    return enough and all(each.set_aside or (each.book.seq >= seq and not each.withheld) for each, seq in pairs)
 
 
 def _at(instrument: Instrument[Replica], start: bytes, seq: int) -> Replica | None:

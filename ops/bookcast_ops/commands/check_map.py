@@ -11,6 +11,7 @@ from bookcast_core.subscription import fold
 from bookcast_ops import Failure, probe
 from bookcast_ops.logs import printable
 from bookcast_ops.options import ADDRESS, Finite, key_option
+from bookcast_ops.tree import describe_stale
 
 
 @click.command("check-map")
@@ -31,6 +32,9 @@ def command(primary: Address, standby: Address, tolerance: float) -> None:
             problems.append(f"the standby's {name} is {theirs[name].source}, and the primary's is {feed.source}")
         else:
             problems += _compare(feed, theirs[name], Decimal(str(tolerance)))
+    for role, address in (("primary", primary), ("standby", standby)):
+        stale = (feed for feed in probe.status(address)["feeds"] if feed["stale"] and feed["name"] in ours)
+        problems += [f"not every price was compared: on the {role}, {describe_stale(feed)}" for feed in stale]
     for problem in problems:
         click.echo(printable(problem))
     if problems:

@@ -4,13 +4,14 @@ from bookcast_core.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.logs import printable
 from bookcast_ops.options import Survey, tree_options
+from bookcast_ops.tree import describe_stale
 from bookcast_ops.verify import compare
 
 
 @click.command("verify")
 @tree_options
 def command(survey: Survey) -> None:
-    """Compare every relay's books with its handler's, at equal sequences. Exits 1 unless all are equal."""
+    """Compare every relay's books with its handler's, at equal sequences. Exits 1 unless all are live and equal."""
     reports = survey(0)
     handlers = {each["node"]: each for each in reports if each["role"] == "handler"}
     results = [(False, f"{each['address']} {each['down']}") for each in reports if each["down"]]
@@ -19,13 +20,15 @@ def command(survey: Survey) -> None:
         for feed in relay["feeds"]:
             who = f"relay {relay['address']}, {feed['name']}"
             try:
+                if feed["stale"] and feed["stale"] == feed["instruments"]:
+                    raise Failure(describe_stale(feed))
                 if feed["epoch"] not in handlers:
                     raise Failure("its handler cannot be reached")
                 above, below = (Address.parse(each["reached_at"]) for each in (handlers[feed["epoch"]], relay))
-                count, found = compare(above, below, feed["name"])
+                found = compare(above, below, feed["name"])
+                results += [(found.passed, f"{who}: {line}") for line in found.lines()]
             except Failure as error:
-                count, found = 0, [f"not compared: {error}"]
-            results += [(False, f"{who}: {each}") for each in found] or [(True, f"{who}: all {count} books are equal")]
+                results.append((False, f"{who}: nothing was compared: {error}"))
     for _, text in results:
         click.echo(printable(text))
     if not results:
