@@ -20,7 +20,7 @@ from bookcast_core.freshness import MS
 from bookcast_core.meters import Histogram
 from bookcast_ops.processes import NodeProcess
 from bookcast_ops.tree import Severity, Thresholds, problems
-from bookcast_ops.verify import differences
+from bookcast_ops.verify import judge as judge_books
 from realtime import bookcast, first, free_address, wait_for
 from test_cases_sessions import subscribed
 from test_clients_on_sockets import is_live
@@ -138,9 +138,9 @@ def test_verify_sees_one_wrong_level(world, venue):
     world.run(0.3)
     world.hosts["r"].freeze()
     world.run(0.3)
-    assert list(differences(truth, starts, copy)) == []
+    assert judge_books(truth, starts, copy).lines() == ["all 3 books are equal"]
     copy.instruments[1].book.levels.pending[-400] = 1
-    assert list(differences(truth, starts, copy)) == [
+    assert judge_books(truth, starts, copy).lines() == [
         f"x:B: the levels differ at sequence {copy.instruments[1].book.seq}"
     ]
 
@@ -162,7 +162,8 @@ def test_metrics_health_and_readiness(handler):
         text = get("/metrics")[1]
         subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
         subprocess.run([promtool, "check", "rules", DEPLOY / "alerts.yml"], check=True)
-        assert all(f"\n{name}" in text for name in re.findall(r"bookcast_\w+", (DEPLOY / "alerts.yml").read_text()))
+        named = set(re.findall(r"bookcast_\w+", (DEPLOY / "alerts.yml").read_text()))
+        assert {name for name in named if f"\n{name}" not in text} == {"bookcast_untranslatable_total"}  # a gateway's
         handler.process.kill()
         wait_for(lambda: get("/readyz")[0] == 503 and get("/healthz")[0] == 200)
 

@@ -26,11 +26,12 @@ class Gate:
         self.secret_key = credentials.network_secret_key.encode()
         self.version = 0
         self.refused = 0
-        self.alert: str | None = None
+        self.follower_cuts = 0  # times that a reload took away a right to follow
         self._path = path
         self._stamp = self._read_stamp()
         self._text = grants.grants_text(path)
         self.grants = grants.load_grants(path)
+        self.alert = self._emptiness()
         if not self.grants:
             log.warning("%s has no key in it, so nobody is admitted", path)
         self.digest = grants.digest(self.grants)
@@ -85,14 +86,21 @@ class Gate:
             return False
         if self._read_stamp() != stamp:  # another save began meanwhile
             return False
-        old, self.grants, self.digest, self.alert = self.grants, new, grants.digest(new), None
-        self._text = text
+        old, self.grants, self.digest, self._text = self.grants, new, grants.digest(new), text
+        self.alert = self._emptiness()
         self.version += 1
         if problems:
             self.alert = f"the grants were reloaded only in part: {'; '.join(problems[:_PROBLEMS_SHOWN])}"
             log.error("%s", self.alert)
         log.info("reloaded the grants: %d keys", len(new))
-        return any(grant.follow and not (key in new and new[key].follow) for key, grant in old.items())
+        cut = any(grant.follow and not (key in new and new[key].follow) for key, grant in old.items())
+        self.follower_cuts += cut
+        return cut
+
+    def _emptiness(self) -> str | None:
+        """A node that starts with an empty file has no old grants to keep, but it is as much a mistake."""
+        on_purpose = grants.NO_KEYS.strip() in self._text
+        return None if self.grants or on_purpose else f"{self._path} has no key in it, so nobody is admitted"
 
     def _read_stamp(self) -> tuple[int, ...] | None:
         try:

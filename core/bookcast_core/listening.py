@@ -118,7 +118,9 @@ class SocketListener:
     def facts(self) -> dict[str, Any]:
         gate = self.gate
         facts: dict[str, Any] = {"grants_digest": gate and gate.digest, "keys_refused": gate.refused if gate else 0}
+        facts["grants_problem"] = gate and gate.alert
         facts["counters"] = {
+            "follower_cuts": gate.follower_cuts if gate else 0,
             "disconnects": self._hangups.total,
             "disconnects_unheard": self._hangups.unheard,
             "follower_stalls": self._stream_queues.stalls,

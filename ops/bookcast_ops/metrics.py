@@ -94,6 +94,11 @@ def _samples(report: Report) -> Iterator[_Sample]:
     yield "log_bytes", "Held in logs", {}, report["log_bytes"]
     yield "log_budget_bytes", "The most that logs may hold", {}, report["log_budget"]
     yield "keys_refused_total", "Keys and tokens refused", {}, report["keys_refused"]
+    yield "grants_problem", "Whether the grants file is empty, broken or gone", {}, bool(report["grants_problem"])
+    yield "worst_turn_seconds", "Of the loop, this minute and the last", {}, report["worst_turn_ms"] / 1000
+    yield "worst_turn_cpu_seconds", "The same, in CPU time", {}, report["worst_turn_cpu_ms"] / 1000
+    if "untranslatable" in report:
+        yield "untranslatable_total", "Records that could not be put into JSON", {}, report["untranslatable"]
     if "origins_refused" in report:
         yield "origins_refused_total", "Requests refused for their Origin or Host", {}, report["origins_refused"]
     for name, rate in report["rates"].items():

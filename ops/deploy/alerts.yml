@@ -41,3 +41,30 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "p99 of {{ $labels.stage }} is over 100 ms at {{ $labels.instance }}"}
+      - alert: BookcastGrantsProblem
+        expr: bookcast_grants_problem > 0
+        labels: {severity: critical}
+        annotations: {summary: "The grants file at {{ $labels.instance }} is empty, broken or gone: see bookcast top"}
+      - alert: BookcastInternalError
+        expr: >-
+          increase(bookcast_internal_errors_total[10m]) > 0
+          or increase(bookcast_following_errors_total[10m]) > 0
+          or increase(bookcast_serving_errors_total[10m]) > 0
+          or increase(bookcast_untranslatable_total[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} has hit a bug of its own: its log has the traceback"}
+      - alert: BookcastLongTurn
+        # One long turn shows for up to two minutes, so this takes several.
+        expr: bookcast_worst_turn_seconds > 0.25
+        for: 3m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} keeps stalling for over 250 ms"}
+      - alert: BookcastFollowerStalled
+        expr: increase(bookcast_follower_stalls_total[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A follower of {{ $labels.instance }} has stopped reading"}
+      - alert: BookcastSessionLagging
+        expr: bookcast_session_lag_seconds > 10
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "An application on {{ $labels.instance }} is over 10 s behind: see bookcast top"}
