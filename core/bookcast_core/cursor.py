@@ -2,7 +2,7 @@
 
 from typing import Any, Final, NamedTuple
 
-from bookcast_core.events import TradeMark
+from bookcast_core.events import PhaseMark, TradeMark
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import check_time
 from bookcast_core.wire import Malformed, optional, required
@@ -20,10 +20,13 @@ class Cursor(NamedTuple):
     trades: bool  # False if it was following only phases
     trade: TradeMark | None
     proved_ns: int  # when its tape was last known to be whole
+    phase: PhaseMark | None = None  # None if it does not say
 
     def to_fields(self, now_ns: int) -> dict[str, Any]:
         fields = self._asdict()
         fields["age_ns"] = min(now_ns - fields.pop("proved_ns"), 1 << 59)
+        if self.phase is None:
+            del fields["phase"]
         return fields
 
     @classmethod
@@ -36,4 +39,6 @@ class Cursor(NamedTuple):
         if len(epoch) > NAME_CHARACTERS_MAX or not all(0 <= (seq or 0) < 1 << 62 for seq in (state_seq, event_seq)):
             raise Malformed("a cursor is out of range")
         proved_ns = now_ns - check_time(fields.get("age_ns"))
-        return cls(epoch, state_seq, bool(fields.get("whole")), event_seq, bool(fields.get("trades")), trade, proved_ns)
+        whole, trades = bool(fields.get("whole")), bool(fields.get("trades"))
+        phase = None if fields.get("phase") is None else PhaseMark.parse(fields["phase"])
+        return cls(epoch, state_seq, whole, event_seq, trades, trade, proved_ns, phase)

@@ -10,6 +10,7 @@ from bookcast_core.numbers import Number, check_number
 from bookcast_core.wire import SEQ_MAX, Malformed, Record, unpack_one
 
 _SIDES: Final = ("buy", "sell", None)
+_PHASE_CHARACTERS_MAX: Final = 200  # that are compared
 
 
 def check(record: Record) -> None:
@@ -55,6 +56,48 @@ class TradeMark(NamedTuple):
             case [str(trade_id), int(ts_event), *_]:
                 return cls(trade_id, ts_event)
         raise Malformed("a trade's mark must be an id and a time")
+
+
+class PhaseMark(NamedTuple):
+    """The last phase that a reader had. It has no times if only a book showed it, and no name if there was none."""
+
+    phase: str | None
+    ts_event: int | None = None
+    ts_recv: int | None = None
+
+    @classmethod
+    def of(cls, phase: str | None, ts_event: int | None = None, ts_recv: int | None = None) -> "PhaseMark":
+        return cls(phase and phase[:_PHASE_CHARACTERS_MAX], ts_event, ts_recv)
+
+    @classmethod
+    def parse(cls, parts: object) -> "PhaseMark":
+        match parts:
+            case [str(phase), int(ts_event), int(ts_recv), *_]:
+                return cls.of(phase, ts_event, ts_recv)
+            case [str() | None as phase, *_]:
+                return cls.of(phase)
+        raise Malformed("a phase's mark must begin with its name, or nil")
+
+
+class LoggedPhase(NamedTuple):
+    seq: int
+    stamp: int  # in the log
+    phase: str
+    ts_event: int
+    ts_recv: int
+    data: bytes
+
+    @classmethod
+    def of(cls, record: Record, data: bytes, stamp: int) -> "LoggedPhase":
+        return cls(record[2], stamp, record[7][:_PHASE_CHARACTERS_MAX], record[5], record[6], data)
+
+    def mark(self) -> PhaseMark:
+        return PhaseMark(self.phase, self.ts_event, self.ts_recv)
+
+
+def is_kind(data: bytes, kind: int) -> bool:
+    """Without decoding. A short array's kind is its second byte."""
+    return data[1] == kind if data[0] < 0xA0 else bool(unpack_one(data)[0] == kind)
 
 
 def backwards(log: Log, cursor: int) -> Iterator[Record]:

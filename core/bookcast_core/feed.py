@@ -6,6 +6,7 @@ from typing import Any, Final, Generic, TypeVar
 from bookcast_core import kinds
 from bookcast_core.bars import BarHistory, Closed
 from bookcast_core.book import BookState
+from bookcast_core.events import LoggedPhase
 from bookcast_core.log import NEVER, Log, LogPool
 from bookcast_core.wire import pack
 
@@ -17,7 +18,7 @@ B = TypeVar("B", bound=BookState, covariant=True)
 
 
 class Instrument(Generic[B]):
-    __slots__ = ("_book", "_states", "bars", "definition", "events", "id", "name", "set_aside", "withheld")
+    __slots__ = ("_book", "_states", "bars", "definition", "events", "id", "name", "phases", "set_aside", "withheld")
 
     def __init__(self, book: B, states: Log, events: Log) -> None:
         self.id = book.id
@@ -25,6 +26,7 @@ class Instrument(Generic[B]):
         self.definition: dict[str, Any] = {}
         self.events = events
         self.bars = BarHistory()
+        self.phases: tuple[LoggedPhase, ...] = ()  # a follower's last few, which outlast its log
         self.withheld: str | None = None  # why this node cannot vouch for its copy
         self.set_aside = False  # it is withheld, and a snapshot has failed to mend that
         self._book = book

@@ -17,10 +17,10 @@ from bookcast_core.wire import Record, pack, unpack_one
 UNJOINED: Final = "the feed has a new epoch, whose tape does not join the old one"
 
 _SAME_TIME_NS: Final = MS  # vendors round a venue's stamps differently
-_UNEQUAL_NS: Final = SECOND  # how far two vendors' stamps of one trade may differ
-_SKEW_NS: Final = 5 * SECOND  # how far a venue's clock may be ahead of a handler's
+UNEQUAL_NS: Final = SECOND  # how far two vendors' stamps of one trade may differ
+SKEW_NS: Final = 5 * SECOND  # how far a venue's clock may be ahead of a handler's
 _WAIT_NS: Final = 5 * SECOND  # for a trade that is unlikely to come
-_DELAY_NS: Final = 45 * SECOND  # how far behind a standby is taken to be, when nothing in its trades shows it
+DELAY_NS: Final = 45 * SECOND  # how far behind a standby is taken to be, when nothing in its trades shows it
 _NUMBERING_SPAN: Final = 1_000_000  # ids that are further apart come from different counters
 _FIRST_SCAN: Final = 256
 _SCAN_MAX: Final = 16_384
@@ -47,7 +47,7 @@ class Splicer:
         # No trade that the reader has had is later than this, even if the last one has a wrong or an old stamp.
         self._latest_ns = mark.ts_event
         if mark.ts_recv is not None:
-            self._latest_ns = max(mark.ts_recv, min(mark.ts_event, mark.ts_recv + _SKEW_NS))
+            self._latest_ns = max(mark.ts_recv, min(mark.ts_event, mark.ts_recv + SKEW_NS))
         number = _number(mark.id)
         self._next_id = None if number is None else str(number + 1)
         self._needles = [pack(value) for value in (mark.id, mark.ts_event, self._next_id) if value is not None]
@@ -151,28 +151,28 @@ class Splicer:
         """For how long the reader's own trade may still come, though the stamps say that it has been passed."""
         step = self._step(newest)
         if step is not None:
-            return _DELAY_NS if step < 0 else 0
+            return DELAY_NS if step < 0 else 0
         return 0 if self._foreign or self._restarted or newest[5] > self._latest_ns + _WAIT_NS else _WAIT_NS
 
     def _is_later(self, index: int) -> bool:
         trade = unpack_one(self._log.items[index])
         ts_event, ts_recv = trade[5:7]
         arrived_ns = self._log.stamps[index] + self._feed.clock_offset_ns
-        if ts_recv < self._latest_ns and arrived_ns > self._began_ns + _DELAY_NS:
+        if ts_recv < self._latest_ns and arrived_ns > self._began_ns + DELAY_NS:
             return True  # the new handler's clock is far behind the old one's, so no stamp will ever tell
         # One that was made while a restarted handler was listening needs no allowance for unequal stamps.
         prompt = self._restarted and ts_recv - ts_event <= self._log.stamps[index] - self._feed.started_ns
-        margin_ns = 0 if prompt or self._stamps_agree else _UNEQUAL_NS
+        margin_ns = 0 if prompt or self._stamps_agree else UNEQUAL_NS
         if (self._step(trade) or 0) > 0:
             return bool(ts_event > min(self._mark.ts_event, self._latest_ns) + margin_ns)
         if ts_event == ts_recv and not (self._restarted or self._stamps_agree):
             # It was stamped on arrival, so its stamp says nothing of the standby's delay.
-            return bool(ts_recv > self._latest_ns + _DELAY_NS)
+            return bool(ts_recv > self._latest_ns + DELAY_NS)
         # A stamp far ahead of the handler's clock is taken to be wrong, unless the reader's own was as far ahead.
         ahead_ns = self._mark.ts_event - (self._mark.ts_recv or ts_recv)
-        if ahead_ns > _SKEW_NS and ts_event > ts_recv + _SKEW_NS:
-            return bool(self._mark.ts_event + margin_ns < ts_event <= ts_recv + ahead_ns + _SKEW_NS)
-        return bool(self._latest_ns + margin_ns < ts_event <= ts_recv + _SKEW_NS)
+        if ahead_ns > SKEW_NS and ts_event > ts_recv + SKEW_NS:
+            return bool(self._mark.ts_event + margin_ns < ts_event <= ts_recv + ahead_ns + SKEW_NS)
+        return bool(self._latest_ns + margin_ns < ts_event <= ts_recv + SKEW_NS)
 
     def _first_later(self, newest: int) -> int:
         """A bisection that ends on a later trade even where stamps are out of order. All that follow it are later."""

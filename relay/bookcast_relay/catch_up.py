@@ -8,15 +8,17 @@ from typing import Final
 from bookcast_core import kinds
 from bookcast_core.bars import Rules
 from bookcast_core.cursor import Cursor
-from bookcast_core.events import TradeMark, last_trade, next_trade
+from bookcast_core.events import PhaseMark, TradeMark, is_kind, last_trade, next_trade
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.log import Lost, Page
+from bookcast_core.phases import PhaseSplicer, find_phase
 from bookcast_core.splice import UNJOINED, Splicer
 from bookcast_core.wire import CloseReason, pack, unpack_one
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.session import Attachment, Close
 
 _LOOK_AGAIN_NS: Final = SECOND
+_SKIPPED_EVENTS_MAX: Final = 256
 
 
 def first_dirty_ns(attachment: Attachment) -> int:
@@ -41,7 +43,16 @@ def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
     if mark is None and instrument.events.floor:
         mark = TradeMark("", instrument.book.ts_event)  # forgotten: matches nothing, so the client hears of a gap
     mark = mark or attachment.floor_trade
-    return Cursor(attachment.channel.feed.epoch, None, False, event_seq, attachment.want.trades, mark, proved_ns)
+    epoch, phase = attachment.channel.feed.epoch, _last_phase(attachment, event_seq)
+    return Cursor(epoch, None, False, event_seq, attachment.want.trades, mark, proved_ns, phase)
+
+
+def _last_phase(attachment: Attachment, event_seq: int) -> PhaseMark:
+    instrument, floor = attachment.channel.instrument, attachment.floor_phase
+    had = [each for each in instrument.phases if each.seq <= event_seq]
+    if floor and (event_seq > instrument.events.head or not had):
+        return floor
+    return had[-1].mark() if had else PhaseMark.of(None if instrument.phases else instrument.book.fields.get("phase"))
 
 
 class CatchUp:
@@ -90,6 +101,7 @@ class CatchUp:
         self.records.append(pack([kinds.OPEN, instrument.id, instrument.name, attachment.want.to_fields()]))
         if cursor := attachment.session.cursors.pop(attachment.channel.key):
             attachment.resumed = cursor._replace(state_seq=None, whole=False)  # its book is about to change
+            attachment.floor_phase = cursor.phase
             if cursor.epoch == attachment.channel.feed.epoch:
                 attachment.floor_seq = cursor.state_seq or 0
                 attachment.state_seq = cursor.state_seq if cursor.whole and not attachment.want.view_depth else None
@@ -104,15 +116,16 @@ class CatchUp:
             self.records.append(pack([kinds.RECENT, instrument.id, interval_ns, rules._asdict(), page]))
 
     def _find_place(self, now_ns: int) -> None:
-        attachment, log = self._attachment, self._instrument.events
-        feed, cursor, trades = attachment.channel.feed, attachment.resumed, attachment.want.trades
-        if cursor and trades and not cursor.trades:
-            cursor = None
+        attachment, cursor = self._attachment, self._attachment.resumed
         if cursor is None:
             self._start_tape(self._since_subscribed(), None)
-        elif not trades:
-            since = log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND * (cursor.epoch == feed.epoch))
-            self._start_tape(max(since, cursor.event_seq or 0) if cursor.epoch == feed.epoch else since, None)
+        elif not attachment.want.trades:
+            self._resume_phases(cursor, now_ns)
+        elif not cursor.trades:
+            event_seq = self._since_subscribed()
+            if (had := self._place_among_phases(cursor, now_ns)) is not None:
+                self._send_phases(had, event_seq)
+            self._start_tape(self._past_repeated_phases(event_seq, cursor), None)
         elif attachment.splicer:
             self._splice(attachment.splicer, now_ns)
         else:
@@ -124,6 +137,48 @@ class CatchUp:
         since_ns = attachment.demands.total.since_ns
         return self._instrument.events.cursor_since(since_ns - attachment.channel.feed.clock_offset_ns)
 
+    def _resume_phases(self, cursor: Cursor, now_ns: int) -> None:
+        attachment, log, feed = self._attachment, self._instrument.events, self._attachment.channel.feed
+        if (had := self._place_among_phases(cursor, now_ns)) is None:
+            if attachment.phase_splicer and attachment.phase_splicer.waits_for_time(self._instrument.phases):
+                self._look_again(now_ns)
+            return
+        # Its last phase may be long ago, and the trades since then need not be read.
+        event_seq = max(had, log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
+        self._send_phases(had, max(event_seq, log.floor))
+        self._start_tape(event_seq, None)
+
+    def _place_among_phases(self, cursor: Cursor, now_ns: int) -> int | None:
+        """The event up to which the client has had this epoch's phases, or None while that cannot be told."""
+        attachment, instrument, feed = self._attachment, self._instrument, self._attachment.channel.feed
+        if cursor.epoch == feed.epoch and cursor.event_seq is not None:
+            return cursor.event_seq
+        if cursor.phase is None:
+            return instrument.events.cursor_since(cursor.proved_ns - feed.clock_offset_ns)
+        splicer = attachment.phase_splicer or PhaseSplicer(feed, cursor.phase, cursor.proved_ns, now_ns)
+        attachment.phase_splicer = splicer
+        return splicer.place(instrument.phases, instrument.events.head, now_ns)
+
+    def _send_phases(self, after: int, through: int) -> None:
+        """From a stretch of events that is otherwise passed over, or that the log no longer has."""
+        for each in self._instrument.phases:
+            if after < each.seq <= through:
+                self._tell_place(each.seq - 1, None, None)
+                self.records.append(each.data)
+
+    def _past_repeated_phases(self, event_seq: int, cursor: Cursor | None) -> int:
+        """A trade places a tape, but the client may have had phases after that trade too."""
+        log = self._instrument.events
+        same = find_phase(cursor.phase, self._instrument.phases) if cursor and cursor.phase else None
+        if same is None or not log.floor <= event_seq < same.seq <= event_seq + _SKIPPED_EVENTS_MAX:
+            return event_seq
+        for index in range(log.index_after(event_seq), log.index_after(same.seq)):
+            if is_kind(log.items[index], kinds.PHASE):
+                event_seq = log.seqs[index]
+            elif not is_kind(log.items[index], kinds.BAR):  # those before its place come in RECENT
+                break
+        return event_seq
+
     def _resume(self, cursor: Cursor, now_ns: int) -> None:
         attachment, log = self._attachment, self._instrument.events
         feed = attachment.channel.feed
@@ -134,7 +189,9 @@ class CatchUp:
         if event_seq is not None and not (cursor.trade and before_trades and last_trade(log, event_seq) is None):
             self._start_tape(event_seq, None)
         elif cursor.trade is None:
-            self._start_tape(self._since_subscribed(), UNJOINED if restarted else None)
+            self._start_tape(
+                self._past_repeated_phases(self._since_subscribed(), cursor), UNJOINED if restarted else None
+            )
         else:
             attachment.splicer = Splicer(feed, log, cursor.trade, now_ns, restarted=restarted)
             if event_seq is not None:
@@ -147,15 +204,19 @@ class CatchUp:
             self.done = False
         elif found := splicer.place(now_ns):
             attachment.bars_sent = False
-            event_seq = max(found.cursor, attachment.event_seq or 0)
+            event_seq = self._past_repeated_phases(max(found.cursor, attachment.event_seq or 0), attachment.resumed)
             self._start_tape(event_seq, None if found.whole or splicer.gap_told else UNJOINED, found.mark)
         else:
             # Meanwhile the client gets the events from before the first trade, and hears of a likely loss.
             gap = UNJOINED if splicer.tells_gap(now_ns) else None
             if gap or (attachment.event_seq is None and log.head and splicer.has_missed_nothing()):
-                self._tell_place(attachment.event_seq or 0, gap, None)
-            if now_ns >= (attachment.splice_due_ns or 0) and splicer.waits_for_time():
-                attachment.splice_due_ns = now_ns + _LOOK_AGAIN_NS
+                self._tell_place(self._past_repeated_phases(attachment.event_seq or 0, attachment.resumed), gap, None)
+            if splicer.waits_for_time():
+                self._look_again(now_ns)
+
+    def _look_again(self, now_ns: int) -> None:
+        if now_ns >= (self._attachment.splice_due_ns or 0):
+            self._attachment.splice_due_ns = now_ns + _LOOK_AGAIN_NS
 
     def _start_tape(self, event_seq: int, gap: str | None, mark: TradeMark | None = None) -> None:
         attachment, log = self._attachment, self._instrument.events
@@ -163,7 +224,8 @@ class CatchUp:
             event_seq, gap = log.floor, gap or "the relay no longer has those events"
         if not attachment.splicer:
             mark = last_trade(log, event_seq)
-        attachment.resumed = attachment.splicer = attachment.splice_due_ns = None
+        attachment.resumed = None
+        attachment.stop_splicing()
         self._tell_place(event_seq, gap, mark)
 
     def _tell_place(self, event_seq: int, gap: str | None, mark: TradeMark | None) -> None:
@@ -179,12 +241,18 @@ class CatchUp:
         if attachment.event_seq is None or attachment.event_seq >= log.head:
             return False
         if attachment.event_seq < log.floor and not attachment.splicer:
-            self._start_tape(attachment.event_seq, None)
+            lapped_seq = attachment.event_seq
+            if not attachment.want.trades:  # no gap will reach its application
+                self._send_phases(lapped_seq, log.floor)
+            self._start_tape(lapped_seq, None)
         page = log.read(attachment.event_seq, room)
         if not isinstance(page, Page):
             return False
         if attachment.want.trades and state_seq_max is None and not attachment.splicer:
             self.records += page.items
+            attachment.event_seq = page.seq
+        elif not attachment.want.trades and state_seq_max is None:
+            self.records += [data for data in page.items if is_kind(data, kinds.PHASE)]
             attachment.event_seq = page.seq
         else:
             for data in page.items:

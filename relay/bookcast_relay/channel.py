@@ -86,6 +86,7 @@ class Channel:
         "key",
         "listing",
         "matched",
+        "phase_splicing",
         "phases",
         "splicing",
         "stint",
@@ -113,6 +114,7 @@ class Channel:
         self.bars: Outboxes = {}  # those of `trades` who are also told when bars have closed
         self.views: dict[tuple[int | None, int], View] = {}
         self.splicing: dict[Attachment, None] = {}  # swept, but still looking for their place in the tape
+        self.phase_splicing: dict[Attachment, None] = {}  # or among the phases
 
     def cut(self, last_event_seq: int) -> None:
         """Stop sweeping everyone at once. Each learns where it had got to when it leaves, however much later."""
@@ -151,6 +153,13 @@ class Channel:
             self.bars.pop(attachment.session, None)
         return splicing
 
+    def take_phase_splicing(self, events: list[tuple[int, bytes]]) -> list[Attachment]:
+        """Those who were not sent a phase among the events just swept."""
+        if all(kind != kinds.PHASE for kind, _ in events):
+            return []
+        splicing, self.phase_splicing = list(self.phase_splicing), {}
+        return splicing
+
     def closed_record(self) -> bytes:
         return pack([kinds.CLOSED, self.instrument.id, *self.feed.bars_closed])
 
@@ -161,7 +170,9 @@ class Channel:
         """The attachment has caught up with the heads of the logs."""
         session, want = attachment.session, attachment.want
         attachment.place, attachment.stint = Place.SWEPT, self.stint
-        if attachment.event_seq is None or attachment.splicer:
+        if attachment.phase_splicer:
+            self.phase_splicing[attachment] = None
+        elif attachment.event_seq is None or attachment.splicer:
             self.splicing[attachment] = None
         else:
             (self.trades if want.trades else self.phases)[session] = session.outbox
@@ -199,6 +210,7 @@ class Channel:
         for outboxes in self.stream, self.trades, self.phases, self.bars:
             outboxes.pop(session, None)
         self.splicing.pop(attachment, None)
+        self.phase_splicing.pop(attachment, None)
         if view:
             view.members.pop(session, None)
             if not view.members and attachment.stint is self.stint:

@@ -205,13 +205,16 @@ class Directory:
         if new == old:
             return
         self._delivery.queue(attachment)
+        if new.trades != old.trades and (new.trades or attachment.splicer):
+            # Its place is found again, from what it has had so far.
+            attachment.resumed = cursor_of(attachment, attachment.channel.feed.proved_ns)
+            attachment.event_seq = None
+            attachment.stop_splicing()
         attachment.want, attachment.opened, attachment.synced = new, False, False
         if (old.books, old.view_depth) != (new.books, new.view_depth):
             attachment.state_seq = None
-        if new.trades != old.trades:
-            attachment.splicer = attachment.resumed = None
-        if new.trades and not old.trades:
-            attachment.event_seq = None
+        if new.trades and not old.trades and attachment.resumed:
+            attachment.resumed = attachment.resumed._replace(trades=False)
 
     def _detach(self, attachment: Attachment) -> None:
         channel = attachment.channel

@@ -7,10 +7,11 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Final, NamedTuple
 
 from bookcast_core.cursor import Cursor
-from bookcast_core.events import TradeMark
+from bookcast_core.events import PhaseMark, TradeMark
 from bookcast_core.freshness import ClockBound
 from bookcast_core.grants import Grant
 from bookcast_core.patterns import PatternIndex
+from bookcast_core.phases import PhaseSplicer
 from bookcast_core.splice import Splicer
 from bookcast_core.wire import CloseReason, Record
 from bookcast_relay.chores import Chore
@@ -66,9 +67,11 @@ class Attachment:
         "channel",
         "demands",
         "event_seq",
+        "floor_phase",
         "floor_seq",
         "floor_trade",
         "opened",
+        "phase_splicer",
         "place",
         "resumed",
         "session",
@@ -96,13 +99,18 @@ class Attachment:
         self.event_seq: int | None = None
         self.resumed: Cursor | None = None  # kept until its place in the events is found
         self.splicer: Splicer | None = None  # while it looks for its last trade in this epoch
+        self.phase_splicer: PhaseSplicer | None = None  # or, with no trades, for its last phase
         self.splice_due_ns: int | None = None  # when to look again, if no event comes first
         self.floor_seq = 0  # what the client had from another relay
         self.floor_trade: TradeMark | None = None
+        self.floor_phase: PhaseMark | None = None
 
     def void(self) -> None:
         """The relay cannot vouch for the client's book, so it needs a snapshot."""
         self.state_seq, self.synced = None, False
+
+    def stop_splicing(self) -> None:
+        self.splicer = self.phase_splicer = self.splice_due_ns = None
 
     def is_ahead(self) -> bool:
         return self.floor_seq > self.channel.instrument.book.seq
@@ -148,7 +156,8 @@ class Cursors:
 
 
 def _size(key: str, cursor: Cursor) -> int:
-    return _CURSOR_BYTES + sum(map(sys.getsizeof, (key, cursor.epoch, cursor.trade and cursor.trade.id)))
+    texts = key, cursor.epoch, cursor.trade and cursor.trade.id, cursor.phase and cursor.phase.phase
+    return _CURSOR_BYTES + sum(map(sys.getsizeof, texts))
 
 
 class Session:

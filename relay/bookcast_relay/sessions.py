@@ -296,7 +296,7 @@ class Sessions:
         yield from self._visit(due, lambda session: self._beat(session, now_ns))
         splices, waited = self.service.splices, []
         while splices and splices[0][0] <= now_ns:
-            if (attachment := splices.popleft()[1]).splicer:
+            if (attachment := splices.popleft()[1]).splice_due_ns:
                 waited.append(attachment)
             yield 1
         yield from self.delivery.queue_each(waited)

@@ -50,6 +50,8 @@ class Sweep:
                     delivery.break_channel(channel, error, len(events))
                 if channel.splicing:
                     recalled.append(channel.take_splicing())
+                if channel.phase_splicing:
+                    recalled.append(channel.take_phase_splicing(events))
         for attachments in recalled:
             delivery.recall(attachments)
         if delivery.broken:

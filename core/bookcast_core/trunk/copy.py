@@ -9,6 +9,7 @@ from typing import Final
 
 from bookcast_core import kinds
 from bookcast_core.book import OutOfStep, Replica
+from bookcast_core.events import LoggedPhase
 from bookcast_core.feed import Instrument
 from bookcast_core.log import Log
 from bookcast_core.trunk.checks import FIELDS_MAX
@@ -18,6 +19,7 @@ from bookcast_core.wire import Malformed, Record
 
 _LONG_RUN_LEVELS: Final = 40  # from here on, decoding it again would cost more than fetching the book
 _ENTRY_BYTES: Final = 4096
+_PHASES_KEPT: Final = 16
 _LEVELS_PER_COST: Final = 6  # of a digest
 
 
@@ -75,6 +77,8 @@ class Copy(Instrument[Replica]):
             self.bars.add(record, data, instruments)
         elif record[0] == kinds.GAP:
             self.bars.gap_seq = record[2]
+        elif record[0] == kinds.PHASE:
+            self.phases = (*self.phases, LoggedPhase.of(record, data, stamp))[-_PHASES_KEPT:]
         return True
 
     def take_run(self, run: Run, record: bytes, stamp: int) -> None:
