@@ -4,6 +4,8 @@ import io
 import json
 import signal
 import subprocess
+import threading
+import time
 import urllib.error
 import urllib.request
 
@@ -11,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from bookcast import Client, Trade
 from bookcast_core.book import REMOVED
 from bookcast_ops.processes import NodeProcess
 from bookcast_ops.top import render
@@ -91,6 +94,30 @@ def test_verify_counts_only_live_books(world, reasons, passed, lines):
     feed = feed_at(world, "r")
     found = judge(feed, [each.book.snapshot() for each in feed.instruments], feed)
     assert (found.passed, found.lines()) == (passed, lines)
+
+
+def test_a_bot_that_sleeps_for_each_trade_is_shown_to_lag(handler):
+    address, done = free_address(), threading.Event()
+
+    def bot():
+        with Client(relay.address, name="dozy") as client:
+            client.subscribe("sim:*")
+            for event in client:
+                if done.is_set():
+                    return
+                time.sleep(0.5 * isinstance(event, Trade))
+
+    with NodeProcess("relay", "--upstream", handler.address, "--metrics", address) as relay:
+        thread = threading.Thread(target=bot, daemon=True)
+        thread.start()
+        try:
+            wait_for(lambda: metrics(address).get("session_lag_seconds", 0) > 4)
+            reports, check = nodes(relay.address, "--timeout", 30), bookcast("check", relay.address, "--timeout", 30)
+        finally:
+            done.set()
+            thread.join()
+    assert reports[0]["sessions"][0]["lag_ms"] > 4000 and "session dozy lags by" in screen(reports)
+    assert check.returncode != 0 and "session dozy lags by" in check.stdout
 
 
 def test_the_metrics_show_an_empty_or_broken_grants_file_and_a_cut_follower(tmp_path):
