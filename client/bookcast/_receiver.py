@@ -4,6 +4,7 @@ Each call of `receive` is a transaction. If an exception ends it, `roll_back` le
 were before it, so that the cursors say just what the mailbox and the application have.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -15,12 +16,16 @@ from bookcast._tracked import Saved, Stream, Tracked
 from bookcast._undo import Derived, undo
 from bookcast_core import kinds
 from bookcast_core.book import OutOfStep, updates_of
+from bookcast_core.freshness import SECOND
+from bookcast_core.log import NEVER
 from bookcast_core.patterns import NameIndex
 from bookcast_core.repeats import Repeats
 from bookcast_core.subscription import Want, fold
 from bookcast_core.wire import BAD_RECORD, CloseReason, Record
 
 _NOTHING: Final = Want(books=False, trades=False)
+_CURES: Final = 4  # new sessions that instruments' bad records may cost in `_CURES_NS`
+_CURES_NS: Final = 60 * SECOND
 
 
 class Receiver:
@@ -50,6 +55,7 @@ class Receiver:
         self._changed: dict[Tracked, None] = {}
         self._applying: Tracked | None = None  # it may be changed, and not yet listed as such
         self._saved: dict[Tracked, Saved] = {}
+        self._cured_ns = deque([NEVER] * _CURES, _CURES)
 
     def end_streams(self, cause: str) -> None:
         for stream in self.streams.values():
@@ -182,11 +188,12 @@ class Receiver:
         self._send([kinds.RESYNC, tracked.name])
 
     def _on_bad_record(self, tracked: Tracked | None, record: Record, flaw: BadMessage) -> None:
-        """A new session cures a passing fault, and loses nothing. One that comes again costs only its instrument."""
+        """A new session cures a passing fault, and loses nothing. One that keeps coming costs only its instrument."""
         if tracked is None:
             raise self._commit_before(flaw)
         kind, cause = record[0], f"relay {self.relay} sent a malformed record: {flaw}"
-        if kind not in tracked.bad_kinds:
+        if kind not in tracked.bad_kinds and self._clock() - self._cured_ns[0] > _CURES_NS:
+            self._cured_ns.append(self._clock())
             if kind < kinds.FIRST_UNSEQUENCED or kind == kinds.RECENT:
                 tracked.bad_kinds += (kind,)
             tracked.replica.joiner.leave()  # it may be half applied
