@@ -11,6 +11,7 @@ from bookcast_core.archive.reader import Archive
 from bookcast_core.freshness import MS, SECOND
 from bookcast_handler.archive_replay import ArchiveReplay
 from bookcast_handler.publication import SignOfLife
+from bookcast_ops.archivist import Archivist
 from simulator.world import World
 
 SLACK_NS = 350 * MS  # the recorder's beats and a client's heartbeats do not fall together
@@ -169,3 +170,50 @@ def test_a_failover_in_time_leaves_no_stale_book(world, tmp_path):
     assert len({book.epoch for book in books if book.state == "live"}) == 2
     assert spells((0, book.state) for book in books) == []
     assert (books[-1].bids, books[-1].asks) in [state[1:] for state in venue.history["A"][-3:]]
+
+
+def test_a_paused_recorder_vouches_for_no_book_and_loses_no_trade(world, tmp_path):
+    venue = world.venue("A")
+    world.handler("h", venue)
+    start_recorder(world, tmp_path / "archive", "h")
+    world.run(0.3)
+    venue.keep_busy(20)
+    world.run(2.7)
+    world.hosts["recorder"].freeze()
+    world.run(5)
+    world.hosts["recorder"].thaw()
+    world.run(3)
+    venue.open = False
+    world.run(0.1)
+    stop_recorder(world)
+    events = list(bookcast.replay(tmp_path / "archive"))
+    assert [each.id for each in events if isinstance(each, Trade)] == [trade[0] for trade in venue.trades["A"]]
+    assert "archive: the recorder was paused or overloaded" in {
+        each.reason for each in events if isinstance(each, Book)
+    }
+    assert export("books", tmp_path / "archive", tmp_path / "out.csv", "--interval", 0.05).exit_code == 0
+    rows = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert spells((int(row["ts"]), row["state"]) for row in rows) == about([4800 * MS, 8 * SECOND])
+
+
+def test_a_bug_in_archiving_one_instrument_leaves_it_stale_and_the_others_whole(world, tmp_path, monkeypatch):
+    venue, events_of = world.venue("AB"), Archivist._events
+
+    def failing(self, feed, instrument, *rest):
+        if instrument.name == "x:A" and world.now > SECOND:
+            raise RuntimeError("a bug")
+        return events_of(self, feed, instrument, *rest)
+
+    monkeypatch.setattr(Archivist, "_events", failing)
+    world.handler("h", venue)
+    start_recorder(world, tmp_path, "h")
+    world.run(0.3)
+    venue.keep_busy(60)
+    world.run(3)
+    venue.open = False
+    world.run(0.1)
+    stop_recorder(world)
+    events = list(bookcast.replay(tmp_path))
+    reasons = {each.instrument: each.reason for each in events if isinstance(each, Book)}
+    assert reasons == {"x:A": "archive: the recorder hit an internal error", "x:B": None}
+    assert sum(isinstance(each, Trade) and each.instrument == "x:B" for each in events) == len(venue.trades["B"])
