@@ -3,8 +3,11 @@
 from bookcast import TradeGap
 from bookcast_core.freshness import MS, SECOND
 from simulator.network import Route
-from simulator.world import VENUE_LAG_NS_MAX, World, require
+from simulator.vendors import STAMPS
+from simulator.world import World, require
 
+HANDLERS = "h1", "h2"
+WRONG_STAMPS = -3600 * SECOND, -60 * SECOND, -8 * SECOND, 60 * SECOND, 365 * 86_400 * SECOND
 UPSTREAMS = {"r1": ("h1", "h2"), "r2": ("h2", "h1"), "r3": ("r1", "r2")}
 WANTS = (
     {},
@@ -28,7 +31,17 @@ class Chaos:
         self.gentle = seed % 4 == 0  # one failure at a time, with a spare for it: no gap is excused
         self.log_bytes = 1 << 24 if self.gentle else rng.choice((6_000, 40_000, 1 << 24))
         self.venue = world.venue("ABC")
-        for name in ("h1", "h2", *UPSTREAMS):
+        self.venue.wall_ns = 1_767_225_600 * SECOND
+        self.venue.wrong_stamps = WRONG_STAMPS if rng.random() < 0.3 else ()
+        self.lag_ns_max = rng.choices((150 * MS, 4 * SECOND, 30 * SECOND), (13, 5, 2))[0]
+        self.vendors = self.choose_vendors()
+        trace(f"vendors {self.vendors}, wrong stamps {bool(self.venue.wrong_stamps)}")
+        rate = rng.choice((5, 20, 40)) if self.lag_ns_max < 30 * SECOND else 5
+        self.early = self.lag_ns_max > SECOND  # so that a handler that is behind has something to hear
+        if self.early:
+            self.venue.keep_busy(rate)
+            world.run(self.lag_ns_max / SECOND)
+        for name in (*HANDLERS, *UPSTREAMS):
             self.start(name)
         world.run(0.3)
         self.applications = {}
@@ -39,26 +52,39 @@ class Chaos:
             self.applications[application] = want = rng.choice(WANTS)
             application.subscribe("x:*", **want)
         world.run(0.2)
-        self.venue.keep_busy(rng.choice((5, 20, 40)))
+        if not self.early:
+            self.venue.keep_busy(rate)
+
+    def choose_vendors(self):
+        """How each handler names and stamps trades. With neither ids nor stamps in common, nothing joins two tapes."""
+        rng = self.random
+        if not self.gentle and rng.random() < 0.15:
+            ids = rng.sample(("counted", "its own words", "its own counter"), 2)
+            stamps = rng.choices([each for each in STAMPS if each != "on arrival"], k=2)
+        else:
+            ids = [rng.choice(("counted", "counted", "opaque"))] * 2
+            stamps = rng.choices(list(STAMPS), k=2) if rng.random() < 0.5 else ["the venue's"] * 2
+        return {name: {"ids": ids[index], "stamps": stamps[index]} for index, name in enumerate(HANDLERS)}
 
     def start(self, name):
         if name in UPSTREAMS:
             self.world.relay(name, *UPSTREAMS[name], log_bytes=self.log_bytes)
         else:
-            lag_ns = self.random.choice((0, self.random.randrange(VENUE_LAG_NS_MAX // 2)))
-            self.world.handler(name, self.venue, self.log_bytes, lag_ns=lag_ns)
+            lag_ns = 1000 + self.random.choice((0, self.random.randrange(self.lag_ns_max), self.lag_ns_max))
+            self.trace(f"{name} is {lag_ns / SECOND:.3f} s behind the venue")
+            self.world.handler(name, self.venue, self.log_bytes, lag_ns=lag_ns, **self.vendors[name])
 
     def run(self):
         world, rng = self.world, self.random
         faults = [self.crash, self.stall, self.partition, self.loss, self.delay, self.drain, self.sleep, self.reset]
+        faults.append(self.stall_venue)
         if self.gentle:
             rng.choice(faults)(rng.uniform(0.1, 3))
             world.run(4)
         else:
             for _ in range(rng.randint(2, 7)):
-                rng.choice([*faults, self.cut_off, self.blackout, self.resubscribe, self.list_symbol])(
-                    rng.uniform(0.1, 3)
-                )
+                harsh = [self.cut_off, self.blackout, self.freeze_venue, self.resubscribe, self.list_symbol]
+                rng.choice(faults + harsh)(rng.uniform(0.1, 3))
                 world.run(rng.uniform(0, 1.2))
             world.run(3)
         self.converge()
@@ -70,21 +96,35 @@ class Chaos:
             vars(route).update(vars(Route()))
         venue.open = False
         world.run_until(lambda: all(host.alive and not host.frozen for host in world.hosts.values()), 15)
-        world.run(0.5)
-        for symbol in venue.symbols:
-            venue.trade(symbol)
         try:
-            world.run_until(lambda: all(map(self.has_converged, self.applications)), 15)
-        except AssertionError as error:
+            world.run(0.5)
+            self.trade_until_converged()
+        except TimeoutError:
             states = {each.host.name: (want, each.books, each.last_trade) for each, want in self.applications.items()}
-            require(False, f"no convergence ({error}): {states}")
+            require(False, f"no convergence: {states}")
         for application in self.applications:
             application.check_bars()
         for application in self.applications if self.gentle else ():
-            require(not application.of(TradeGap), f"a single failure lost trades: {application.of(TradeGap)}")
-            for name, last in application.last_trade.items():
-                count = sum(type(event).__name__ == "Trade" for event in application.events if event.instrument == name)
+            # A handler that is ahead may have begun after trades that the other has yet to hear of.
+            gaps = [] if self.early else application.of(TradeGap)
+            require(not gaps, f"a single failure lost trades: {gaps}")
+            for name, last in application.last_trade.items() if not self.early else ():
+                count = len(application.had[name])
                 require(count == last, f"{name}: {count} of {last} trades came")
+
+    def trade_until_converged(self):
+        """A tape that cannot be joined goes on only from a trade that is surely later, so there must be one."""
+        world, venue = self.world, self.venue
+        venue.wrong_stamps = ()
+        for patience in (2, 6, 50, 15):
+            for symbol in venue.symbols:
+                venue.trade(symbol)
+            until_ns = world.now + self.lag_ns_max + patience * SECOND
+            while world.now < until_ns:
+                world.run(0.1)
+                if all(map(self.has_converged, self.applications)):
+                    return
+        raise TimeoutError
 
     def has_converged(self, application):
         want, venue = self.applications[application], self.venue
@@ -98,7 +138,7 @@ class Chaos:
     def later(self, seconds, action):
         self.world.at(self.world.now + round(seconds * SECOND), action)
 
-    def node(self, fault, names=("h1", "h2", *UPSTREAMS)):
+    def node(self, fault, names=(*HANDLERS, *UPSTREAMS)):
         name = self.random.choice(names)
         self.trace(f"{fault} {name}")
         return self.world.hosts[name]
@@ -132,19 +172,31 @@ class Chaos:
 
     def blackout(self, seconds):
         """No spare to turn to."""
-        names = self.random.choice((("h1", "h2"), tuple(UPSTREAMS)))
+        names = self.random.choice((HANDLERS, tuple(UPSTREAMS)))
         self.trace(f"stall all of {names}")
         for host in map(self.world.hosts.get, names):
             host.freeze()
-            self.later(seconds + 1, host.thaw)
+            self.later(seconds + self.random.uniform(1, 3), host.thaw)
 
     def reset(self, seconds):
         self.node("reset the connections of").drop_connections()
 
     def cut_off(self, seconds):
-        source = self.node("cut the venue from", ("h1", "h2")).source
+        source = self.node("cut the venue from", HANDLERS).source
         source.disconnect()
         self.later(seconds, source.reconnect)
+
+    def stall_venue(self, seconds):
+        source = self.node("stall the venue's stream to", HANDLERS).source
+        source.stall()
+        self.later(seconds, source.resume)
+
+    def freeze_venue(self, seconds):
+        """Every handler hears nothing, and is told nothing."""
+        self.trace("freeze the venue")
+        for source in (self.world.hosts[name].source for name in HANDLERS):
+            source.stall()
+            self.later(seconds + 2, source.resume)
 
     def partition(self, seconds):
         route = self.route("partition")

@@ -1,12 +1,15 @@
 """The model: a venue that remembers every book it has had. It shares no code with the product's books."""
 
+from bisect import bisect_right
 from dataclasses import replace
 from decimal import Decimal
+from operator import itemgetter
 
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_handler import sim
 from bookcast_handler.market import Market
 from bookcast_handler.venue import Print, Snapshot, Update
+from simulator.vendors import IDS, STAMPS
 
 
 class Venue:
@@ -18,13 +21,20 @@ class Venue:
         self.messages = []
         self.sources = []
         self.open = True
+        self.wall_ns = 0  # what its clock and its handlers' read when the world began
+        self.wrong_stamps = ()  # errors that a few of its trades' stamps are given
+        self.misstamped = set()  # by symbol and number
+
+    @property
+    def now(self):
+        return self.wall_ns + self.world.now
 
     def update(self, symbol, bids=(), asks=()):
         """Levels are pairs of text."""
         if symbol not in self.sides:
             self.symbols.append(symbol)
             self.sides[symbol], self.history[symbol], self.trades[symbol] = ({}, {}), [(0, [], [])], []
-            self._send(Snapshot(symbol, [], [], self.world.now, 0))
+            self._send(Snapshot(symbol, [], [], self.now, 0))
         for side, levels in zip(self.sides[symbol], (bids, asks)):
             for price, size in levels:
                 side[Decimal(price)] = Decimal(size)
@@ -34,12 +44,15 @@ class Venue:
         history = self.history[symbol]
         history.append((self.world.now, sorted(held_bids.items(), reverse=True), sorted(held_asks.items())))
         seq = len(history) - 1
-        self._send(Update(symbol, list(bids), list(asks), self.world.now, seq, seq))
+        self._send(Update(symbol, list(bids), list(asks), self.now, seq, seq))
 
     def trade(self, symbol, price="100", size="1"):
-        trades = self.trades[symbol]
-        trades.append((str(len(trades) + 1), Decimal(price), Decimal(size), self.world.now))
-        self._send(Print(symbol, len(trades), price, size, "buy", self.world.now))
+        trades, ts_event, rng = self.trades[symbol], self.now, self.world.random
+        if self.wrong_stamps and rng.random() < 0.15:
+            ts_event += rng.choice(self.wrong_stamps)
+            self.misstamped.add((symbol, len(trades) + 1))
+        trades.append((str(len(trades) + 1), Decimal(price), Decimal(size), ts_event))
+        self._send(Print(symbol, len(trades), price, size, "buy", ts_event))
 
     def random_event(self, symbol=None, levels=12):
         rng = self.world.random
@@ -63,10 +76,11 @@ class Venue:
 
         tick()
 
-    def snapshot(self, symbol):
-        _, *sides = self.history[symbol][-1]
-        bids, asks = ([(str(price), str(size)) for price, size in side] for side in sides)
-        return Snapshot(symbol, bids, asks, self.world.now, len(self.history[symbol]) - 1)
+    def snapshot(self, symbol, ago_ns=0):
+        history = self.history[symbol]
+        seq = bisect_right(history, self.world.now - ago_ns, key=itemgetter(0)) - 1
+        bids, asks = ([(str(price), str(size)) for price, size in side] for side in history[max(seq, 0)][1:])
+        return Snapshot(symbol, bids, asks, max(self.now - ago_ns, 0), max(seq, 0))
 
     def _send(self, message):
         self.messages.append((self.world.now, message))
@@ -75,15 +89,21 @@ class Venue:
 
 
 class Source:
-    """A handler's connection to the model venue, which may run behind it or be cut."""
+    """A handler's connection to the model venue, which may run behind it, stall or be cut."""
 
-    def __init__(self, venue, host, epoch, symbols=None, kind="live", lag_ns=0, feed=None):
+    def __init__(
+        self, venue, host, epoch, symbols=None, kind="live", lag_ns=0, feed=None, ids="counted", stamps="the venue's"
+    ):
         self.venue, self.host, self.kind, self.lag_ns = venue, host, kind, lag_ns
         self.name = feed or venue.name
         self.symbols = symbols
+        self.ids, self.stamps = ids, stamps
         self.connected = True
+        self.stalled = False
+        self.stamped = {}  # by symbol and number: the stamp that each trade was given here, and when it was due
         self._position = len(venue.messages)
         self._seen = venue.world.truth.setdefault(epoch, {})  # the venue's sequence for each of the handler's
+        venue.world.sources[epoch] = self
         venue.sources.append(self)
 
     def start(self, publication, now_ns):
@@ -98,27 +118,43 @@ class Source:
         self.host.wake()
 
     def reconnect(self):
-        self.connected, self._position = True, len(self.venue.messages)
-        for symbol in self.symbols or self.venue.symbols:
-            self._handle(self.venue.snapshot(symbol))
+        venue, lag_ns = self.venue, min(self.lag_ns, self.venue.world.now)
+        self.connected = True
+        self._position = bisect_right(venue.messages, venue.world.now - lag_ns, key=itemgetter(0))
+        for symbol in self.symbols or venue.symbols:
+            self._handle(venue.snapshot(symbol, lag_ns), venue.world.now)
+        self.host.wake()
+
+    def stall(self):
+        """Nothing comes, and nothing says so. What the venue sends meanwhile comes late."""
+        self.stalled = True
+
+    def resume(self):
+        self.stalled = False
         self.host.wake()
 
     def step(self, now_ns):
-        messages = self.venue.messages
-        while self.connected and self._position < len(messages):
+        messages, due_ns = self.venue.messages, FAR_FUTURE
+        while self.connected and not self.stalled and self._position < len(messages):
             sent_ns, message = messages[self._position]
             if sent_ns + self.lag_ns > self.venue.world.now:
-                return sent_ns + self.lag_ns + self.host.origin_ns
+                due_ns = sent_ns + self.lag_ns + self.host.origin_ns
+                break
             self._position += 1
-            self._handle(replace(message))
-        self.market.clock.advance(self.venue.world.now)
-        return FAR_FUTURE
+            self._handle(message, sent_ns + self.lag_ns)
+        self.market.clock.advance(self.venue.now)
+        return due_ns
 
     def status(self):
         return {}
 
-    def _handle(self, message):
-        self.market.handle(message, self.venue.world.now)
+    def _handle(self, message, due_ns):
+        ts_recv = self.venue.now
+        message = replace(message, ts_event=STAMPS[self.stamps](message.ts_event, ts_recv))
+        if isinstance(message, Print):
+            self.stamped[message.symbol, message.id] = message.ts_event, self.venue.wall_ns + due_ns
+            message.id = IDS[self.ids](message.id)
+        self.market.handle(message, ts_recv)
         if symbol := self.market.symbols.get(message.symbol.lower()):
             seen = self._seen.setdefault(symbol.writer.instrument.name, {})
             venue_seq = seen.get("newest") if isinstance(message, Print) else message.last

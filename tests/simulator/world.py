@@ -3,6 +3,7 @@
 import random
 from bisect import bisect_left
 from collections import defaultdict
+from itertools import combinations
 from operator import itemgetter
 
 from bookcast import Bar, Book, Notice, Trade, TradeGap
@@ -13,9 +14,10 @@ from bookcast_handler.node import Handler
 from bookcast_relay.limits import Limits
 from bookcast_relay.node import Relay
 from simulator.network import Clockwork, Host, Listener
+from simulator.vendors import STAMPS, number_of
 from simulator.venue import Source, Venue
 
-VENUE_LAG_NS_MAX = 300 * MS
+_UNNOTICED_NS = 1500 * MS  # a source that stamps on arrival can be held up for this long before anyone can tell
 
 
 class BrokenPromise(AssertionError):
@@ -43,6 +45,7 @@ class Application:
         self.interval_ns = 0
         self.subscribed_ns = None
         self.last_trade = {}
+        self.had = defaultdict(set)
         self.in_gap = set()
         self.slept = False
         self._highest = defaultdict(int)
@@ -126,25 +129,26 @@ class Application:
 
     def check_beliefs(self):
         """Promise 2: whatever the application still takes for live was the venue's book a moment ago."""
-        horizon_ns = self.world.now - self.max_age_ns - self.interval_ns - VENUE_LAG_NS_MAX
+        horizon_ns = self.world.now - self.max_age_ns - self.interval_ns
         for name, book in self.books.items() if self.checked else ():
             if book.state != "stale" and self.engine.patterns.asked_for(name.lower()):
                 history = self._history(name)
-                start = max(0, bisect_left(history, horizon_ns, key=itemgetter(0)) - 1)
+                source = self.world.sources.get(book.epoch)
+                unseen_ns = source.lag_ns + 300 * MS if source else 0
+                start = max(0, bisect_left(history, horizon_ns - unseen_ns, key=itemgetter(0)) - 1)
                 if self.world.truth[book.epoch][name][book.seq] < start:
                     require(any(self._shows(book, state) for state in history[start:]), f"an old book is live: {book}")
 
     def check_bars(self):
-        """A final bar comes once and in order. Unless it is marked or some trade was late, it is the venue's."""
+        """A final bar comes once and in order. Unless it is marked, it has every trade that some handler puts in it."""
         ends = {}
         for bar in (bar for bar in self.of(Bar) if bar.final):
             venue, symbol = self._venue(bar.instrument)
             require(bar.start >= ends.get((bar.instrument, bar.interval), 0), f"a bar is repeated: {bar}")
             end = ends[bar.instrument, bar.interval] = bar.start + round(bar.interval * SECOND)
-            if not (bar.incomplete or any(source.market.clock.late_trades for source in venue.sources)):
-                prices, sizes = zip(*(each[1:3] for each in venue.trades[symbol] if bar.start <= each[3] < end))
-                true = prices[0], max(prices), min(prices), prices[-1], sum(sizes)
-                require((bar.open, bar.high, bar.low, bar.close, bar.volume) == true, f"a wrong bar: {bar}")
+            if not bar.incomplete:
+                candidates = (_trades_between(source, symbol, bar.start, end) for source in venue.sources)
+                require(any(_is_made_of(bar, *each) for each in candidates), f"a short or wrong bar is complete: {bar}")
 
     def _check_book(self, book):
         if book.state == "stale":
@@ -158,12 +162,14 @@ class Application:
 
     def _check_trade(self, trade):
         venue, symbol = self._venue(trade.instrument)
-        number, last = int(trade.id), self.last_trade.get(trade.instrument)
-        require((trade.id, trade.price, trade.size) == venue.trades[symbol][number - 1][:3], f"a wrong trade: {trade}")
-        require(last is None or number > last, f"a trade is repeated or out of order: {trade} after {last}")
+        number, last = number_of(trade.id), self.last_trade.get(trade.instrument)
+        require((trade.price, trade.size) == venue.trades[symbol][number - 1][1:3], f"a wrong trade: {trade}")
+        require(number not in self.had[trade.instrument], f"a trade is repeated: {trade}")
+        require(last is None or number > last, f"a trade is out of order: {trade} after {last}")
         announced = trade.instrument in self.in_gap
         require(last is None or number == last + 1 or announced, f"trades are lost silently: {trade} after {last}")
         self.in_gap.discard(trade.instrument)
+        self.had[trade.instrument].add(number)
         self.last_trade[trade.instrument] = number
 
     def _shows(self, book, state):
@@ -179,12 +185,44 @@ class Application:
         return venue.history[symbol]
 
 
+def _trades_between(source, symbol, start, end):
+    """By this handler's stamps: those that a whole bar must have, and all that it may have."""
+    venue, needed, allowed = source.venue, [], []
+    for number, trade in enumerate(venue.trades[symbol], 1):
+        if source.stamps == "on arrival":
+            stamp, due = source.stamped.get((symbol, number), (None, None))
+            belongs = stamp is not None and start <= stamp < end
+            if stamp is not None and start <= due < end <= stamp - _UNNOTICED_NS:
+                needed.append(trade)
+        else:
+            belongs = start <= STAMPS[source.stamps](trade[3], None) < end
+        if belongs:
+            allowed.append(trade)
+            if source.stamps == "on arrival" or (symbol, number) not in venue.misstamped:
+                needed.append(trade)
+    return needed, allowed
+
+
+def _is_made_of(bar, needed, allowed):
+    def figures(trades):
+        prices, sizes = zip(*(trade[1:3] for trade in trades))
+        return prices[0], max(prices), min(prices), prices[-1], sum(sizes)
+
+    if not set(needed) <= set(allowed):
+        return False
+    optional = [trade for trade in allowed if trade not in needed]
+    choices = (left_out for count in range(len(optional) + 1) for left_out in combinations(optional, count))
+    made = ([trade for trade in allowed if trade not in left_out] for left_out in choices)
+    return any(trades and figures(trades) == (bar.open, bar.high, bar.low, bar.close, bar.volume) for trades in made)
+
+
 class World(Clockwork):
     def __init__(self, seed=0):
         super().__init__(seed)
         self.venues = {}
         self.hosts = {}
         self.truth = {}
+        self.sources = {}  # by epoch
 
     def new_id(self):
         return f"{self.random.getrandbits(64):016x}"
