@@ -34,6 +34,7 @@ class Chaos:
         self.venue.wall_ns = 1_767_225_600 * SECOND
         self.venue.wrong_stamps = WRONG_STAMPS if rng.random() < 0.3 else ()
         self.lag_ns_max = rng.choices((150 * MS, 4 * SECOND, 30 * SECOND), (13, 5, 2))[0]
+        self.heartbeat_ns = rng.choice((250 * MS, SECOND))
         self.vendors = self.choose_vendors()
         trace(f"vendors {self.vendors}, wrong stamps {bool(self.venue.wrong_stamps)}")
         rate = rng.choice((5, 20, 40)) if self.lag_ns_max < 30 * SECOND else 5
@@ -72,7 +73,8 @@ class Chaos:
         else:
             lag_ns = 1000 + self.random.choice((0, self.random.randrange(self.lag_ns_max), self.lag_ns_max))
             self.trace(f"{name} is {lag_ns / SECOND:.3f} s behind the venue")
-            self.world.handler(name, self.venue, self.log_bytes, lag_ns=lag_ns, **self.vendors[name])
+            options = self.vendors[name] | {"lag_ns": lag_ns, "heartbeat_ns": self.heartbeat_ns}
+            self.world.handler(name, self.venue, self.log_bytes, **options)
 
     def run(self):
         world, rng = self.world, self.random

@@ -5,9 +5,10 @@ from dataclasses import replace
 from decimal import Decimal
 from operator import itemgetter
 
-from bookcast_core.freshness import FAR_FUTURE, SECOND
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler import sim
 from bookcast_handler.market import Market
+from bookcast_handler.publication import SignOfLife
 from bookcast_handler.venue import Print, Snapshot, Update
 from simulator.vendors import IDS, STAMPS
 
@@ -92,14 +93,28 @@ class Source:
     """A handler's connection to the model venue, which may run behind it, stall or be cut."""
 
     def __init__(
-        self, venue, host, epoch, symbols=None, kind="live", lag_ns=0, feed=None, ids="counted", stamps="the venue's"
+        self,
+        venue,
+        host,
+        epoch,
+        symbols=None,
+        kind="live",
+        lag_ns=0,
+        feed=None,
+        ids="counted",
+        stamps="the venue's",
+        heartbeat_ns=None,
     ):
+        """Without `heartbeat_ns` it reports no signs of life, as a source that cannot fall silent does not."""
         self.venue, self.host, self.kind, self.lag_ns = venue, host, kind, lag_ns
         self.name = feed or venue.name
         self.symbols = symbols
         self.ids, self.stamps = ids, stamps
+        self.heartbeat_ns = heartbeat_ns
         self.connected = True
         self.stalled = False
+        self._heard_ns = self._stepped_ns = venue.world.now
+        self._beat_ns = 0  # when the next heartbeat arrives
         self.stamped = {}  # by symbol and number: the stamp that each trade was given here, and when it was due
         self._position = len(venue.messages)
         self._seen = venue.world.truth.setdefault(epoch, {})  # the venue's sequence for each of the handler's
@@ -107,6 +122,7 @@ class Source:
         venue.sources.append(self)
 
     def start(self, publication, now_ns):
+        self.publication = publication
         self.market = Market(self.venue.name, sim.SEQUENCING, publication, open_ended=self.symbols is None)
         for symbol in self.symbols or self.venue.symbols:
             self.market.add(symbol)
@@ -114,7 +130,7 @@ class Source:
 
     def disconnect(self):
         self.connected = False
-        self.market.interrupt("the connection to the venue was lost", 1)
+        self.market.interrupt("the connection to the venue was lost", self.venue.now)
         self.host.wake()
 
     def reconnect(self):
@@ -134,22 +150,43 @@ class Source:
         self.host.wake()
 
     def step(self, now_ns):
-        messages, due_ns = self.venue.messages, FAR_FUTURE
-        while self.connected and not self.stalled and self._position < len(messages):
-            sent_ns, message = messages[self._position]
-            if sent_ns + self.lag_ns > self.venue.world.now:
-                due_ns = sent_ns + self.lag_ns + self.host.origin_ns
-                break
-            self._position += 1
-            self._handle(message, sent_ns + self.lag_ns)
-        self.market.clock.advance(self.venue.now)
-        return due_ns
+        world, clock = self.venue.world, self.market.clock
+        thawed, self._stepped_ns = world.now - self._stepped_ns > 400 * MS, world.now
+        if not self.connected or self.stalled:
+            due_ns = FAR_FUTURE
+        elif thawed and self.heartbeat_ns and world.random.random() < 0.7:
+            due_ns = now_ns + 20 * MS  # the timers run before the thread that reads the socket has woken
+        else:
+            due_ns = self._read() + self.host.origin_ns
+        if self.heartbeat_ns:
+            heard_ns = self._heard_ns + self.host.origin_ns
+            self.publication.sign_of_life = SignOfLife(heard_ns, self.heartbeat_ns, f"{self.name} has gone silent")
+            clock.hear(self.venue.now, self.venue.wall_ns + self._heard_ns, self.heartbeat_ns)
+        else:
+            clock.advance(self.venue.now)
+        return now_ns if clock.busy else due_ns
 
     def status(self):
         return {}
 
+    def _read(self):
+        """Returns when more will have arrived."""
+        messages, now, due_ns = self.venue.messages, self.venue.world.now, FAR_FUTURE
+        while self._position < len(messages):
+            sent_ns, message = messages[self._position]
+            if sent_ns + self.lag_ns > now:
+                due_ns = sent_ns + self.lag_ns
+                break
+            self._position += 1
+            self._handle(message, sent_ns + self.lag_ns)
+        if not self.heartbeat_ns:
+            return due_ns
+        if now >= self._beat_ns:
+            self._heard_ns, self._beat_ns = now, now + self.heartbeat_ns
+        return min(due_ns, self._beat_ns)
+
     def _handle(self, message, due_ns):
-        ts_recv = self.venue.now
+        ts_recv, self._heard_ns = self.venue.now, self.venue.world.now
         message = replace(message, ts_event=STAMPS[self.stamps](message.ts_event, ts_recv))
         if isinstance(message, Print):
             self.stamped[message.symbol, message.id] = message.ts_event, self.venue.wall_ns + due_ns

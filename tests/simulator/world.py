@@ -134,7 +134,7 @@ class Application:
             if book.state != "stale" and self.engine.patterns.asked_for(name.lower()):
                 history = self._history(name)
                 source = self.world.sources.get(book.epoch)
-                unseen_ns = source.lag_ns + 300 * MS if source else 0
+                unseen_ns = source.lag_ns + (source.heartbeat_ns or 0) + 300 * MS if source else 0
                 start = max(0, bisect_left(history, horizon_ns - unseen_ns, key=itemgetter(0)) - 1)
                 if self.world.truth[book.epoch][name][book.seq] < start:
                     require(any(self._shows(book, state) for state in history[start:]), f"an old book is live: {book}")
