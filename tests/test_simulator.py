@@ -5,8 +5,12 @@ import logging
 import pytest
 
 from bookcast_core import kinds, wire
+from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.joiner import Joiner
+from bookcast_core.repeats import Repeats
 from bookcast_core.splice import Splice, Splicer
+from bookcast_handler.bars import BarClock
+from bookcast_handler.node import Handler
 from bookcast_relay.deltas import NetDeltas
 from simulator.chaos import Chaos
 from simulator.world import BrokenPromise, World
@@ -72,15 +76,41 @@ def splice_one_too_late(monkeypatch):
     )
 
 
+def splice_one_too_early(monkeypatch):
+    real = Splicer.place
+    monkeypatch.setattr(Repeats, "is_repeat", lambda *_: False)
+    monkeypatch.setattr(
+        Splicer, "place", lambda self, now_ns: (found := real(self, now_ns)) and Splice(max(found.cursor - 1, 0), False)
+    )
+
+
+def close_bars_by_our_own_clock(monkeypatch):
+    monkeypatch.setattr(BarClock, "hear", lambda self, ts_recv, heard_ns, heartbeat_ns: self.advance(ts_recv))
+
+
+def take_a_silent_venue_for_a_quiet_one(monkeypatch):
+    monkeypatch.setattr(Handler, "_prove", lambda self, read_ns: (read_ns, FAR_FUTURE))
+
+
 def take_arrival_for_freshness(monkeypatch):
     monkeypatch.setattr("bookcast_relay.delivery._ages", lambda proof, now_ns: [0] * len(proof))
 
 
 @pytest.mark.parametrize(
-    "plant", [skip_deletes, join_one_too_far, reuse_epochs, splice_one_too_late, take_arrival_for_freshness]
+    ("plant", "complaint"),
+    [
+        (skip_deletes, "a live book is wrong"),
+        (join_one_too_far, None),
+        (reuse_epochs, None),
+        (splice_one_too_late, None),
+        (splice_one_too_early, "a trade is repeated"),
+        (close_bars_by_our_own_clock, "a short or wrong bar is complete"),
+        (take_a_silent_venue_for_a_quiet_one, "an old book is live"),
+        (take_arrival_for_freshness, "an old book is live"),
+    ],
 )
-def test_a_planted_bug_is_caught(monkeypatch, plant):
+def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):
     plant(monkeypatch)
-    with pytest.raises(BrokenPromise):
+    with pytest.raises(BrokenPromise, match=complaint):
         for seed in range(300):
             Chaos(seed).run()
