@@ -84,7 +84,10 @@ class Directory:
         """Free all that a closed session held, in whatever state it was left."""
         self._with_own_globs.pop(session, None)
         while session.interests:
-            self._close_interest(session.interests[next(reversed(session.interests))])
+            try:
+                self._close_interest(session.interests.popitem()[1])
+            except Exception as error:
+                self._delivery.fail(session, error)
             yield _DETACH_COST
         while session.attachments:
             try:

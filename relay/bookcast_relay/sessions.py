@@ -27,6 +27,7 @@ _RECENT_CLOSES: Final = 256
 _SHORT_MESSAGE_BYTES: Final = 64
 _MESSAGE_BYTES: Final = 64  # what a waiting message takes beyond its length
 _RECORD_COST: Final = 6
+_REQUEST_COST: Final = 25
 _ADMIT_COST: Final = 30
 _CLOSE_COST: Final = 40
 
@@ -75,7 +76,7 @@ class Sessions:
             self._hold(session, message, now_ns)
             return cost + len(message) // 1000
         elif not session.closed:
-            self._on_record(session, first, now_ns)
+            cost = self._on_record(session, first, now_ns)
         if session.closed:
             return cost
         session.heard_ns = now_ns
@@ -83,8 +84,7 @@ class Sessions:
             self._hold(session, message, now_ns)
             return cost + len(message) // 1000 + self.delivery.start(session, self._decode(session, rest))
         for record in rest:
-            self._on_record(session, record, now_ns)
-            cost += _RECORD_COST
+            cost += self._on_record(session, record, now_ns)
         return cost
 
     def refuse(self, peer: bytes, error: Exception, now_ns: int) -> int:
@@ -230,8 +230,7 @@ class Sessions:
         try:
             while not session.closed:
                 for record in records:
-                    self._on_record(session, record, self._clock())
-                    yield 2 * _RECORD_COST + len(record)
+                    yield self._on_record(session, record, self._clock()) + _RECORD_COST + len(record)
                     if session.closed:
                         return
                 session.inbox_bytes -= len(session.undecoded.popleft()) + _MESSAGE_BYTES
@@ -244,7 +243,8 @@ class Sessions:
             self.counters.malformed += 1
             raise Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}") from None
 
-    def _on_record(self, session: Session, record: Record, now_ns: int) -> None:
+    def _on_record(self, session: Session, record: Record, now_ns: int) -> int:
+        """Returns the cost."""
         request, limits = read_request(record, now_ns), self._limits
         kind = request[0]
         if kind == kinds.ACK:
@@ -274,6 +274,7 @@ class Sessions:
             session.inbox_bytes += size
             self._check_bytes(session)
             self.delivery.wake(session)
+        return _RECORD_COST if kind == kinds.ACK else _REQUEST_COST
 
     def _check_bytes(self, session: Session) -> None:
         if session.inbox_bytes + session.cursors.bytes > (most := self._limits.queued_bytes):
