@@ -20,11 +20,12 @@ YEAR_NS = 365 * 86_400 * SECOND
 class Line:
     """A venue that beats each second, an ordered line from it, and a handler's bars. Wrong trades have no size."""
 
-    def __init__(self, lag=0.0, clock_error=0.0, intervals=(1, 5)):
+    def __init__(self, lag=0.0, clock_error=0.0, intervals=(1, 5), stamped=True):
         self.publication = Publication(
             Feed("x", "live", "e", 0, 1 << 26), None, Rules(tuple(each * SECOND for each in intervals))
         )
         self.now, self.lag_ns, self.error_ns = T0, round(lag * SECOND), round(clock_error * SECOND)
+        self.stamped = stamped
         self.stalled = self.frozen = False
         self.flying, self.right, self.closed_ns = [], defaultdict(list), {}
         self.writers = {name: self.publication.define(f"x:{name}") for name in "AB"}
@@ -51,6 +52,7 @@ class Line:
                 _, name, ts_event, size = self.flying.pop(0)
                 self.heard = self.wall
                 if name:
+                    ts_event = ts_event if self.stamped else self.wall
                     self.writers[name].trade("1", (1, 0), (size, 0), None, ts_event, self.wall)
             if not self.frozen:
                 self.publication.clock.hear(self.wall, self.heard, SECOND)
@@ -107,6 +109,19 @@ def test_bars_wait_for_a_stalled_venue_or_a_frozen_handler_and_lose_nothing(stop
     setattr(line, stop, False)
     line.run(15).check()
     assert line.late("A") == 0 and sum(bar.volume[0] for bar in line.bars("A", T0)) == len(line.right["A"])
+
+
+@pytest.mark.parametrize("stop", ["stalled", "frozen"])
+@pytest.mark.parametrize("begins", [0.5, 1.2, 2.8])
+@pytest.mark.parametrize("seconds", [2.2, 9])
+def test_trades_that_are_stamped_on_arrival_after_a_silence_make_their_bars_incomplete(stop, begins, seconds):
+    line = Line(stamped=False).trading(5 + begins)
+    setattr(line, stop, True)
+    line.trading(seconds, "A")
+    setattr(line, stop, False)
+    line.run(15).check()
+    assert not any(bar.incomplete for bar in line.bars("B", T0 + SECOND))
+    line.check_recovered()
 
 
 @pytest.mark.parametrize(("lag", "clock_error"), [(1, 0), (2.5, 0), (30, 0), (0, 3), (0, 3600), (0, -3), (0, -3600)])

@@ -195,6 +195,8 @@ class Bars:
             return True
         if self._leaps != time.leaps and ts_event >= time.passed_ns:
             self._leap(ts_event, ts_recv)
+        if not lag_ns and time.follows_silence(ts_recv):
+            self.gap()  # it was stamped on arrival, and may belong to any bar since the silence began
         if lag_ns - time.lag_ns <= LAG_NS_MAX:
             self.lag_ns = lag_ns
         if ts_recv >= clock.due_ns:

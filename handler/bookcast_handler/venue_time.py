@@ -8,7 +8,7 @@ on evidence that a few wrong stamps cannot give.
 from dataclasses import dataclass
 from typing import Final
 
-from bookcast_core.freshness import MS, SECOND
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.log import NEVER
 
 AHEAD_NS: Final = 5 * SECOND  # a stamp that is further ahead than this is not believed
@@ -49,12 +49,18 @@ class VenueTime:
         self._usual_seen = False
         self._rivals: _Stamps | None = None  # the newest, if they agree with each other and not with the estimate
         self._heard_ns = self._heard_lag_ns = self._advanced_ns = 0
+        self._overdue_ns = FAR_FUTURE  # when the source will have been silent for too long
+        self._backlog_ns = NEVER  # what was held up by the last silence has been read by then
 
     def is_ahead(self, lag_ns: int) -> bool:
         return lag_ns < self._least_ns - AHEAD_NS
 
     def is_usual(self, lag_ns: int) -> bool:
         return -_ALIKE_NS <= lag_ns <= _ALIKE_NS or -_ALIKE_NS <= lag_ns - self.usual_ns <= _ALIKE_NS
+
+    def follows_silence(self, ts_recv: int) -> bool:
+        """Whether what arrives now may have been held up."""
+        return ts_recv > self._overdue_ns or ts_recv < self._backlog_ns
 
     def reached(self, ts_recv: int, lag_ns: int, earlier_lag_ns: int) -> int:
         """The earliest that the venue's time can be, for an instrument whose last two trades had these lags."""
@@ -90,13 +96,15 @@ class VenueTime:
         if self._heard_ns and (overdue_ns := heard_ns - self._heard_ns - heartbeat_ns) > 0:
             self.lag_ns = max(self.lag_ns, self._heard_lag_ns + overdue_ns)
             if overdue_ns > _ALIKE_NS:
+                self._backlog_ns = heard_ns + _CALM_NS
                 self._forget()
+        self._overdue_ns = heard_ns + heartbeat_ns + _ALIKE_NS
         self._heard_ns, self._heard_lag_ns = heard_ns, self.lag_ns
 
     def advance(self, ts_recv: int, heard_ns: int) -> int:
         """Input is processed up to `ts_recv`, and the source was last heard at `heard_ns`. Returns `passed_ns`."""
         if self.has_stepped_back(ts_recv):
-            self.passed_ns, self._confirmed = NEVER, False
+            self.passed_ns, self._backlog_ns, self._confirmed = NEVER, NEVER, False
             self._forget()
         self._advanced_ns = ts_recv
         self._review(ts_recv)
