@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Final, Protocol
+from typing import Any, Final, Protocol
 
 from bookcast._checks import BadMessage, parsed
 from bookcast._events import Refused
@@ -16,6 +16,7 @@ from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.ports import Network
 from bookcast_core.wire import BEHIND, CATCH_UP, NO_REPLY, VERSION, CloseReason, Record, close_record, unpack
 
+_MESSAGES_PER_READ: Final = 4096
 _SILENCE_NS: Final = 1500 * MS
 _SILENCE_NS_MAX: Final = 60 * SECOND
 _GREETING_NS: Final = 750 * MS
@@ -45,7 +46,7 @@ class Owner(Protocol):
 
     def on_records(self, records: list[Record], *, first: bool) -> None: ...
 
-    def on_proof(self, sent_ns: int, header: Header) -> None: ...
+    def on_proof(self, sent_ns: int, ages: list[Any], quiet: list[Any]) -> None: ...
 
     def on_lost(self, cause: str, *, silent: bool) -> None: ...
 
@@ -94,8 +95,9 @@ class Connection:
         if self._session:
             self._session.requests.queued.append(record)
 
-    def flush(self, out_of_time: Callable[[], bool]) -> None:
-        if self._session and not self._session.requests.flush(out_of_time):
+    def flush(self, out_of_time: Callable[[], bool], *, changed: bool) -> None:
+        """`changed` is whether the owner has changes of subscription."""
+        if self._session and not self._session.requests.flush(out_of_time, changed=changed):
             self.busy = True
 
     def step(self, away_ns: int, out_of_time: Callable[[], bool]) -> int:
@@ -109,7 +111,8 @@ class Connection:
                 self._on_deadline(away_ns, now_ns)
         if self._session is None and now_ns >= self._deadline_ns:
             self._dial(now_ns)
-        return min(self.acknowledge(now_ns, away_ns), self._deadline_ns)
+        ack_ns = self.acknowledge(now_ns, away_ns)
+        return ack_ns if ack_ns < self._deadline_ns else self._deadline_ns
 
     def acknowledge(self, now_ns: int, away_ns: int) -> int:
         if not (self._session and self.established):
@@ -163,7 +166,8 @@ class Connection:
 
     def _read(self, session: Session, away_ns: int, out_of_time: Callable[[], bool]) -> bool:
         """False if time ran out first."""
-        session.fetch()
+        if not session.unread:
+            session.unread += session.link.receive(_MESSAGES_PER_READ)
         while self._session is session and (session.reading or session.unread):
             try:
                 if session.reading is None:
@@ -185,8 +189,9 @@ class Connection:
                 if not self.established:
                     self._establish()
                 session.requests.unanswered = 0
-                self.sent_ns, self.heard_ns = header.sent_ns if header.sent_ns < now_ns else now_ns, now_ns
-                self._mailbox.stamp(max(self.sent_ns, now_ns - away_ns))
+                self.sent_ns = sent_ns = header[1] if header[1] < now_ns else now_ns
+                self.heard_ns, left_ns = now_ns, now_ns - away_ns
+                self._mailbox.stamp(sent_ns if sent_ns > left_ns else left_ns)
                 if len(records) > RECORDS_PER_PART:
                     session.reading = self._read_in_parts(session, header, records, len(message))
                 else:
@@ -211,11 +216,12 @@ class Connection:
         self._finish_message(session, header, records, size)
 
     def _finish_message(self, session: Session, header: Header, records: list[Record], size: int) -> None:
-        flags, _, ages, _ = header
+        flags, _, ages, quiet = header
         now_ns = self.heard_ns
-        self._owner.on_proof(self.sent_ns, header)
+        self._owner.on_proof(self.sent_ns, ages, quiet)
         if records and records[-1][0] < kinds.FIRST_UNSEQUENCED and any(ages):
-            session.acks.note_age(now_ns - self.sent_ns + min(filter(None, ages)), bool(flags & CATCH_UP) or self.timed)
+            age_ns = ages[0] if len(ages) == 1 else min(filter(None, ages))
+            session.acks.note_age(now_ns - self.sent_ns + age_ns, flags & CATCH_UP != 0 or self.timed)
         session.acks.count(size, excused=bool(flags & NO_REPLY))
         self.behind, self._forgiven = bool(flags & BEHIND), False
         if now_ns - self._opened_ns > _STEADY_NS and not self.behind:

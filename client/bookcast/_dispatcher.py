@@ -1,12 +1,11 @@
 """Stands between a connection and the client's state: it hands on what is read, and says what is to be sent."""
 
 from collections.abc import Callable, Iterator
-from typing import Final
+from typing import Any, Final
 
 from bookcast._mailbox import Mailbox
 from bookcast._queries import Queries
 from bookcast._receiver import Receiver
-from bookcast._session import Header
 from bookcast._subscriptions import Patterns
 from bookcast_core import kinds
 from bookcast_core.address import Address
@@ -52,8 +51,8 @@ class Dispatcher:
         for record in self.receiver.apply(records, first=first):
             self.queries.on_record(record)
 
-    def on_proof(self, sent_ns: int, header: Header) -> None:
-        self.receiver.prove(sent_ns, header.ages, header.quiet)
+    def on_proof(self, sent_ns: int, ages: list[Any], quiet: list[Any]) -> None:
+        self.receiver.prove(sent_ns, ages, quiet)
 
     def on_lost(self, cause: str, *, silent: bool) -> None:
         self.changes_seen += 1

@@ -152,9 +152,10 @@ class Engine:
             yield FAR_FUTURE
         while not self.closed:
             self._read_unless_backlogged()
-            yield from self._settle(FAR_FUTURE)
+            if self._read_ns < self._grace_ns:
+                yield from self._settle(FAR_FUTURE)
             if not (self.orders.waiting or self.closed):
-                if (event := self.mailbox.take(self._review())) is not None:
+                if (event := self.mailbox.take(self._read_ns)) is not None:
                     return event
                 self._end_empty_handed()
             yield 0 if self.closed else FAR_FUTURE
@@ -205,8 +206,8 @@ class Engine:
         if away_ns > AWAY_NS:
             self._grace_ns, self._staleness.absence_ended_ns = now_ns + GRACE_NS, now_ns
         self.mailbox.stamp(now_ns)
-        connection = self.connection
-        self.wake_ns = min(connection.step(away_ns, self._out_of_time), self.queries.step(), self._scout.step(now_ns))
+        wake_ns = self.connection.step(away_ns, self._out_of_time)
+        self.wake_ns = min(wake_ns, self.queries.step(), self._scout.step(now_ns))
         self.mailbox.shed_if_full()
         self._end_turn()
         self._read_ns = self._staleness.watched_ns = self._review()
@@ -271,7 +272,7 @@ class Engine:
         return True
 
     def _end_turn(self) -> None:
-        self.connection.flush(self._out_of_time)
+        self.connection.flush(self._out_of_time, changed=bool(self.patterns.unsent))
         if self.connection.busy:
             self.wake_ns = 0
         self.unsettled = False
@@ -299,7 +300,7 @@ class Engine:
         elif self._begin_turn(now_ns := self._clock()):
             # The relay still hears how far behind the application is, and so keeps the session.
             self.connection.acknowledge(now_ns, now_ns - self._staleness.watched_ns)
-            self._read_ns = now_ns
+            self._read_ns = self._review()
             self._end_turn()
 
     def _settle(self, until_ns: int, *, subscriptions: bool = False) -> Operation[None]:
@@ -326,5 +327,6 @@ class Engine:
         """Mark the books of each stream stale or live by its age. Returns the time."""
         now_ns = self._clock()
         self._staleness.review(now_ns)
-        self.wake_ns = min(self.wake_ns, self._staleness.next_expiry_ns)
+        if self._staleness.next_expiry_ns < self.wake_ns:
+            self.wake_ns = self._staleness.next_expiry_ns
         return now_ns

@@ -64,7 +64,7 @@ class Mailbox:
         return queue[0][3][0] if queue else None
 
     def is_backlogged(self) -> bool:
-        return self._exceeds(_BACKLOG_EVENTS - 1, _BACKLOG_BYTES)
+        return bool(self.entries) and self._exceeds(_BACKLOG_EVENTS - 1, _BACKLOG_BYTES)
 
     def is_half_full(self) -> bool:
         return self._exceeds(EVENTS_MAX // 2, BYTES_MAX // 2)

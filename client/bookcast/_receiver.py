@@ -102,7 +102,10 @@ class Receiver:
                     if kind > kinds.DELTA or tracked.want.every_update:
                         if tracked not in saved:
                             saved[tracked] = tracked.save()
-                        self._on_instrument(tracked, record, stream)
+                        if kind == kinds.TRADE:
+                            self.tapes.on_event(tracked, record, stream)
+                        else:
+                            self._on_instrument(tracked, record, stream)
                     elif tracked.book_epoch == stream.epoch:
                         # Nearly every record comes this way, so it takes the fewest calls.
                         self._applying = tracked

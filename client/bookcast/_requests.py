@@ -23,12 +23,16 @@ class Requests:
         self.queued: deque[Record] = deque()
         self.begun = False
         self.unanswered = 0  # messages sent since the relay was last heard
+        self._drained = False
         self._link = link
         self._changes = changes
         self._records = self._all(opening)
 
-    def flush(self, out_of_time: Callable[[], bool]) -> bool:
+    def flush(self, out_of_time: Callable[[], bool], *, changed: bool) -> bool:
         """False if there is more that could be sent."""
+        if self._drained and not (changed or self.queued):
+            return True
+        self._drained = False
         while self.unanswered < _UNANSWERED_MESSAGES_MAX:
             parts, size = [], 0
             while size < _MESSAGE_BYTES and (record := next(self._records)) is not None:
@@ -39,6 +43,7 @@ class Requests:
                 self._link.send(b"".join(parts))
                 self.begun = True
             if size < _MESSAGE_BYTES:
+                self._drained = True
                 break
             if out_of_time():
                 return False

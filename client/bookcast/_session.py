@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from bookcast._requests import Acknowledgements, Requests
 from bookcast_core.freshness import check_time
@@ -11,25 +11,18 @@ from bookcast_core.wire import Malformed, Record
 
 RECORDS_PER_PART: Final = 128
 
-_MESSAGES_PER_READ: Final = 4096
-
-
-class Header(NamedTuple):
-    flags: int
-    sent_ns: int
-    ages: list[Any]
-    quiet: list[Any]
+Header = tuple[int, int, list[Any], list[Any]]  # flags, when it was sent, and each feed's age and quiet
 
 
 def parse_header(record: Record) -> Header:
-    _, _, flags, sent_ns, ages, *rest = record
-    quiet = rest[0] if rest and type(rest[0]) is list else []
+    flags, sent_ns, ages = record[2], record[3], record[4]
+    quiet = record[5] if len(record) > 5 and type(record[5]) is list else []
     if not isinstance(flags, int) or type(ages) is not list:
         raise Malformed("a message has the wrong header")
-    for time_ns in ages + quiet:
+    for time_ns in ages + quiet if quiet else ages:
         if time_ns is not None:
             check_time(time_ns)
-    return Header(flags, check_time(sent_ns), ages, quiet)
+    return flags, check_time(sent_ns), ages, quiet
 
 
 def parts_of(records: list[Record]) -> Iterator[list[Record]]:
@@ -54,7 +47,3 @@ class Session:
         self.acks = Acknowledgements(link)
         self.unread: deque[bytes] = deque()  # no more than the relay's window, as none is acknowledged yet
         self.reading: Iterator[bool] | None = None  # the rest of a long message
-
-    def fetch(self) -> None:
-        if not self.unread:
-            self.unread += self.link.receive(_MESSAGES_PER_READ)

@@ -64,7 +64,7 @@ class Tapes:
             self.post_gap(tracked, state_seq, record[7] if kind == kinds.TRADE else None, "the relay skipped events")
         tracked.event_seq = seq
         if repeats := self._repeats:
-            self.journal.append((repeats.forget, name, stream.source, stream.epoch, record))
+            self.journal.append((Repeats.forget, repeats, name, stream.source, stream.epoch, record))
         if repeats and repeats.is_repeat(name, stream.source, stream.epoch, record):
             if kind == kinds.TRADE:
                 for series in tracked.series.values():
