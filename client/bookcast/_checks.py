@@ -55,16 +55,24 @@ def check_record(record: Record) -> None:
             parse_tape(record)
         case [kinds.CLOSED, int(), *rest]:
             Closed.parse(rest)
-        case [kinds.RECENT, int(), int(), rules, {"items": list(items), "gap": _}, *_]:
-            Rules.from_fields(rules)
-            for data in items:
-                Built.parse(unpack_one(data)[7:])
+        case [kinds.RECENT, int(), int(), rules, page, *_]:
+            check_bars_page(rules, page)
         case [kinds.DIGEST, int(), _, _, *_] | [kinds.SYNC, int(), _, *_] | [kinds.EXPIRED | kinds.FROM, int(), *_]:
             pass
         case [int(kind), *_] if kind >= kinds.FIRST_UNSEQUENCED and kind not in (*ABOUT_INSTRUMENT, kinds.FROM):
             pass
         case _:
             raise Malformed("a record has the wrong shape")
+
+
+def check_bars_page(rules: object, page: object) -> None:
+    Rules.from_fields(rules)
+    match page:
+        case {"items": list(items), "gap": _}:
+            for data in items:
+                Built.parse(unpack_one(data)[7:])
+        case _:
+            raise Malformed("a page of bars has the wrong shape")
 
 
 def parse_opening(record: Record) -> tuple[int, str, Want]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import count
 from typing import Any, Final, TypeVar
 
-from bookcast._checks import BadMessage, parsed
+from bookcast._checks import BadMessage, check_bars_page, parsed
 from bookcast._connection import Connection
 from bookcast._events import Bar, Instrument, Trade
 from bookcast._mailbox import Mailbox
@@ -21,7 +21,7 @@ from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.numbers import to_decimal
 from bookcast_core.patterns import NameIndex
 from bookcast_core.subscription import fold, suggest
-from bookcast_core.wire import Record, required
+from bookcast_core.wire import Malformed, Record, required
 
 T = TypeVar("T")
 Operation = Generator[int, None, T]
@@ -133,6 +133,7 @@ class Queries:
         answer = yield from self._ask(kinds.BARS, key, interval_ns, HISTORY_BARS_MAX)
         if "name" not in answer:
             raise (yield from self._unknown(instrument))
+        parsed(_check_bars_answer, answer)
         return final_bars(self._receiver, answer, interval_ns, last)
 
     def _set_bookmark(self, key: str, mark: Cursor | None) -> None:
@@ -216,13 +217,31 @@ def final_bars(receiver: Receiver, answer: dict[str, Any], interval_ns: int, las
 
 
 def _instruments_page(answer: dict[str, Any]) -> tuple[list[Instrument], bool]:
-    return [instrument_of(fields) for fields in answer["items"]], bool(answer["more"])
+    items = required(answer, "items", list)
+    if not all(isinstance(fields, dict) for fields in items):
+        raise Malformed("an instrument's definition must be a map")
+    return [instrument_of(fields) for fields in items], bool(answer["more"])
 
 
 def _trades_page(answer: dict[str, Any]) -> list[Trade]:
-    for record in answer["items"]:
+    name, items = required(answer, "name", str), required(answer, "items", list)
+    required(answer, "epoch", str)
+    required(answer, "event_seq", int)
+    if answer["trade"] is not None:
+        TradeMark.parse(answer["trade"])
+    if answer["more"] and not items:
+        raise Malformed("an empty page cannot have more after it")
+    for record in items:
         events.check(record)
-    return [Trade.from_record(answer["name"], record) for record in answer["items"]]
+        if record[0] != kinds.TRADE:
+            raise Malformed("a page of trades holds another event")
+    return [Trade.from_record(name, record) for record in items]
+
+
+def _check_bars_answer(answer: dict[str, Any]) -> None:
+    required(answer, "name", str)
+    check_bars_page(answer["rules"], answer)
+    Closed.parse(answer["closed"])
 
 
 def instrument_of(fields: dict[str, Any]) -> Instrument:

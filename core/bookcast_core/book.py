@@ -173,6 +173,8 @@ def updates_of(run: Record) -> list[Record]:
     kind, instrument_id, seq, count, ts_event, ts_recv, keys, sizes = run[:8]
     if count == 1:
         return [run]
+    if type(count) is not int:
+        raise Malformed("a run's count must be an integer")
     steps = unpack_flat(run[8], 3 * count)
     seq, ts_event, ts_recv = seq - count, ts_event - sum(steps[1::3]), ts_recv - sum(steps[2::3])
     if sum(steps[0::3]) != len(keys):
