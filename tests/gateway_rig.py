@@ -60,21 +60,22 @@ class Gateway(Listener):
 class Script:
     """It knows only what docs/gateway.md says. It spends `pace` seconds on each message, and then acknowledges it."""
 
-    def __init__(self, gateway, pace=0.0, depth=2, **request):
+    def __init__(self, gateway, pace=0.0, depth=2, first_frame=True, **request):
         self.world, self.pace, self.depth = gateway.host.world, pace, depth
         self.request = {"subscribe": "*", "depth": depth} | request
         self.events, self.resume, self.books, self.ladders = [], {}, {}, {}
         self.epochs, self.last_trade, self.in_gap = {}, {}, set()
         self.ages = {}
         self.busy = self.asleep = False
-        self.connect(gateway)
+        self.connect(gateway, first_frame)
 
-    def connect(self, gateway):
+    def connect(self, gateway, first_frame=True):
         self.gateway, self.inbox, self.peer = gateway, deque(), b"%d" % next(self.world.counter)
         form = gateway.forms[self.peer] = JsonForm(self, gateway.translator, lambda: self.world.now)
-        first = self.request | {"resume": self.resume}
-        form.greet(json.dumps(first).encode(), gateway.host.now_ns())
-        self.ask(first)
+        if first_frame:
+            first = self.request | {"resume": self.resume}
+            form.greet(json.dumps(first).encode(), gateway.host.now_ns())
+            self.ask(first)
 
     def disconnect(self):
         self.gateway.forms.pop(self.peer, None)
