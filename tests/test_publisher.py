@@ -80,7 +80,7 @@ def test_a_change_that_is_refused_leaves_no_wrong_book_or_silent_hole():
             feed.update("GOLDD")
         with pytest.raises(ValueError, match="'BUY'"):
             feed.trade("GOLD", 1, 98, 1, "BUY")
-        with pytest.raises(ValueError, match="nanoseconds"):
+        with pytest.raises(ValueError, match=r"ts_event: 1\.5 is not a time"):
             feed.trade("GOLD", 2, 98, 1, ts_event=1.5)
         assert tape(client, 2) == ["gap", "gap"]
     with pytest.raises(RuntimeError, match="closed"):

@@ -1,13 +1,11 @@
 """A client's place in one instrument, as it restates it to any relay."""
 
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
-from bookcast_core.events import PhaseMark, TradeMark
+from bookcast_core.events import ID_CHARACTERS_MAX, PhaseMark, TradeMark
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import check_time
 from bookcast_core.wire import Malformed, optional, required
-
-_ID_CHARACTERS_MAX: Final = 1000
 
 
 class Cursor(NamedTuple):
@@ -32,7 +30,7 @@ class Cursor(NamedTuple):
     @classmethod
     def from_fields(cls, fields: dict[str, Any], now_ns: int) -> "Cursor":
         trade = None if fields.get("trade") is None else TradeMark.parse(fields["trade"])
-        if trade and len(trade.id) > _ID_CHARACTERS_MAX:
+        if trade and len(trade.id) > ID_CHARACTERS_MAX:
             trade = trade._replace(id="")  # it is not kept, and the place is found by the time instead
         state_seq, event_seq = optional(fields, "state_seq", int), optional(fields, "event_seq", int)
         epoch = required(fields, "epoch", str)

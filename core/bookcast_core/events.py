@@ -9,6 +9,8 @@ from bookcast_core.log import Log
 from bookcast_core.numbers import Number, check_number
 from bookcast_core.wire import SEQ_MAX, Malformed, Record, unpack_one
 
+ID_CHARACTERS_MAX: Final = 1000  # of a trade, enforced at its source
+
 _SIDES: Final = ("buy", "sell", None)
 _PHASE_CHARACTERS_MAX: Final = 200  # that are compared
 

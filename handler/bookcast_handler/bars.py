@@ -216,13 +216,21 @@ class Bars:
     def gap(self) -> None:
         """Trades are missing from the last one until the next."""
         self._began = self._in_gap = True
-        for series in self._series:
-            for bar in series.bars:
-                bar[_INCOMPLETE] = True
+        self._spoil_open_bars()
+
+    def doubt(self, until_ns: int) -> None:
+        """Trades from before `until_ns` may be missing, though none is known to be."""
+        self.whole_ns = max(self.whole_ns, until_ns)
+        self._spoil_open_bars()
 
     def open_bars(self) -> list[list[Any]]:
         """The oldest two of each interval: a client shows the first that it does not have as final."""
         return [bar[:_LAG] for series in self._series for bar in series.bars[:2]]
+
+    def _spoil_open_bars(self) -> None:
+        for series in self._series:
+            for bar in series.bars:
+                bar[_INCOMPLETE] = True
 
     def _leap(self, ts_event: int, ts_recv: int) -> None:
         """The venue's time is not where it was taken to be, so what was known of this tape's start no longer holds."""

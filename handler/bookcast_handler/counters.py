@@ -21,14 +21,23 @@ class VenueCounters:
     audit_failures: int = 0
     trims: int = 0  # times that a book's far levels were cut
     unreadable: int = 0  # messages that could not be parsed
+    internal_errors: int = 0  # bugs of the handler's own, or of an adapter's
     trades: int = 0
     duplicate_trades: int = 0
     filled_trades: int = 0  # taken from the venue's history
     trade_gaps: int = 0
 
-    def note(self, counter: str, about: str, level: int = logging.WARNING) -> None:
+    def note(self, counter: str, about: str, level: int = logging.WARNING, bug: Exception | None = None) -> None:
         """Count a fault that can repeat quickly, and log it ever more rarely."""
         count = getattr(self, counter) + 1
         setattr(self, counter, count)
         if count.bit_count() == 1:
-            log.log(level, "%.300s (%s: %d so far)", about, counter, count)
+            log.log(level, "%.300s (%s: %d so far)", about, counter, count, exc_info=bug)
+
+    def note_failure(self, what: str, cause: object) -> str:
+        """A ValueError, or mere text, is the venue's fault, and any other error is ours. Returns a book's reason."""
+        if isinstance(cause, Exception) and not isinstance(cause, ValueError | RecursionError):
+            self.note("internal_errors", f"internal error while reading {what}", logging.ERROR, cause)
+            return f"it hit an internal error ({type(cause).__name__}), and has logged it"
+        self.note("unreadable", f"cannot read {what}: {cause!s:.200}")
+        return f"the venue sent a message that cannot be read ({cause!s:.100})"

@@ -9,6 +9,7 @@ from typing import Any, Final, Protocol
 from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.subscription import fold
 from bookcast_handler.capture import Entry
+from bookcast_handler.checks import check_message
 from bookcast_handler.market import Market, Symbol
 from bookcast_handler.publication import JITTER_NS, SignOfLife
 from bookcast_handler.stream import Stream
@@ -123,9 +124,12 @@ class Desk:
         """False if it was no help."""
         self._note(ts_recv, "history", data, symbol)
         try:
-            return self._symbol(symbol).tape.fill(self._adapter.history(symbol, data), ts_recv)
-        except (ValueError, RecursionError) as error:
-            self._market.counters.note("unreadable", f"cannot read the history of {symbol}: {error!s:.200}")
+            trades = self._adapter.history(symbol, data)
+            for trade in trades:
+                check_message(trade)
+            return self._symbol(symbol).tape.fill(trades, ts_recv)
+        except Exception as error:
+            self._market.counters.note_failure(f"the history of {symbol}", error)
             return False
 
     def give_up(self, symbol: str, ts_recv: int) -> None:

@@ -11,6 +11,7 @@ from bookcast_handler.tape import Tape
 from bookcast_handler.venue import (
     CHANNELS,
     Channel,
+    Garbled,
     Interruption,
     Listing,
     Message,
@@ -74,18 +75,19 @@ class Market:
                 phase = "open" if message.trading else "halted"
                 if message.trading is not None and phase != symbol.writer.book.fields.get("phase", "open"):
                     symbol.writer.phase(phase, ts_recv, ts_recv)
+            elif isinstance(message, Garbled):
+                self.unreadable(Unreadable(message.reason, message.symbol, books=message.books), ts_recv)
             else:
                 symbol.recovery.interrupt(message.reason, ts_recv)
-        except ValueError as error:
+        except Exception as error:
             self.unreadable(Unreadable(error, message.symbol, books=not isinstance(message, Print)), ts_recv)
 
     def unreadable(self, error: Unreadable, ts_recv: int, among: Collection[str] | None = None) -> None:
         """What the message may have touched resyncs. `among` is the folded symbols of its connection."""
         about = f" for {error.symbol}" if error.symbol else ""
-        self.counters.note("unreadable", f"cannot read a message{about}: {error!s:.200}")
+        reason = self.counters.note_failure(f"a message{about}", error.cause)
         if error.symbol is not None:
             among = [fold(error.symbol)] if among is None or fold(error.symbol) in among else []
-        reason = f"the venue sent a message that cannot be read ({error!s:.100})"
         self.interrupt(reason, ts_recv, among, CHANNELS if error.books else ("trades",))
 
     def interrupt(

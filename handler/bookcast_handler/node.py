@@ -17,13 +17,12 @@ from bookcast_core.trunk.monitor import BEAT_NS
 from bookcast_core.trunk.server import REQUESTS, TrunkServer
 from bookcast_core.wire import (
     BAD_RECORD,
-    REQUEST_ITEMS_MAX,
     VERSION,
     CloseReason,
     Malformed,
     close_record,
     pack,
-    unpack,
+    requests,
     version_refusal,
 )
 from bookcast_handler.publication import JITTER_NS, Publication
@@ -31,6 +30,7 @@ from bookcast_handler.publication import JITTER_NS, Publication
 REQUEST_BYTES_MAX: Final = 1 << 20
 
 _REQUESTS_PER_TURN: Final = 64
+_SURVEY_PAUSE_NS: Final = 5000  # for each book, between looks at whether all are stale
 _ALERT_NS: Final = 60 * SECOND
 
 log = logging.getLogger("bookcast.handler")
@@ -94,7 +94,7 @@ class Handler:
         self._trunk = TrunkServer(listener, self._identify, self.report)
         self._trunk.monitor.latencies = self.publication.latencies
         self._trunk.feeds[epoch] = self.feed
-        self._beat_ns = now_ns
+        self._beat_ns = self._survey_ns = now_ns
         source.start(self.publication, now_ns)
 
     def turn(self) -> int:
@@ -117,20 +117,21 @@ class Handler:
             self.publication.latencies["processing"].add(sent_ns - read_ns)
         elif beating:
             self._trunk.beat(feed)
-        requests = self._listener.receive(_REQUESTS_PER_TURN)
+        received = self._listener.receive(_REQUESTS_PER_TURN)
         now_ns = self._network.now_ns()
-        if requests:
+        if received and now_ns >= self._survey_ns:
+            self._survey_ns = now_ns + len(feed.instruments) * _SURVEY_PAUSE_NS
             feed.cut_off = all(instrument.book.fields["state"] == STALE for instrument in feed.instruments)
-        for peer, message in requests:
+        for peer, message in received:
             self._serve(peer, message, now_ns)
         self.finished = self._trunk.followers.have_left(self._trunk.feeds, now_ns)
-        return now_ns if self.publication.sweep.is_pending() else min(due_ns, review_ns, self._beat_ns)
+        return now_ns if self.publication.has_work() else min(due_ns, review_ns, self._beat_ns)
 
     def report(self, sessions: int) -> dict[str, Any]:
         now_ns = self._network.now_ns()
         report, status = self._trunk.report(now_ns), self._source.status()
         report["alerts"] += status.pop("alerts", [])
-        report["counters"] = asdict(self.counters) | {"late_trades": self.publication.clock.late_trades} | status
+        report["counters"] |= asdict(self.counters) | {"late_trades": self.publication.clock.late_trades} | status
         latency_ns, seen_ns = self.publication.negative_latency or (0, NEVER)
         if self.feed.source == "live" and now_ns - seen_ns < _ALERT_NS:
             report["alerts"].append(
@@ -154,25 +155,27 @@ class Handler:
         return as_of_ns, overdue_ns if overdue_ns > self.publication.outbox.stamp else FAR_FUTURE
 
     def _serve(self, peer: bytes, message: bytes, now_ns: int) -> None:
+        if len(message) > REQUEST_BYTES_MAX:
+            self.counters.malformed += 1
+            detail = f"a request may have {REQUEST_BYTES_MAX:,} bytes"
+            self._listener.send(peer, [close_record(CloseReason.LIMIT_EXCEEDED, detail)])
+            return
         try:
-            match unpack(message, REQUEST_ITEMS_MAX):
-                case [[kinds.HELLO, *_], *_]:
+            match next(requests(message)):
+                case [kinds.HELLO, *_]:
                     self.counters.sessions_refused += 1
                     address = self._listener.address
                     detail = (
                         f"this is a handler, and clients connect to a relay: run `bookcast relay --upstream {address}`"
                     )
                     self._listener.send(peer, [close_record(CloseReason.WRONG_ROLE, detail)])
-                case [[kinds.SYMBOLS, int(version), *_], *_] if version != VERSION:
+                case [kinds.SYMBOLS, int(version), *_] if version != VERSION:
                     self._listener.send(peer, [close_record(CloseReason.VERSION_MISMATCH, version_refusal(version))])
-                case [[kinds.SYMBOLS, _, list(added), list(removed), *_], *_]:
+                case [kinds.SYMBOLS, _, list(added), list(removed), *_]:
                     if self._trunk.permits(peer, "admin"):
                         self._listener.send(peer, [self._change_symbols(added, removed)])
-                case [[int(kind), *_] as request, *_]:
-                    if kind in REQUESTS:
-                        self._trunk.serve(peer, request, now_ns)
-                case _:
-                    raise Malformed("a request must be a record")
+                case request if request[0] in REQUESTS:
+                    self._trunk.serve(peer, request, now_ns)
         except BAD_RECORD as error:
             if not self.counters.malformed:
                 log.warning("refused a malformed request (%s); any more are only counted", error)

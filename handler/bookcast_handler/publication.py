@@ -18,7 +18,10 @@ from bookcast_handler.writer import Outbox, Writer
 JITTER_NS: Final = 200 * MS  # a sign of life that is only this late is no fault
 
 _DIGEST_ROUND_NS: Final = 2 * SECOND
+_DIGEST_STEP_NS_MIN: Final = MS // 10  # so a round of over 20,000 instruments takes longer
 _DIGEST_SHARES: Final = 8  # the most that go at once, after a pause, is one of these
+_DIGEST_LEVELS_PER_TURN: Final = 32_768
+_DIGEST_COST_LEVELS: Final = 32  # what a digest costs beyond its levels
 
 
 class SignOfLife(NamedTuple):
@@ -53,6 +56,7 @@ class Publication:
         self._undigested: list[str] = []  # this round's, the next last
         self._digest_ns = self._digest_step_ns = 0
         self._digests_at_once = 1
+        self._digests_owed = 0
 
     def define(self, name: str, tick: str | None = None, lot: str | None = None, bars: Rules | None = None) -> Writer:
         """The instrument's writer. Its definition is published when it is new or has changed.
@@ -61,10 +65,10 @@ class Publication:
         """
         original = fold(name)
         name = self._names.get(original) or self._names.get(original.partition(":")[2]) or name
-        if self._claims.setdefault(fold(name), original) != original:
-            raise ValueError(f"both {self._claims[fold(name)]} and {original} would be published as {name}")
         if not (0 < len(name) <= NAME_CHARACTERS_MAX and name.isprintable()):
             raise ValueError(f"{name!r:.60} is not a name of 1 to {NAME_CHARACTERS_MAX} printable characters")
+        if self._claims.get(fold(name), original) != original:
+            raise ValueError(f"both {self._claims[fold(name)]} and {original} would be published as {name}")
         sizes: dict[str, Any] = {key: parse(text) for key, text in (("tick", tick), ("lot", lot)) if text is not None}
         writer = self.writers.get(fold(name))
         instrument = writer.instrument if writer else self.feed.add(BookState)
@@ -76,6 +80,7 @@ class Publication:
             self.outbox.records.append(instrument.definition_record())
         if writer is None:
             writer = self.writers[fold(name)] = Writer(instrument, self.outbox, self.clock)
+            self._claims[fold(name)] = original
             self.sweep.add(writer)
         return writer
 
@@ -93,20 +98,28 @@ class Publication:
 
         They wait for a batch or a heartbeat that is going anyway.
         """
-        if not (beating or self.outbox.records or self.outbox.open_runs):
-            return
-        written = 0
-        while now_ns >= self._digest_ns and written < self._digests_at_once:
+        if not self._digests_owed and (beating or self.outbox.records or self.outbox.open_runs):
+            self._digests_owed = self._digests_at_once
+        room = _DIGEST_LEVELS_PER_TURN
+        while self._digests_owed and room > 0:
+            if now_ns < self._digest_ns:
+                self._digests_owed = 0
+                return
             if not self._undigested:
                 self._start_digest_round(now_ns)
             elif writer := self.writers.get(self._undigested.pop()):
                 writer.digest()
-                written += 1
+                self._digests_owed -= 1
+                room -= _DIGEST_COST_LEVELS + writer.book.levels.length_bound()
             self._digest_ns += self._digest_step_ns
+
+    def has_work(self) -> bool:
+        """Some was left for the next turn, to keep this one short."""
+        return self._digests_owed > 0 or self.sweep.is_pending()
 
     def _start_digest_round(self, now_ns: int) -> None:
         self.clock.announce(self.clock.closed)  # for followers who came since
         self._undigested = [*reversed(self.writers)]
-        self._digest_step_ns = _DIGEST_ROUND_NS // (len(self.writers) + 1)
-        self._digests_at_once = len(self.writers) // _DIGEST_SHARES + 2
+        self._digest_step_ns = max(_DIGEST_ROUND_NS // (len(self.writers) + 1), _DIGEST_STEP_NS_MIN)
+        self._digests_at_once = _DIGEST_ROUND_NS // self._digest_step_ns // _DIGEST_SHARES + 2
         self._digest_ns = max(self._digest_ns, now_ns - BEAT_NS)

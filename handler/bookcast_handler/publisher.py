@@ -1,76 +1,47 @@
 """A firm's own feed, published as a handler publishes a venue's."""
 
+import os
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
-from decimal import Decimal
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Final, Self
 
 from bookcast_core.address import HANDLER_DEFAULT, Address
+from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.listening import Door, SocketListener
 from bookcast_core.sockets import SocketNetwork, now_ns
 from bookcast_core.subscription import fold, suggest
-from bookcast_handler import sim
+from bookcast_core.times import Time
+from bookcast_core.wire import describe
+from bookcast_handler.arguments import Exact as Exact
+from bookcast_handler.arguments import Levels as Levels
+from bookcast_handler.arguments import event_time, level_texts, number_text, symbol_text, trade_texts
 from bookcast_handler.bell import Bell
-from bookcast_handler.live.liveness import MISSED_HEARTBEATS
-from bookcast_handler.market import Market, Symbol
+from bookcast_handler.calls import Calls
+from bookcast_handler.conversion import TextLevels, amended, copied, draft, finer_scale
+from bookcast_handler.market import Symbol
 from bookcast_handler.node import REQUEST_BYTES_MAX, Handler
-from bookcast_handler.publication import Publication
-from bookcast_handler.venue import Print, Snapshot, Unit, Update
-from bookcast_handler.writer import Side, TextLevels
+from bookcast_handler.venue import Print, Update
+from bookcast_handler.writer import Side
 
-Exact = str | int | Decimal
-Levels = Iterable[tuple[Exact, Exact]]
-
-_CALLS_PER_BATCH: Final = 1024
+# What is unsent is counted by the most that it can come to: a level of the longest numbers is about 128 bytes.
+_UNSENT_BYTES_MAX: Final = 2 << 20
+_CALL_BYTES: Final = 2048
+_LEVEL_BYTES: Final = 128
+_LOCKED_LEVELS_MAX: Final = 8192  # more than these are converted while the lock is free
 _LINGER_NS: Final = SECOND  # for a relay that has missed the last batches to notice, and ask for them
-_SILENT: Final = "the publisher has gone silent"
-
-
-class _Calls:
-    """The source. The caller's thread writes to its market, and it only watches for silence."""
-
-    kind = "live"
-
-    def __init__(self, name: str, silence_ns: int) -> None:
-        self.name = name
-        self._silence_ns = silence_ns
-        self._silent = False
-
-    def start(self, publication: Publication, now_ns: int) -> None:
-        self.market = Market(self.name, replace(sim.SEQUENCING, unit=Unit.CONNECTION), publication, open_ended=False)
-        self._heard_ns = now_ns
-
-    def hear(self, now_ns: int) -> None:
-        self._heard_ns = now_ns
-        self.step(now_ns)
-
-    def doubt(self, reason: str | None) -> None:
-        for symbol in self.market.symbols.values():
-            symbol.recovery.doubt(reason, time.time_ns())
-
-    def step(self, now_ns: int) -> int:
-        self.market.clock.advance(time.time_ns())
-        silent = now_ns - self._heard_ns >= self._silence_ns
-        if silent != self._silent:
-            self._silent = silent
-            self.doubt(_SILENT if silent else None)
-        return FAR_FUTURE if silent else self._heard_ns + self._silence_ns
-
-    def status(self) -> dict[str, Any]:
-        return asdict(self.market.counters) | {"alerts": [_SILENT] if self._silent else []}
 
 
 class Publisher:
     """Serves the feed `name` to relays at `listen`. Its instruments are called `name:SYMBOL`.
 
-    Call it from any thread. Prices and sizes are `str`, `int` or `Decimal`, and times are nanoseconds since 1970.
-    After three `heartbeat` intervals with no call its books are stale, until the next call.
+    Call it from any thread. Prices and sizes are `str`, `int` or `Decimal`, and times are in seconds, ms, µs or ns.
+    A call proves the books current for `heartbeat` seconds. After three such intervals with no call they are stale
+    for every client, until the next call.
     """
 
     def __init__(
@@ -83,8 +54,10 @@ class Publisher:
         grants: str | Path | None = None,
         insecure: bool = False,
     ) -> None:
-        if not (fold(name) and name.isprintable()) or ":" in name:
-            raise ValueError(f"{name!r} is not a feed's name: use a word with no colon, such as 'desk'")
+        if not (isinstance(name, str) and fold(name) and name.isprintable()) or ":" in name:
+            raise ValueError(f"{describe(name)} is not a feed's name: use a word with no colon, such as 'desk'")
+        if len(f"{fold(name)}:X") > NAME_CHARACTERS_MAX:
+            raise ValueError(f"the feed's name leaves no room for a symbol within {NAME_CHARACTERS_MAX} characters")
         if not 0 < heartbeat <= 1e7:
             raise ValueError(f"heartbeat is a number of seconds above 0, not {heartbeat!r}")
         self._network = SocketNetwork()
@@ -92,34 +65,47 @@ class Publisher:
         door = Door(Address.parse(listen), key=key_path, grants=grants_path, insecure=insecure)
         self._listener = SocketListener(self._network, door, REQUEST_BYTES_MAX)
         self.address = str(self._listener.address)
-        self._source = _Calls(fold(name), round(MISSED_HEARTBEATS * heartbeat * SECOND))
+        self._source = Calls(fold(name), round(heartbeat * SECOND), time.time_ns)
         self._handler = Handler(self._network, self._listener, self._source, secrets.token_hex(8))
-        self._market = self._source.market
         self._bell = Bell()
         self._network.bells.append(self._bell.fileno())
         self._turn = threading.Condition()
-        self._unsent_calls = 0
+        self._unsent_bytes = 0
         self._closed = False
+        self._process_id = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="bookcast-publisher", daemon=True)
         self._thread.start()
 
     def define(self, symbol: str, *, tick: Exact | None = None, lot: Exact | None = None) -> None:
         """List an instrument, or change its sizes. Its book is stale until its first snapshot."""
-        if not symbol.strip():
+        if not symbol_text(symbol).strip():
             raise ValueError("a symbol cannot be blank")
+        tick_text, lot_text = (None if size is None else number_text(size) for size in (tick, lot))
         with self._call():
-            self._market.add(symbol.strip(), *(None if size is None else _text(size) for size in (tick, lot)))
+            self._source.define(symbol.strip(), tick_text, lot_text)
 
-    def snapshot(self, symbol: str, bids: Levels, asks: Levels, *, ts_event: int | None = None) -> None:
+    def snapshot(self, symbol: str, bids: Levels, asks: Levels, *, ts_event: Time | None = None) -> None:
         """Replace the whole book, and make it live."""
-        with self._changing(symbol) as (found, ts_recv):
-            found.recovery.leave()  # the caller's word is final: nothing is compared or taken for a repeat
-            found.recovery.on_snapshot(Snapshot(symbol, _texts(bids), _texts(asks), _time(ts_event, ts_recv)), ts_recv)
+        found = self._find(symbol)
+        try:
+            time_ns, book = event_time(ts_event), draft(found.writer.book.scale, *level_texts(bids, asks))
+            with self._call(found, len(book.levels)) as ts_recv:
+                found.recovery.replace(book, time_ns or ts_recv, ts_recv)
+        except BaseException as error:
+            self._lose_change(found, error)
+            raise
 
-    def update(self, symbol: str, bids: Levels = (), asks: Levels = (), *, ts_event: int | None = None) -> None:
+    def update(self, symbol: str, bids: Levels = (), asks: Levels = (), *, ts_event: Time | None = None) -> None:
         """One event, seen whole. A size is the level's new total, and 0 deletes it. A stale book ignores it."""
-        with self._changing(symbol) as (found, ts_recv):
-            found.recovery.on_update(Update(symbol, _texts(bids), _texts(asks), _time(ts_event, ts_recv)), ts_recv)
+        found = self._find(symbol)
+        try:
+            time_ns, (bid_texts, ask_texts) = event_time(ts_event), level_texts(bids, asks)
+            if not (_is_heavy(found, bid_texts, ask_texts) and self._amend(found, bid_texts, ask_texts, time_ns)):
+                with self._call(found, len(bid_texts) + len(ask_texts)) as ts_recv:
+                    found.recovery.on_update(Update(symbol, bid_texts, ask_texts, time_ns), ts_recv)
+        except BaseException as error:
+            self._lose_change(found, error)
+            raise
 
     def trade(
         self,
@@ -129,31 +115,24 @@ class Publisher:
         size: Exact,
         side: Side | None = None,
         *,
-        ts_event: int | None = None,
+        ts_event: Time | None = None,
     ) -> None:
         """`side` is the taker's. An `id` seen among the symbol's last 4,096 is dropped as a repeat."""
-        with self._call() as ts_recv:
-            tape = self._find(symbol).tape
-            try:
-                if side not in ("buy", "sell", None):
-                    raise ValueError(f"a side is 'buy', 'sell' or None, not {side!r}")
-                if not isinstance(id, str | int) or not str(id).isprintable():
-                    raise ValueError(f"a trade's id is an integer or printable text, not {id!r}")
-                tape.on_print(
-                    Print(symbol, str(id), _text(price), _text(size), side, _time(ts_event, ts_recv)), ts_recv
-                )
-            except Exception:
-                tape.interrupt(ts_recv)
-                tape.give_up(ts_recv)
-                raise
+        found = self._find(symbol)
+        try:
+            time_ns, texts = event_time(ts_event), trade_texts(id, price, size, side)
+            with self._call(found) as ts_recv:
+                found.tape.on_print(Print(symbol, *texts, side, time_ns or ts_recv), ts_recv)
+        except BaseException:
+            with self._call(found, alive=False) as ts_recv:
+                found.tape.lose(ts_recv)
+            raise
 
     def mark_stale(self, symbol: str | None = None, reason: str = "the publisher has lost its source") -> None:
         """For one symbol or all: the book is stale until its next snapshot, and a `TradeGap` is published."""
-        with self._call() as ts_recv:
-            for each in self._market.symbols.values() if symbol is None else [self._find(symbol)]:
-                each.recovery.interrupt(str(reason), ts_recv)
-                each.tape.interrupt(ts_recv)
-                each.tape.give_up(ts_recv)
+        found, text = None if symbol is None else self._find(symbol), str(reason)
+        with self._call(found, alive=False):
+            self._source.mark_stale(found, text, now_ns())
 
     def heartbeat(self) -> None:
         """Say that the books are still current, when there is nothing else to say."""
@@ -162,10 +141,12 @@ class Publisher:
 
     def close(self) -> None:
         """Mark every book stale, serve for another second, let relays move to a standby if they have one, and stop."""
+        if os.getpid() != self._process_id:
+            return  # the feed is the parent's, and so is closing it
         with self._turn:
             if not self._closed:
                 self._closed = True
-                self._source.doubt("the publisher has closed")
+                self._source.close(now_ns())
                 self._bell.ring()
         self._thread.join()
 
@@ -176,32 +157,50 @@ class Publisher:
         self.close()
 
     @contextmanager
-    def _call(self) -> Iterator[int]:
+    def _call(self, symbol: Symbol | None = None, levels: int = 0, *, alive: bool = True) -> Iterator[int]:
+        """Holds the lock, and gives `ts_recv`. If `alive`, a call that succeeds is a sign of life."""
+        self._check_usable()
         with self._turn:
-            self._turn.wait_for(lambda: self._unsent_calls < _CALLS_PER_BATCH or self._closed)
+            while self._unsent_bytes >= _UNSENT_BYTES_MAX and not self._closed:
+                self._turn.wait()
             if self._closed:
-                raise RuntimeError("the publisher is closed")
-            self._unsent_calls += 1
+                self._check_usable()
+            self._unsent_bytes += _CALL_BYTES + levels * _LEVEL_BYTES
             self._bell.ring()
-            self._source.hear(now_ns())
+            called_ns = now_ns()
+            self._source.begin_call(symbol, called_ns)
             yield time.time_ns()
+            if alive:
+                self._source.hear(called_ns)
 
-    @contextmanager
-    def _changing(self, symbol: str) -> Iterator[tuple[Symbol, int]]:
-        """A book that has missed a change is wrong, even if the caller catches the error and goes on."""
-        with self._call() as ts_recv:
-            found = self._find(symbol)
-            try:
-                yield found, ts_recv
-            except BaseException as error:
-                found.recovery.interrupt(f"the publisher gave a change that cannot be used ({error!r:.100})", ts_recv)
-                raise
+    def _check_usable(self) -> None:
+        """It takes no lock, as a forked child may have inherited one that is held."""
+        if os.getpid() != self._process_id:
+            raise RuntimeError("a Publisher cannot be used after a fork: make it in the process that calls it")
+        if self._closed:
+            raise RuntimeError("the publisher is closed")
 
     def _find(self, symbol: str) -> Symbol:
-        if found := self._market.symbols.get(fold(symbol)):
+        if found := self._source.market.symbols.get(fold(symbol_text(symbol))):
             return found
-        names = [each.writer.instrument.name.partition(":")[2] for each in self._market.symbols.values()]
-        raise ValueError(f"{symbol!r} has not been defined; {suggest(symbol, names)}")
+        self._check_usable()
+        raise ValueError(f"{symbol!r:.210} has not been defined; {suggest(symbol, self._source.spellings.copy())}")
+
+    def _amend(self, symbol: Symbol, bids: TextLevels, asks: TextLevels, time_ns: int) -> bool:
+        """Makes the change on a copy while the lock is free. False if another thread changed the book meanwhile."""
+        recovery, book = symbol.recovery, symbol.writer.book
+        with self._call(symbol, alive=False):
+            version, scale, columns = recovery.version, book.scale, book.levels.columns()
+        changed = amended(copied(scale, *columns), bids, asks)
+        with self._call(symbol, len(changed.levels)) as ts_recv:
+            if unchanged := recovery.joined and recovery.version == version:
+                recovery.amend(changed, time_ns or ts_recv, ts_recv)
+        return unchanged
+
+    def _lose_change(self, symbol: Symbol, error: BaseException) -> None:
+        """A book that has missed a change is wrong, even if the caller catches the error and goes on."""
+        with self._call(symbol, alive=False) as ts_recv:
+            symbol.recovery.abandon(f"the publisher gave a change that cannot be used ({error!r:.100})", ts_recv)
 
     def _serve(self) -> None:
         leave_ns = FAR_FUTURE
@@ -209,12 +208,12 @@ class Publisher:
             while not self._handler.finished:
                 with self._turn:
                     self._bell.reset()
-                    if self._closed:
+                    if self._closed and not self._handler.publication.sweep.is_pending():
                         leave_ns = min(leave_ns, now_ns() + _LINGER_NS)
                     if now_ns() >= leave_ns:
                         self._handler.stop()
                     wake_ns = self._handler.turn()
-                    self._unsent_calls = 0
+                    self._unsent_bytes = 0
                     self._turn.notify_all()
                 self._network.wait(0 if self._handler.finished else wake_ns)
         finally:
@@ -225,17 +224,9 @@ class Publisher:
                 self._bell.close()
 
 
-def _text(number: Exact) -> str:
-    if not isinstance(number, Exact):
-        raise TypeError(f"{number!r} is a {type(number).__name__}: give a str, an int or a Decimal, which are exact")
-    return str(number)
-
-
-def _texts(levels: Levels) -> TextLevels:
-    return [(_text(price), _text(size)) for price, size in levels]
-
-
-def _time(ts_event: int | None, ts_recv: int) -> int:
-    if ts_event is not None and not (isinstance(ts_event, int) and 0 <= ts_event < FAR_FUTURE):
-        raise ValueError(f"ts_event is whole nanoseconds since 1970, not {ts_event!r}")
-    return ts_event or ts_recv
+def _is_heavy(symbol: Symbol, bids: TextLevels, asks: TextLevels) -> bool:
+    """Whether an update has many levels, or brings a finer number to a deep book and so rewrites all of it."""
+    book = symbol.writer.book
+    if len(bids) + len(asks) > _LOCKED_LEVELS_MAX:
+        return True
+    return book.levels.length_bound() > _LOCKED_LEVELS_MAX and finer_scale(book.scale, bids, asks) != book.scale

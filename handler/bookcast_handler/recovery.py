@@ -11,13 +11,14 @@ from collections import deque
 from decimal import Decimal
 from typing import Final
 
-from bookcast_core.book import LIVE, PARTIAL, STALE
+from bookcast_core.book import LEVELS_MAX, LIVE, PARTIAL, STALE
 from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.numbers import Scale
 from bookcast_handler.audit import Audit, Edges
+from bookcast_handler.conversion import Draft
 from bookcast_handler.counters import VenueCounters
 from bookcast_handler.venue import Alignment, Increment, Restart, Sequencing, Snapshot, Unit, Update
-from bookcast_handler.writer import Writer
+from bookcast_handler.writer import Writer, as_reason
 
 BUFFER_LEVELS: Final = 50_000
 SIDE_LEVELS_MAX: Final = 10_000  # or twice the snapshot's, if that is more
@@ -52,10 +53,16 @@ class Recovery:
         self._audit: Audit | None = None
         self._doubt: str | None = None
         self._ever_joined = False
+        self._snapshots = 0
 
     @property
     def joined(self) -> bool:
         return self._joiner.seq is not None
+
+    @property
+    def version(self) -> object:
+        """It differs once the book's levels have changed."""
+        return self._snapshots, self._joiner.seq
 
     @property
     def outrun(self) -> bool:
@@ -97,8 +104,7 @@ class Recovery:
             return
         audit = None if before is None else Audit(self._writer.book, before, self._edges)
         self._depth, self._streaming = snapshot.depth, bool(later)
-        self._covered = [len(snapshot.bids), len(snapshot.asks)]
-        self._levels_max = max(SIDE_LEVELS_MAX, 2 * max(self._covered))
+        self._cover(len(snapshot.bids), len(snapshot.asks))
         self._writer.stage_snapshot(snapshot.bids, snapshot.asks)
         self._edges = _edges(snapshot) if snapshot.bounded else []
         if self._verified(snapshot, ts_recv) and all(self._stage(*held) for held in later):
@@ -113,6 +119,26 @@ class Recovery:
                 log.info("%s is in step with the venue", self._writer.instrument.name)
             self._ever_joined = True
             self._commit((later[-1][0] if later else snapshot).ts_event, ts_recv)
+
+    def replace(self, book: Draft, ts_event: int, ts_recv: int) -> None:
+        """A snapshot from a source whose word is final: nothing is compared, or taken for a repeat."""
+        self._joiner.restart()
+        self._joiner.join(0)
+        self._cover(*(len(keys) for keys, _ in book.levels.sides()))
+        self._edges = []
+        self._writer.stage_draft(book)
+        self._counters.joins += 1
+        self._counters.recoveries += self._ever_joined and self._writer.book.fields["state"] == STALE
+        self._ever_joined = True
+        self._commit(ts_event, ts_recv)
+
+    def amend(self, book: Draft, ts_event: int, ts_recv: int) -> None:
+        """An update that was applied to a copy of the book at its present `version`."""
+        self._snapshots += 1
+        self._counters.updates += 1
+        self._writer.stage_draft(book)
+        self._trim()
+        self._commit(ts_event, ts_recv)
 
     def on_update(self, update: Update, ts_recv: int) -> None:
         joiner = self._joiner
@@ -147,12 +173,22 @@ class Recovery:
 
     def interrupt(self, reason: str, ts_recv: int) -> None:
         """The stream broke off, for this symbol or for all."""
-        self.leave()
+        self._leave()
         if self._writer.book.fields["state"] != STALE or self._writer.book.levels:
             self._go_stale(reason, ts_recv)
 
-    def leave(self) -> None:
-        """Let go of the stream without saying so, for a caller whose next step is a snapshot."""
+    def abandon(self, reason: str, ts_recv: int) -> None:
+        """The source disowns the book. This reason replaces any other, and stays until a snapshot."""
+        self._leave()
+        self._doubt = None
+        self._writer.mark_stale(reason, ts_recv)
+
+    def _cover(self, bids: int, asks: int) -> None:
+        self._snapshots += 1
+        self._covered = [bids, asks]
+        self._levels_max = max(SIDE_LEVELS_MAX, 2 * max(bids, asks))
+
+    def _leave(self) -> None:
         if self._sequencing.restart is Restart.EACH_SUBSCRIPTION:
             self._joiner.restart()
         self._joiner.leave()
@@ -188,7 +224,8 @@ class Recovery:
         self._counters.updates += 1
         self._writer.stage(update.bids, update.asks)
         self._levels_since_trim += len(update.bids) + len(update.asks)
-        if self._levels_since_trim >= _TRIM_EVERY_LEVELS:
+        may_be_full = self._levels_max > LEVELS_MAX // 3 and self._writer.book.levels.length_bound() > LEVELS_MAX
+        if self._levels_since_trim >= _TRIM_EVERY_LEVELS or may_be_full:
             self._trim()
         return self._verified(update, ts_recv)
 
@@ -196,9 +233,13 @@ class Recovery:
         """Forget the farthest levels. What lies beyond the cut is then unknown, as beyond a snapshot's range."""
         self._levels_since_trim = 0
         writer, edges, most = self._writer, dict(self._edges), self._levels_max
-        if writer.book.levels.side_length_bound() <= most:
+        levels = writer.book.levels
+        if levels.length_bound() > LEVELS_MAX and len(levels) > LEVELS_MAX:
+            shorter = min(len(keys) for keys, _ in levels.sides())
+            most = min(most, max(LEVELS_MAX - shorter, LEVELS_MAX // 2))
+        if levels.side_length_bound() <= most:
             return
-        sides = [(side, keys[-most]) for side, (keys, _) in enumerate(writer.book.levels.sides()) if len(keys) > most]
+        sides = [(side, keys[-most]) for side, (keys, _) in enumerate(levels.sides()) if len(keys) > most]
         for side, key in sides:
             if side not in edges or writer.key(side, edges[side]) < key:
                 edges[side], self._covered[side] = f"{writer.book.scale.level(key, 0)[0]:f}", most
@@ -232,7 +273,7 @@ class Recovery:
         writer = self._writer
         ts_event = ts_event or ts_recv
         if self._doubt:
-            writer.commit(ts_event, ts_recv, STALE, f"handler: {self._doubt}")
+            writer.commit(ts_event, ts_recv, STALE, f"handler: {as_reason(self._doubt)}")
         elif not self._edges or self._is_within_edges():
             writer.commit(ts_event, ts_recv, LIVE)
         else:

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from bookcast_handler.checks import check_message
 from bookcast_handler.market import Market
-from bookcast_handler.venue import Adapter, Decoded, Position, Unreadable
+from bookcast_handler.venue import Adapter, Decoded, Garbled, Message, Position, Print, Signal, Unreadable
 
 
 class Stream:
@@ -20,8 +21,8 @@ class Stream:
     def read(self, data: str, ts_recv: int) -> Decoded:
         """What a frame holds. If it is unreadable or shows a loss, what that may have touched resyncs first."""
         try:
-            messages = self._adapter.frame(data)
-        except (ValueError, RecursionError) as cause:
+            messages = [*map(_checked, self._adapter.frame(data))]
+        except Exception as cause:
             error = cause if isinstance(cause, Unreadable) else Unreadable(cause)
             error.books &= self._books
             self._market.unreadable(error, ts_recv, self._symbols)
@@ -33,8 +34,10 @@ class Stream:
     def take_snapshot(self, symbol: str, data: str, ts_recv: int) -> None:
         try:
             messages = self._adapter.snapshot(symbol, data)
-        except (ValueError, RecursionError) as error:  # the stream is untouched, and the snapshot just does not join
-            self._market.counters.note("unreadable", f"cannot read a message for {symbol}: {error!s:.200}")
+            for message in messages:
+                check_message(message)
+        except Exception as error:  # the stream is untouched, and the snapshot just does not join
+            self._market.counters.note_failure(f"a message for {symbol}", error)
         else:
             for message in messages:
                 self._market.handle(message, ts_recv)
@@ -52,3 +55,12 @@ class Stream:
         counters.reorders += number < last
         self._market.interrupt(f"the venue's message {number} does not follow {last}", ts_recv, self._symbols)
         return number > last
+
+
+def _checked(message: Message | Signal) -> Message | Signal:
+    if not isinstance(message, Signal):
+        try:
+            check_message(message)
+        except ValueError as error:
+            return Garbled(message.symbol, str(error), books=not isinstance(message, Print))
+    return message

@@ -38,6 +38,11 @@ class Tape:
         self._following = self.interrupted = True
         self.breaks += 1
 
+    def lose(self, ts_recv: int) -> None:
+        """Trades may have been missed, and there is no history to ask: say so now."""
+        self.interrupt(ts_recv)
+        self.give_up(ts_recv)
+
     def on_print(self, trade: Print, ts_recv: int) -> None:
         numbers = _numbers(trade)
         if self.fillable and self._follows_hole(trade):

@@ -7,7 +7,8 @@ from enum import Enum
 from typing import ClassVar, Final, Literal, NamedTuple
 
 from bookcast_core.book import BookState
-from bookcast_handler.writer import Side, TextLevels
+from bookcast_handler.conversion import TextLevels
+from bookcast_handler.writer import Side
 
 
 class Unit(Enum):
@@ -105,10 +106,17 @@ class Listing:
 
 @dataclass(slots=True)
 class Interruption:
-    """The venue has stopped sending this book, or sent something for it that cannot be read."""
+    """The venue has stopped sending this book."""
 
     symbol: str
     reason: str
+
+
+@dataclass(slots=True)
+class Garbled(Interruption):
+    """It stands in a frame for one message that cannot be read, so that the frame's other symbols go on."""
+
+    books: bool = True  # False if it was a trade
 
 
 Message = Snapshot | Update | Print | Listing | Interruption
@@ -147,6 +155,7 @@ class Unreadable(ValueError):
 
     def __init__(self, cause: object, symbol: str | None = None, *, books: bool = True) -> None:
         super().__init__(cause)
+        self.cause = cause
         self.symbol = symbol  # None for any
         self.books = books  # False if it held only trades
 

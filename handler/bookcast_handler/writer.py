@@ -1,24 +1,29 @@
 """The one writer of an instrument's book and tape. It numbers every change and encodes it, once."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from operator import itemgetter
 from typing import Any, Final, Literal
 
 from bookcast_core import kinds, numbers
 from bookcast_core.book import STALE, BookState, State
 from bookcast_core.feed import Instrument
 from bookcast_core.levels import Levels
-from bookcast_core.numbers import Number, Scale, at_exponent, parse
+from bookcast_core.numbers import Number, Scale
 from bookcast_core.wire import Record, new_packer, pack_flat
 from bookcast_handler.bars import BarClock, Bars
+from bookcast_handler.conversion import (
+    Converter,
+    Draft,
+    NeedsFinerScale,
+    TextLevels,
+    amended,
+    copied,
+    draft,
+    finer_scale,
+    rescaled,
+)
 
-TextLevels = Sequence[tuple[str, str]]  # price and size, as the venue wrote them
 Side = Literal["buy", "sell"]
 
-_CACHED_TEXTS: Final = 65_536
-_PRICE: Final = itemgetter(0)
-_SIZE: Final = itemgetter(1)
+_REASON_CHARACTERS_MAX: Final = 500
 
 
 class Outbox:
@@ -37,39 +42,6 @@ class Outbox:
         self.open_runs.clear()
         self.records.clear()
         return records
-
-
-class _NeedsFinerScale(Exception):
-    pass
-
-
-class _Integers(dict[str, int]):
-    """Text to integer at one exponent, remembered: a venue repeats its prices and sizes endlessly."""
-
-    __slots__ = ("_exponent", "_signed")
-
-    def __init__(self, exponent: int, signed: bool) -> None:
-        self._exponent = exponent
-        self._signed = signed
-
-    def __missing__(self, text: str) -> int:
-        value, exponent = parse(text)
-        if exponent != self._exponent:
-            if exponent < self._exponent:
-                raise _NeedsFinerScale
-            value = at_exponent((value, exponent), self._exponent)
-        if value < 0 and not self._signed:
-            raise ValueError("a level's size is negative")
-        if len(self) >= _CACHED_TEXTS:
-            self.clear()
-        self[text] = value
-        return value
-
-
-@cache
-def _converter(exponent: int, *, signed: bool) -> Callable[[str], int]:
-    """Shared, so that its memory does not grow with the number of instruments."""
-    return _Integers(exponent, signed).__getitem__
 
 
 class Writer:
@@ -91,17 +63,17 @@ class Writer:
 
     def key(self, side: int, price: str) -> int:
         """Of a price that has been staged before, so that the scale holds it."""
-        return self.book.scale.key(side, self._price_of(price))
+        return self.book.scale.key(side, self._converter.price_of(price))
 
     def stage(self, bids: TextLevels, asks: TextLevels) -> None:
         """Raises ValueError, with nothing changed, if a number is bad."""
-        levels, price_of = [*bids, *asks], self._price_of
         try:
-            keys = self.book.scale.keys(map(price_of, map(_PRICE, bids)), map(price_of, map(_PRICE, asks)))
-            sizes = [*map(self._size_of, map(_SIZE, levels))]
-        except _NeedsFinerScale:
-            self._rescale(levels, None)
-            self.stage(bids, asks)
+            keys, sizes = self._converter.columns(bids, asks)
+        except NeedsFinerScale:
+            book = self.book
+            self.stage_draft(
+                amended(rescaled(Draft(book.scale, book.levels), finer_scale(book.scale, bids, asks)), bids, asks)
+            )
         else:
             self.stage_keys(keys, sizes)
 
@@ -111,15 +83,20 @@ class Writer:
         self._sizes += sizes
 
     def stage_snapshot(self, bids: TextLevels, asks: TextLevels) -> None:
-        self.book.levels = Levels()
-        first = (bids or asks)[:1]
-        self._rescale(first, first[0][0] if first else None)
-        self.stage(bids, asks)
+        """Raises ValueError, with nothing changed, if a number is bad."""
+        self.stage_draft(draft(self.book.scale, bids, asks))
+
+    def stage_draft(self, book: Draft) -> None:
+        self.book.levels, self._barrier = book.levels, True
+        self._set_scale(book.scale)
 
     def stage_cut(self, depth: int) -> None:
         """Delete all but the best `depth` levels of each side."""
-        beyond = [key for keys, _ in self.book.levels.sides() for key in keys[:-depth]]
-        self.stage_keys(beyond, [0] * len(beyond))
+        if self._barrier:  # the whole book will be sent, so the deletes need no names
+            self.stage_draft(copied(self.book.scale, *self.book.levels.columns(depth)))
+        else:
+            beyond = [key for keys, _ in self.book.levels.sides() for key in keys[:-depth]]
+            self.stage_keys(beyond, [0] * len(beyond))
 
     def commit(self, ts_event: int, ts_recv: int, state: State, reason: str | None = None) -> None:
         book = self.book
@@ -143,7 +120,7 @@ class Writer:
         """Drops what was staged, and the levels with it."""
         self.book.levels = Levels()
         self._barrier = True
-        self.commit(self.book.ts_event, ts_recv, STALE, f"handler: {reason}")
+        self.commit(self.book.ts_event, ts_recv, STALE, f"handler: {as_reason(reason)}")
 
     def trade(self, trade_id: str, price: Number, size: Number, side: Side | None, ts_event: int, ts_recv: int) -> None:
         volume = numbers.add(self.book.fields.get("volume", (0, 0)), size)
@@ -213,15 +190,13 @@ class Writer:
     def _commit_fields(self, ts_event: int, ts_recv: int, fields: dict[str, Any]) -> None:
         self.close_run()
         book = self.book
+        keys, sizes = ([], []) if self._barrier else (self._keys, self._sizes)
+        # This comes first, and before a snapshot too, so that a value which cannot be encoded changes nothing.
+        delta = self._outbox.pack([kinds.DELTA, book.id, book.seq + 1, 1, ts_event, ts_recv, keys, sizes, fields])
         book.seq += 1
         book.ts_event, book.ts_recv = ts_event, ts_recv
         book.fields.update(fields)
-        if self._barrier:
-            record = book.snapshot()
-        else:
-            keys, sizes = self._keys, self._sizes
-            record = self._outbox.pack([kinds.DELTA, book.id, book.seq, 1, ts_event, ts_recv, keys, sizes, fields])
-        self._publish_state(record)
+        self._publish_state(book.snapshot() if self._barrier else delta)
         self._barrier, self._keys, self._sizes = False, [], []
 
     def _publish_state(self, record: bytes) -> None:
@@ -235,22 +210,11 @@ class Writer:
         log.append(log.head + 1, outbox.stamp, record)
         outbox.records.append(record)
 
-    def _rescale(self, levels: TextLevels, origin: str | None) -> None:
-        """Move to the coarsest scale that is as fine as the present one and holds `levels` exactly."""
-        book, old = self.book, self.book.scale
-        price_exponent = min([old.price_exponent, *(parse(price)[1] for price, _ in levels)])
-        size_exponent = min([old.size_exponent, *(parse(size)[1] for _, size in levels)])
-        centre = (old.origin, old.price_exponent) if origin is None else parse(origin)
-        new = Scale(price_exponent, size_exponent, at_exponent(centre, price_exponent))
-        converted = Levels()
-        for key, size in zip(*book.levels.columns()):
-            price = at_exponent((old.price(key), old.price_exponent), price_exponent)
-            converted.pending[new.key(key & 1, price)] = at_exponent((size, old.size_exponent), size_exponent)
-        book.levels = converted
-        self._set_scale(new)
-        self._barrier = True
-
     def _set_scale(self, scale: Scale) -> None:
         self.book.scale = scale
-        self._price_of = _converter(scale.price_exponent, signed=True)
-        self._size_of = _converter(scale.size_exponent, signed=False)
+        self._converter = Converter(scale)
+
+
+def as_reason(text: str) -> str:
+    """Any text, made short and encodable. A book must never fail to go stale because of the words for it."""
+    return text[:_REASON_CHARACTERS_MAX].encode(errors="backslashreplace").decode()[:_REASON_CHARACTERS_MAX]

@@ -22,6 +22,7 @@ from bookcast_handler.venue import (
     Signal,
     Update,
 )
+from bookcast_handler.writer import as_reason
 
 WATCHDOG_NS: Final = 15 * SECOND
 
@@ -269,7 +270,9 @@ class Connection:
         steady = socket.pulse and context.now_ns - socket.opened_ns >= _STEADY_NS
         self._dial.failures = 0 if steady else self._dial.failures + 1
         self._dial.due_ns = context.retry_at(self._dial.failures)
-        reason = f"the connection to the venue {'was lost' if socket.pulse else 'cannot be made'} ({cause:.200})"
+        reason = (
+            f"the connection to the venue {'was lost' if socket.pulse else 'cannot be made'} ({as_reason(cause):.200})"
+        )
         log.warning("%s: %s", self.name, reason)
         successor, self._successor = self._successor, None
         if socket is successor:

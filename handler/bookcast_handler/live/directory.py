@@ -48,8 +48,8 @@ class Directory:
                 if self._request:
                     return
                 listings = [listing for page in self._pages for listing in page]
-        except (ValueError, RecursionError) as error:
-            context.market.counters.note("unreadable", f"cannot read the venue's list of symbols: {error!s:.200}")
+        except Exception as error:
+            context.market.counters.note_failure("the venue's list of symbols", error)
         self._request, self._pages, self._ended_ns = context.adapter.listing_request(), [], context.now_ns
         self.attempts += 1
         if listings:

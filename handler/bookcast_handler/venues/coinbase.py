@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
+from itertools import chain
 from typing import Final, Literal
 from urllib.parse import quote
 
@@ -31,6 +33,8 @@ from bookcast_handler.venue import (
     Unit,
     Update,
 )
+from bookcast_handler.venues.batches import BatchReader, in_trade_order
+from bookcast_handler.writer import Side
 
 _PRODUCTS: Final = "/api/v3/brokerage/market/products"
 
@@ -66,7 +70,7 @@ class _Trade(msgspec.Struct):
 
 
 class _Trades(msgspec.Struct):
-    trades: list[_Trade]
+    trades: msgspec.Raw
     type: str = ""
 
 
@@ -84,8 +88,9 @@ class _Products(msgspec.Struct):
 
 
 _decode_envelope: Final = msgspec.json.Decoder(_Envelope).decode
-_decode_books: Final = msgspec.json.Decoder(list[_Book]).decode
 _decode_trades: Final = msgspec.json.Decoder(list[_Trades]).decode
+_BOOKS: Final = BatchReader(_Book, "product_id", books=True)
+_TRADES: Final = BatchReader(_Trade, "product_id", books=False)
 
 
 def _book(book: _Book, ts_event: int | None) -> Message:
@@ -94,22 +99,16 @@ def _book(book: _Book, ts_event: int | None) -> Message:
     return (Snapshot if book.type == "snapshot" else Update)(book.product_id, bids, asks, ts_event)
 
 
-def _prints(batches: list[_Trades]) -> list[Print]:
-    """The venue gives the newest first, and the maker's side."""
-    prints = [
-        Print(
-            trade.product_id,
-            int(trade.trade_id),
-            trade.price,
-            trade.size,
-            "sell" if trade.side == "BUY" else "buy" if trade.side == "SELL" else None,
-            epoch_ns(trade.time),
-            resent=batch.type == "snapshot",
-        )
-        for batch in batches
-        for trade in batch.trades
-    ]
-    return sorted(prints, key=lambda trade: trade.id)
+def _print(trade: _Trade, *, resent: bool) -> Print:
+    """The venue gives the maker's side."""
+    side: Side | None = "sell" if trade.side == "BUY" else "buy" if trade.side == "SELL" else None
+    return Print(trade.product_id, int(trade.trade_id), trade.price, trade.size, side, epoch_ns(trade.time), resent)
+
+
+def _prints(batches: list[_Trades]) -> list[Message]:
+    """The venue gives the newest first."""
+    pages = [_TRADES.read(batch.trades, partial(_print, resent=batch.type == "snapshot")) for batch in batches]
+    return in_trade_order([*chain.from_iterable(pages)])
 
 
 def _listing(product: _Product) -> Listing:
@@ -148,7 +147,7 @@ class Coinbase(Adapter):
         position = Position(envelope.sequence_num)
         if envelope.channel == "l2_data":
             ts_event = epoch_ns(envelope.timestamp) if envelope.timestamp else None
-            return [position, *(_book(book, ts_event) for book in _decode_books(envelope.events))]
+            return [position, *_BOOKS.read(envelope.events, lambda book: _book(book, ts_event))]
         if envelope.channel == "market_trades":
             return [position, *_prints(_decode_trades(envelope.events))]
         return [position, Heartbeat()] if envelope.channel == "heartbeats" else [position]
@@ -169,4 +168,5 @@ class Coinbase(Adapter):
         return Request(f"{_PRODUCTS}/{quote(since.symbol, safe='')}/ticker", query)
 
     def history(self, symbol: str, data: str) -> list[Print]:
-        return _prints([msgspec.json.decode(data, type=_Trades)])
+        trades = msgspec.json.decode(msgspec.json.decode(data, type=_Trades).trades, type=list[_Trade])
+        return sorted((_print(trade, resent=False) for trade in trades), key=lambda trade: trade.id)

@@ -36,6 +36,7 @@ from bookcast_handler.venue import (
     Unreadable,
     Update,
 )
+from bookcast_handler.venues.batches import BatchReader, in_trade_order
 from bookcast_handler.writer import Side
 
 _DEPTHS: Final = (10, 25, 100, 500, 1000)
@@ -119,8 +120,8 @@ class _PastTrade(msgspec.Struct, array_like=True):
 
 
 _decode_envelope: Final = msgspec.json.Decoder(_Envelope).decode
-_decode_books: Final = msgspec.json.Decoder(list[_Book]).decode
-_decode_trades: Final = msgspec.json.Decoder(list[_Trade]).decode
+_BOOKS: Final = BatchReader(_Book, "symbol", books=True)
+_TRADES: Final = BatchReader(_Trade, "symbol", books=False)
 _decode_instruments: Final = msgspec.json.Decoder(_Instruments).decode
 
 
@@ -205,12 +206,12 @@ class Kraken(Adapter):
 
     def frame(self, data: str) -> Decoded:
         envelope = _decode_envelope(data)
+        is_snapshot = envelope.type == "snapshot"
         if envelope.channel == "book":
-            return [self._book(book, envelope.type == "snapshot") for book in _decode_books(envelope.data)]
+            return _BOOKS.read(envelope.data, lambda book: self._book(book, is_snapshot))
         try:
             if envelope.channel == "trade":
-                trades = sorted(_decode_trades(envelope.data), key=lambda trade: trade.trade_id)
-                return [_print(trade, resent=envelope.type == "snapshot") for trade in trades]
+                return in_trade_order(_TRADES.read(envelope.data, lambda trade: _print(trade, resent=is_snapshot)))
             if envelope.channel == "instrument":
                 return [self._listing(pair) for pair in _decode_instruments(envelope.data).pairs]
         except ValueError as error:
