@@ -60,3 +60,13 @@ def test_a_pool_of_many_quiet_logs_keeps_its_budget_and_their_history_a_few_logs
         worst = max(worst, visits[0])
         assert pool.used <= pool.budget
     assert busy.floor and all(log.items for log in quiet) and 0 < worst < 10_000
+
+
+def test_a_log_can_still_be_written_after_its_full_pool_has_let_go_of_it():
+    pool = LogPool(10_000)
+    log = Log(pool)
+    for seq in range(1, 200):
+        log.append(seq, seq, bytes(100))
+    pool.forget()
+    log.append(200, 200, bytes(5000))
+    assert log.read(199, 1) == ([bytes(5000)], 200)

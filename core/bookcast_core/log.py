@@ -70,7 +70,8 @@ class LogPool:
         self.next_mark = self.used + slice_bytes
 
     def forget(self) -> None:
-        """Let go of every log, when nothing more will be written. Pools and logs refer to each other."""
+        """Let go of every log, when its epoch is over. Pools and logs refer to each other."""
+        self.next_mark = -NEVER  # a reader can still make a copy log its last entry, and there is nothing left to trim
         self.logs.clear()
         self._untrimmed.clear()
 
