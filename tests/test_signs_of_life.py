@@ -82,6 +82,14 @@ def test_a_busy_venue_is_probed_only_at_its_heartbeat_interval():
     assert len(rig.run(6).sent) - sent == 3
 
 
+def test_probes_do_not_pile_up_at_a_stalled_venue():
+    rig = Rig("binance").until_live().run(3)
+    sent, rig.delay_ns = len(rig.sent), 12 * SECOND
+    assert len(rig.run(11).sent) - sent <= 3
+    rig.delay_ns = 0
+    assert rig.until_live().run(3).counter("reconnects") == 0 and unheard_seconds(rig) <= 0.5
+
+
 def test_one_silent_connection_makes_only_its_own_books_stale():
     class OneEach(BinanceSpot):
         access = replace(BinanceSpot.access, symbols_per_connection=1)

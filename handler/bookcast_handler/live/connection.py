@@ -29,6 +29,7 @@ WATCHDOG_NS: Final = 15 * SECOND
 _STEADY_NS: Final = 60 * SECOND  # a socket that lasts this long clears the backoff
 _SETTLE_NS: Final = 300 * MS
 _RETRIES_MAX: Final = 3  # after refusals; then the alert stays
+_UNANSWERED_PROBES_MAX: Final = 3  # a venue that stalls reads them all at once, and takes more for a flood
 _OVERLAP_NS: Final = 3 * SECOND
 _BACKLOG_BYTES_MAX: Final = 64 << 20
 
@@ -41,6 +42,7 @@ class _Socket:
         self.pulse: Pulse | None = None  # until it opens
         self.outbox: deque[str] = deque()
         self.opened_ns = self.written_ns = self.probed_ns = 0
+        self.probes = 0  # in a row, with no frame between them
         self.retire_ns = FAR_FUTURE
         self.backlog: list[tuple[Decoded, Input]] = []  # what a successor hears before it takes over
         self.backlog_bytes = 0
@@ -322,6 +324,7 @@ class Connection:
             context.transport.send(socket.id, socket.outbox.popleft())
             socket.written_ns = context.now_ns
         if socket.pulse and access.probe and context.now_ns >= self._probe_due_ns(socket, socket.pulse):
+            socket.probes = 1 if socket.pulse.heard_ns > socket.probed_ns else socket.probes + 1
             socket.probed_ns = context.now_ns
             context.transport.send(socket.id, access.probe)
 
@@ -334,6 +337,8 @@ class Connection:
         access = self._context.access
         if not socket.probed_ns:
             return socket.opened_ns + _SETTLE_NS
+        if socket.probes >= _UNANSWERED_PROBES_MAX and pulse.heard_ns <= socket.probed_ns:
+            return FAR_FUTURE
         asked_ns = max(socket.probed_ns, socket.written_ns)
         quiet_ns = max(asked_ns + access.quiet_ns, pulse.heard_ns + access.quiet_ns // 2)
         return min(socket.probed_ns + access.heartbeat_ns, quiet_ns)
