@@ -33,6 +33,20 @@ def test_patterns_select_what_they_do_in_the_relay():
     assert sum(found) > 100
 
 
+def test_the_index_finds_each_pattern_that_selects_a_name():
+    rng = random.Random(4)
+    parts = ["x:", "abcdefg", *"ab*?[]😀", "[a-c]", "[!b]", "[\uffff-😀]"]
+    texts = sorted({"".join(rng.choices(parts, k=rng.randint(1, 5))) for _ in range(400)})
+    found = run_module(f"""
+        import {{ Patterns }} from "{CLIENT}/subscriptions.js";
+        const [texts, patterns] = [{json.dumps(texts)}, new Patterns()];
+        texts.forEach((text, number) => patterns.add([text], {{ bars: [number] }}, 0));
+        console.log(JSON.stringify(texts.map((name) => patterns.askedFor(name).bars)));
+    """)
+    for name, numbers in zip(texts, found, strict=True):
+        assert sorted(numbers) == [number for number, text in enumerate(texts) if matching(text, {name: None})], name
+
+
 def test_a_slow_loop_is_conflated_and_its_tape_joins_its_history(handler):
     with NodeProcess("gateway", "--upstream", handler.address) as gateway:
         source = f"""

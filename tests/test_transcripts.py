@@ -10,6 +10,7 @@ from simulator.chaos import WANTS, Chaos
 from transcripts import play, reading
 
 PLAYERS = {"python": play.play_python, "javascript": play.play_javascript}
+OWN_CHOICES = {"acked": None, "unread_ns": None}
 ODD_VALUES = [None, True, -1, 0, 1, 3, 61, 1.5, 2**53 + 1, 2**62, -(2**63), 2**200, "", "x", b"\xc1", [], [[]], {}]
 
 
@@ -32,7 +33,7 @@ def assert_alike(scripts):
     played = play.play_python(scripts)
     for script, ours, theirs in zip(scripts, played, play.play_javascript(scripts), strict=True):
         for turn, python, javascript in zip(script["turns"], ours, theirs, strict=True):
-            assert javascript | {"acked": None} == python | {"acked": None}, turn
+            assert javascript | OWN_CHOICES == python | OWN_CHOICES, turn
     return [event for outcomes in played for outcome in outcomes for event in outcome["events"]]
 
 
@@ -58,9 +59,11 @@ class Witness:
     def dial(self, address):
         link = self.host.dial(address)
         receive = link.receive
+        cut_ns = self.now_ns() + self.random.randrange(60 * 10**9)  # a few links go silent, whatever the seed
 
         def noting(limit):
             messages = receive(limit)
+            messages = messages if self.now_ns() < cut_ns else []
             self.turns[-1] |= {"messages": [each.hex() for each in messages], "failure": link.failure}
             return messages
 

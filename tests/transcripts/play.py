@@ -153,8 +153,9 @@ def tidy(outcome):
     for each in outcome["events"] + outcome["books"]:
         for name in ("reason", "message"):
             if each.get(name):
-                each[name] = re.sub("(?s)(malformed message).*", r"\1", each[name])
+                each[name] = re.sub("(?s)(malformed (?:message|record)).*", r"\1", each[name])
     return outcome | {
         "acked": max((record[1] for record in records if record[0] == kinds.ACK), default=None),
+        "unread_ns": [record[5] for record in records if record[0] == kinds.ACK],
         "requests": [each[:3] if each[0] == kinds.HELLO else each for each in records if each[0] != kinds.ACK],
     }

@@ -11,8 +11,8 @@ NAMES = sorted(path.stem for path in Path(__file__).parent.glob("*.jsonl"))
 START_NS = 100 * SECOND
 TICK_MS = 25
 _ACTIONS = {"subscribe", "options", "unsubscribe", "ask", "failure", "poll"}
-_ARRIVALS = {"data", "records", "flags", "ages_ms", "delay_ms", "message", "wait_ms", "away_ms"}
-_EXPECTATIONS = {"events", "books", "requests", "acked", "dialled"}
+_ARRIVALS = {"data", "records", "flags", "ages_ms", "quiet_ms", "delay_ms", "message", "wait_ms", "away_ms"}
+_EXPECTATIONS = {"events", "books", "requests", "acked", "unread_ms", "dialled"}
 
 
 def read(name):
@@ -40,6 +40,8 @@ def script_of(steps):
         if "data" in step:
             ages = [age and age * MS for age in step.get("ages_ms", [0])]
             header = [kinds.DATA, step["data"], step.get("flags", 0), now_ns - step.get("delay_ms", 0) * MS, ages]
+            if "quiet_ms" in step:
+                header.append([quiet * MS for quiet in step["quiet_ms"]])
             records = [header, *step.get("records", ())]
         if records:
             turn["messages"] = [b"".join(map(pack, records)).hex()]
@@ -55,6 +57,7 @@ def check(steps, script, outcomes):
         }
         found["books"] = dict(zip(step.get("books", ()), own[-1]["books"]))
         found["acked"] = max(outcome["acked"] or 0 for outcome in own)
+        found["unread_ms"] = [unread_ns // MS for outcome in own for unread_ns in outcome["unread_ns"]]
         expected = {"events": []} | {name: step[name] for name in _EXPECTATIONS if name in step}
         assert _like(found, expected) == expected, step
 

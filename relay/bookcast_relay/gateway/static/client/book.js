@@ -6,7 +6,11 @@ import { SECOND } from "./wire.js";
 /** @import { Chunks } from "./levels.js" */
 /** @import { Fields, Scale } from "./replica.js" */
 /** @typedef {readonly [price: Decimal, size: Decimal]} Level */
-/** @typedef {{provedNs: number}} Proof up to when, on the client's clock, something is known to be current */
+/**
+ * @typedef {object} Proof
+ * @property {number} provedNs up to when, on the client's clock, something is known to be current
+ * @property {number} quietNs for how long before that its source had given no sign of life
+ */
 /**
  * What a Book is made from. It shares its feed's proof while it is the newest, and then keeps the last that it had.
  * @typedef {object} Picture
@@ -23,6 +27,7 @@ import { SECOND } from "./wire.js";
 /** @typedef {{proof: Proof, intervalNs: number, clock: () => number}} Currency */
 
 const [BID, ASK] = [0, 1];
+export const UNPROVED = Object.freeze({ provedNs: -Infinity, quietNs: 0 });
 const HALF = new Decimal(5n, -1);
 
 /** @type {Picture} */
@@ -35,7 +40,7 @@ const NOTHING = {
   depth: Infinity,
   scale: { priceExponent: 0, sizeExponent: 0, origin: 0n },
   fields: {},
-  currency: { proof: { provedNs: -Infinity }, intervalNs: 0, clock: () => 0 },
+  currency: { proof: UNPROVED, intervalNs: 0, clock: () => 0 },
 };
 
 export class Book {
@@ -79,10 +84,10 @@ export class Book {
     return new Book(instrument, "stale", reason, picture, lastLive);
   }
 
-  /** Seconds since this picture was last proved current. Infinite if it never was. */
+  /** Seconds since the venue's last sign of life that vouches for this picture. Infinite if none ever did. */
   get age() {
     const { clock, proof, intervalNs } = this._picture.currency;
-    return (clock() - proof.provedNs + intervalNs) / SECOND;
+    return (clock() - proof.provedNs + proof.quietNs + intervalNs) / SECOND;
   }
 
   /** Best first. Empty if the book is stale. */

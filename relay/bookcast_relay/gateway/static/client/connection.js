@@ -25,11 +25,14 @@ import { Kind, MS, SECOND, VERSION, list, pack, small, text, unpack, wireTime } 
 /**
  * @typedef {object} Owner
  * @property {(nowNs: number) => WireRecord[]} restate all that a gateway needs to carry on where the last left off
- * @property {(records: unknown[], sentNs: number, ages: unknown[]) => void} onData
+ * @property {(records: unknown[], sentNs: number, ages: unknown[], quiet: unknown[]) => void} onData
+ * @property {(nowNs: number) => number} unreadNs for how long the oldest event has waited for the application
  * @property {(cause: string, silent: boolean) => void} onLost
  */
 
 const ACK_NS = 75 * MS;
+// A shorter wait for the application is not reported, and a longer one is reported this often.
+const UNREAD_NS = 250 * MS;
 const ACK_BYTES = 256 << 10;
 const SILENCE_NS = 1500 * MS;
 const SILENCE_NS_MAX = 60 * SECOND;
@@ -39,7 +42,8 @@ const OPENING_NS = 3 * SECOND;
 const BACKOFF_NS = 50 * MS;
 const BACKOFF_NS_MAX = SECOND;
 const STEADY_NS = 2 * SECOND;
-const REQUEST_BYTES = 60 << 10;
+// With one more record, a message is still under the 64 KiB that any gateway accepts.
+const REQUEST_BYTES = 56 << 10;
 const BEHIND = 1;
 const NO_REPLY = 4;
 const INCURABLE = ["unauthorized", "version_mismatch", "wrong_role", "limit_exceeded"];
@@ -64,6 +68,8 @@ export class Connection {
   #ackedSeq = 0;
   #unackedBytes = 0;
   #ackedNs = -Infinity;
+  /** As far as the gateway knows. */
+  #lagging = false;
   #openedNs = 0;
   #deadlineNs = -Infinity;
   #failures = 0;
@@ -115,12 +121,22 @@ export class Connection {
     if (!this.#link && nowNs >= this.#deadlineNs) this.#dial(nowNs);
     if (this.#link && !this.#link.opening && !this.#greeted) this.#greet(nowNs);
     if (this.#link && nowNs >= this.#deadlineNs) this.#onDeadline(awayNs, nowNs);
-    if (!this.#link || this.#seq === this.#ackedSeq) return this.#deadlineNs;
-    const urgent = this.behind || this.#unackedBytes >= ACK_BYTES || this.#network.timersAreSlow();
-    if (!urgent && nowNs - this.#ackedNs < ACK_NS) return this.#ackedNs + ACK_NS;
-    this.send([[Kind.ACK, BigInt(this.#seq), wireTime(nowNs), wireTime(awayNs)]]);
-    [this.#ackedSeq, this.#ackedNs, this.#unackedBytes] = [this.#seq, nowNs, 0];
-    return this.#deadlineNs;
+    return Math.min(this.acknowledge(nowNs, awayNs), this.#deadlineNs);
+  }
+
+  /** Sends one if it is due. Returns when the next will be. @param {number} nowNs @param {number} awayNs */
+  acknowledge(nowNs, awayNs) {
+    if (!this.established) return Infinity;
+    const unreadNs = this.#owner.unreadNs(nowNs);
+    const [lagging, owed] = [unreadNs > UNREAD_NS, this.#seq !== this.#ackedSeq];
+    const urgent = owed && (this.behind || this.#unackedBytes >= ACK_BYTES || this.#network.timersAreSlow());
+    const dueNs = owed || lagging ? this.#ackedNs + (owed ? ACK_NS : UNREAD_NS) : Infinity;
+    if (!urgent && lagging === this.#lagging && nowNs < dueNs) return dueNs;
+    this.send([
+      [Kind.ACK, BigInt(this.#seq), wireTime(nowNs), wireTime(awayNs), null, wireTime(lagging ? unreadNs : 0)],
+    ]);
+    [this.#ackedSeq, this.#ackedNs, this.#unackedBytes, this.#lagging] = [this.#seq, nowNs, 0, lagging];
+    return lagging ? nowNs + UNREAD_NS : Infinity;
   }
 
   close() {
@@ -133,6 +149,7 @@ export class Connection {
   #dial(nowNs) {
     this.#link = this.#network.dial(this.address);
     this.number += 1;
+    this.#lagging = false;
     [this.#seq, this.#ackedSeq, this.#unackedBytes, this.#ackedNs, this.#forgiven] = [0, 0, 0, -Infinity, false];
     this.#deadlineNs = nowNs + OPENING_NS * 2 ** Math.min(this.#slowOpenings, 2);
   }
@@ -183,7 +200,7 @@ export class Connection {
       const [flags, sentNs, ages] = [small(header[1]), small(header[2]), list(header[3])];
       if (!this.established) this.#establish();
       [this.sentNs, this.heardNs] = [Math.min(sentNs, nowNs), nowNs];
-      this.#owner.onData(records, this.sentNs, ages);
+      this.#owner.onData(records, this.sentNs, ages, Array.isArray(header[4]) ? header[4] : []);
       if (flags & NO_REPLY && this.#ackedSeq === this.#seq) this.#ackedSeq = seq;
       [this.#seq, this.behind, this.#forgiven] = [seq, !!(flags & BEHIND), false];
       this.#unackedBytes += /** @type {Uint8Array} */ (message).length;

@@ -47,6 +47,8 @@ export class Engine {
     this.#connection = new Connection(network, [...new Set(addresses)], introduction, this.#mailbox, {
       restate: (nowNs) => this.#restate(nowNs),
       onData: (...message) => this.#receiver.receive(...message).forEach((record) => this.queries.onRecord(record)),
+      // A conflated book is the newest whenever it is read, so an application that wants no more cannot lag.
+      unreadNs: (nowNs) => (this.#patterns.unconflated.size ? this.#mailbox.waitedNs(nowNs) : 0),
       onLost: (cause, silent) => {
         for (const stream of this.#receiver.streams.values()) stream.condemned = silent;
         this.#receiver.endStreams(cause);
@@ -157,6 +159,7 @@ export class Engine {
     const nowNs = this.#clock();
     const awayNs = nowNs - this.#watchedNs;
     if (awayNs > AWAY_NS) [this.#graceNs, this.#absenceEndedNs] = [nowNs + GRACE_NS, nowNs];
+    this.#mailbox.arrivalNs = nowNs;
     this.wakeNs = this.#connection.step(awayNs);
     this.#mailbox.shedIfFull();
     this.#readNs = this.#watchedNs = this.#review();
@@ -208,7 +211,9 @@ export class Engine {
   }
 
   #readUnlessBacklogged() {
-    if (this.#mailbox.length < BACKLOG_EVENTS) this.step();
+    if (this.#mailbox.length < BACKLOG_EVENTS) return this.step();
+    const nowNs = this.#clock();
+    this.#connection.acknowledge(nowNs, nowNs - this.#watchedNs);
   }
 
   #raiseRefusal() {

@@ -7,12 +7,14 @@ import { checkInterval } from "./series.js";
 /** @import { Tracked } from "./tracked.js" */
 /**
  * With no event it is the instrument's newest book, whatever that is by then. `eventSeq` is a trade's.
- * @typedef {{tracked?: Tracked, event?: Event, eventSeq?: bigint}} Entry
+ * @typedef {{tracked?: Tracked, event?: Event, eventSeq?: bigint, arrivedNs?: number}} Entry
  */
 
 const EVENTS_MAX = 500_000;
 
 export class Mailbox {
+  /** Of whatever is being posted. */
+  arrivalNs = 0;
   /** @type {Entry[]} */
   #incoming = [];
   /** Newest first, because `shift` is slow on a long array. @type {Entry[]} */
@@ -27,8 +29,14 @@ export class Mailbox {
     return this.#incoming.length + this.#outgoing.length;
   }
 
+  /** For how long the oldest event has waited. @param {number} nowNs */
+  waitedNs(nowNs) {
+    return nowNs - ((this.#outgoing.at(-1) ?? this.#incoming[0])?.arrivedNs ?? nowNs);
+  }
+
   /** @param {Entry} entry */
   post(entry) {
+    entry.arrivedNs = this.arrivalNs;
     this.#incoming.push(entry);
   }
 

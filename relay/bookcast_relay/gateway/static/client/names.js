@@ -1,6 +1,9 @@
 // How patterns name instruments.
 
 const NAME_CHARACTERS_MAX = 200;
+const GRAM_LENGTH = 6;
+const WILDCARD = /[*?]|\[(?:![^]|[^!])[^\]]*\]/u;
+const TOKENS = new RegExp(`${WILDCARD.source}|[^]`, "gu");
 
 /** The form in which names and patterns are compared. The round trip through upper case turns ß into ss. @param {string} name */
 export function fold(name) {
@@ -21,10 +24,33 @@ export function isGlob(pattern) {
   return /[*?[]/.test(pattern);
 }
 
-/** A test of folded names. @param {string} pattern folded @returns {(key: string) => boolean} */
+/** Pieces of a folded pattern, each of which is among the grams of any name that it selects. @param {string} pattern */
+export function gramsOfPattern(pattern) {
+  if (!isGlob(pattern)) return [pattern];
+  const literals = pattern
+    .split(WILDCARD)
+    .filter(Boolean)
+    .sort((one, other) => other.length - one.length);
+  const grams = literals.flatMap((literal) => pieces(literal, Math.min(literal.length, GRAM_LENGTH)));
+  return grams.length ? grams : [""];
+}
+
+/** A folded name, and all its short pieces. @param {string} key */
+export function gramsOfName(key) {
+  return new Set([key, "", ...Array.from({ length: GRAM_LENGTH }, (_, shorter) => pieces(key, shorter + 1)).flat()]);
+}
+
+/** @param {string} text @param {number} length */
+function pieces(text, length) {
+  return Array.from({ length: text.length - length + 1 }, (_, at) => text.slice(at, at + length));
+}
+
+/** A test of folded names. A pattern selects its own text, and whatever it matches as a glob. @param {string} pattern folded @returns {(key: string) => boolean} */
 export function matcher(pattern) {
-  const tokens = pattern.match(/\[(?:![^]|[^!])[^\]]*\]|[^]/gu) ?? [];
+  const tokens = pattern.match(TOKENS) ?? [];
+  const literals = pattern.split(WILDCARD);
   return (key) => {
+    if (!literals.every((literal) => key.includes(literal))) return false;
     const characters = [...key];
     let [token, at, star, starAt] = [0, 0, -1, 0];
     // Only the latest star is ever retried, so no pattern takes more than tokens × characters.
@@ -43,5 +69,8 @@ function accepts(token, character) {
   if (token.length < 3) return token === "?" || token === character;
   const negated = token[1] === "!";
   const ranges = token.slice(negated ? 2 : 1, -1).matchAll(/([^])(?:-([^]))?/gu);
-  return negated !== [...ranges].some(([, low, high = low]) => low <= character && character <= high);
+  const code = (/** @type {string} */ each) => each.codePointAt(0) ?? 0;
+  return (
+    negated !== [...ranges].some(([, low, high = low]) => code(low) <= code(character) && code(character) <= code(high))
+  );
 }

@@ -1,10 +1,11 @@
 // Questions put to the gateway: the directory, recent trades and recent bars.
 
 import { readInstrument, readTrade } from "./events.js";
+import { readMark, writeMark } from "./marks.js";
 import { checkPattern, fold } from "./names.js";
 import { Series, checkInterval, readRules } from "./series.js";
 import { selected } from "./subscriptions.js";
-import { BOOKMARK_NS, readMark } from "./tape.js";
+import { BOOKMARK_NS } from "./tape.js";
 import { Kind, MS, list, map, optional, sequence, small, text, wireTime } from "./wire.js";
 
 /** @import { Connection } from "./connection.js" */
@@ -147,7 +148,7 @@ export class Queries {
       whole: false,
       event_seq: sequence(event_seq),
       trades: true,
-      trade: optional(readMark, trade),
+      trade: optional((value) => writeMark(readMark(value)), trade),
     };
     this.#bookmarks.set(key, { name, cursor, readNs: this.#clock() });
   }

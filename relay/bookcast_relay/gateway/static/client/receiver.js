@@ -5,7 +5,7 @@ import { OutOfStep, updatesOf } from "./replica.js";
 import { readWant } from "./subscriptions.js";
 import { Tape } from "./tape.js";
 import { Stream, Tracked } from "./tracked.js";
-import { Kind, Malformed, list, map, optional, small, text } from "./wire.js";
+import { Kind, Malformed, SECOND, list, map, optional, small, text } from "./wire.js";
 
 /** @import { Entry, Mailbox } from "./mailbox.js" */
 /** @import { Patterns } from "./subscriptions.js" */
@@ -14,6 +14,10 @@ import { Kind, Malformed, list, map, optional, small, text } from "./wire.js";
 
 /** @type {number[]} */
 const ABOUT_INSTRUMENT = [Kind.DIGEST, Kind.SYNC, Kind.TAPE, Kind.EXPIRED, Kind.CLOSED, Kind.RECENT];
+
+// So many new sessions, in so long, may be spent on instruments' malformed records.
+const CURES_MAX = 4;
+const CURES_NS = 60 * SECOND;
 
 export class Receiver {
   /** By folded name. @type {Map<string, Tracked>} */
@@ -33,6 +37,8 @@ export class Receiver {
   #changed = new Set();
   /** With everyUpdate, one message's books and other events. @type {Map<Tracked, {books: Placed[], others: Placed[]}>} */
   #ordered = new Map();
+  /** When the last few were. @type {number[]} */
+  #curedNs = Array(CURES_MAX).fill(-Infinity);
   #mailbox;
   #clock;
   #patterns;
@@ -62,8 +68,8 @@ export class Receiver {
     for (const { byId } of this.streams.values()) if (byId.get(tracked.wireId) === tracked) byId.delete(tracked.wireId);
   }
 
-  /** Returns the records that are about no instrument or feed. @param {unknown[]} records @param {number} sentNs @param {unknown[]} ages */
-  receive(records, sentNs, ages) {
+  /** Returns the records that are about no instrument or feed. @param {unknown[]} records @param {number} sentNs @param {unknown[]} ages @param {unknown[]} quiet */
+  receive(records, sentNs, ages, quiet) {
     const others = [];
     let stream = this.streams.get(0);
     try {
@@ -90,8 +96,9 @@ export class Receiver {
     }
     // Only now, so that the proof of this message never covers a picture that it replaced.
     for (const [number, { proof }] of this.streams) {
-      const ageNs = optional(small, ages[number]);
-      if (ageNs !== null) proof.provedNs = Math.max(proof.provedNs, sentNs - Math.max(ageNs, 0));
+      const provedNs = sentNs - Math.max(optional(small, ages[number]) ?? Infinity, 0);
+      if (provedNs > proof.provedNs)
+        Object.assign(proof, { provedNs, quietNs: Math.max(optional(small, quiet[number]) ?? 0, 0) });
     }
     return others;
   }
@@ -101,11 +108,13 @@ export class Receiver {
     const { name } = tracked;
     try {
       if (kind < Kind.FIRST_EVENT) this.#onState(tracked, kind, record, stream.epoch);
-      else if (kind < Kind.FIRST_UNSEQUENCED) this.tape.onEvent(tracked, kind, record);
+      else if (kind < Kind.FIRST_UNSEQUENCED) this.tape.onEvent(tracked, kind, record, stream);
       else if (kind === Kind.SYNC) this.#sync(tracked, record[2], stream);
       else if (kind === Kind.TAPE) this.tape.place(tracked, record, stream.epoch);
       else if (kind === Kind.CLOSED) this.tape.closeBars(tracked, record);
       else if (kind === Kind.RECENT && this.tape.startBars(tracked, record)) this.#changed.add(tracked);
+      // Digests pace the tries for a snapshot that can be read.
+      else if (kind === Kind.DIGEST && tracked.flaw) this.#send([Kind.RESYNC, name]);
       else if (kind === Kind.DIGEST && tracked.bookEpoch === stream.epoch) tracked.replica.verify(record);
       else if (kind === Kind.EXPIRED) {
         this.#mailbox.notify(
@@ -115,18 +124,51 @@ export class Receiver {
         );
       }
     } catch (error) {
-      tracked.replica.joined = false; // it may be half applied
-      try {
-        if (!(error instanceof OutOfStep)) throw error;
-        this.#postBooks();
-        this.#mailbox.dropUpdates(tracked);
-        this.#mailbox.notify(error.kind, `${name}: ${error.message}; rebuilding the book`, name);
-        tracked.withheld = `client: ${error.message}`;
-        this.#send([Kind.RESYNC, name]);
-      } finally {
-        this.#touch(tracked);
-      }
+      if (error instanceof OutOfStep) this.#resync(tracked, error);
+      else this.#onBadRecord(tracked, kind, record, /** @type {Error} */ (error));
     }
+  }
+
+  /** @param {Tracked} tracked @param {OutOfStep} error */
+  #resync(tracked, { kind, message }) {
+    try {
+      this.#postBooks();
+      this.#mailbox.dropUpdates(tracked);
+      this.#mailbox.notify(kind, `${tracked.name}: ${message}; rebuilding the book`, tracked.name);
+      tracked.withheld = `client: ${message}`;
+      this.#send([Kind.RESYNC, tracked.name]);
+    } finally {
+      this.#discardBook(tracked);
+    }
+  }
+
+  /** A new session cures a passing fault, and loses nothing. One that keeps coming costs only its instrument.
+   * @param {Tracked} tracked @param {number} kind @param {WireRecord} record @param {Error} error */
+  #onBadRecord(tracked, kind, record, error) {
+    const cause = `relay ${this.relay} sent a malformed record: ${error.message}`;
+    if (!tracked.badKinds.includes(kind) && this.#clock() - this.#curedNs[0] > CURES_NS) {
+      this.#curedNs = [...this.#curedNs.slice(1), this.#clock()];
+      if (kind < Kind.FIRST_UNSEQUENCED || kind === Kind.RECENT) tracked.badKinds.push(kind);
+      this.#discardBook(tracked);
+      throw error;
+    }
+    if (kind >= Kind.FIRST_EVENT) {
+      this.tape.announceGap(tracked, null, cause);
+      if (kind !== Kind.RECENT && String(record[2]) === String(tracked.eventSeq + 1n)) tracked.eventSeq += 1n;
+      return;
+    }
+    if (!tracked.flaw) {
+      this.#mailbox.notify("malformed", `${tracked.name}: ${cause}`, tracked.name, "protocol_error");
+      this.#send([Kind.RESYNC, tracked.name]);
+    }
+    tracked.flaw = cause;
+    this.#discardBook(tracked);
+  }
+
+  /** A record may be half applied to it. @param {Tracked} tracked */
+  #discardBook(tracked) {
+    tracked.replica.joined = false;
+    this.#touch(tracked);
   }
 
   /** @param {Tracked} tracked @param {number} kind @param {WireRecord} record @param {string} epoch */
@@ -201,8 +243,8 @@ export class Receiver {
     if (tracked.stream === stream) {
       // Until it is in step again, this stream's proof does not cover it.
       tracked.touch();
-      const still = (tracked.stream = new Stream(stream.name, stream.epoch));
-      [still.proof.provedNs, still.expired] = [stream.proof.provedNs, stream.expired];
+      const still = (tracked.stream = new Stream(stream.name, stream.epoch, stream.source));
+      [still.proof, still.expired] = [{ ...stream.proof }, stream.expired];
       this.#end(still, `relay ${this.relay}: catching up after a change of subscription`);
     }
   }
@@ -217,7 +259,7 @@ export class Receiver {
     if (stream?.epoch !== epoch) {
       if (stream)
         this.#end(stream, `relay ${this.relay}: the feed's new epoch does not have this instrument, or not yet`);
-      this.streams.set(number, (stream = new Stream(name, epoch)));
+      this.streams.set(number, (stream = new Stream(name, epoch, source)));
     }
     const known = this.feeds.get(name) ?? { epoch, source };
     if (known.source === "live" && source !== "live") {

@@ -52,6 +52,8 @@ export class Series {
   #knownNs = NEVER;
   /** @type {Bar | null} */
   #pending = null;
+  /** Built bars are in doubt, up to the first whole one that ends after this. @type {bigint | null} */
+  #seamNs = null;
   /** Built bars known to have opened, by end, each as last seen. @type {Map<bigint, Built | null>} */
   #owed = new Map();
 
@@ -93,6 +95,13 @@ export class Series {
 
   gap() {
     this.#pending &&= { ...this.#pending, incomplete: true };
+  }
+
+  /** A new handler stamps trades differently, so one may be in its bars and the old one's, or in neither.
+   * @param {bigint} tsEvent its stamp for the last trade that the old one gave */
+  restamp(tsEvent = NEVER) {
+    this.gap();
+    this.#seamNs = larger(tsEvent, this.#seamNs ?? tsEvent);
   }
 
   /** @param {unknown} closed `[through, ended]` */
@@ -142,6 +151,7 @@ export class Series {
     const before = this.#finish(built.start);
     const skipped = this.#floorNs > NEVER && (built.previousEnd || NEVER) > this.#floorNs;
     [this.#pending, this.#knownNs] = [this.#extended(built), built.end];
+    if (this.#seamNs !== null && built.end > this.#seamNs && !built.incomplete) this.#seamNs = null;
     return [...before, ...(skipped ? [this.#missing()] : []), ...this.#finish(built.end)];
   }
 
@@ -159,7 +169,7 @@ export class Series {
   #extended(built) {
     const [start, bar] = [this.#start(built.start, this.intervalNs), this.#pending];
     let { open, high, low, close, volume, incomplete } = built;
-    incomplete ||= built.wholeSince > larger(start, this.#knownNs);
+    incomplete ||= this.#seamNs !== null || built.wholeSince > larger(start, this.#knownNs);
     if (bar?.start === start) {
       [open, volume] = [bar.open, bar.volume.add(volume)];
       if (bar.high.compare(high) > 0) high = bar.high;

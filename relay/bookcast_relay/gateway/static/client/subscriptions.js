@@ -1,6 +1,6 @@
 // What the application has asked for. It is restated to every gateway, so none need remember it.
 
-import { checkPattern, fold, isGlob, matcher } from "./names.js";
+import { checkPattern, fold, gramsOfName, gramsOfPattern, isGlob, matcher } from "./names.js";
 import { checkInterval } from "./series.js";
 import { Kind, SECOND, flag, map, optional, small, wireTime } from "./wire.js";
 
@@ -15,7 +15,7 @@ import { Kind, SECOND, flag, map, optional, small, wireTime } from "./wire.js";
  */
 /** @typedef {{books: boolean, trades: boolean, bars: bigint[]}} Asked which events the application is to see */
 /** @typedef {Asked & {depth: number, intervalNs: number, everyUpdate: boolean}} Want */
-/** @typedef {{id: number, text: string, want: Want, sinceNs: number, warned: boolean, selects: (key: string) => boolean}} Pattern */
+/** @typedef {{id: number, text: string, want: Want, sinceNs: number, warned: boolean, gram: string, selects: (key: string) => boolean}} Pattern */
 
 const VIEW_DEPTH_MAX = 50;
 const INTERVALS_MAX = 8;
@@ -86,29 +86,43 @@ export class Patterns {
   byId = new Map();
   /** @type {Set<number>} */
   unconfirmed = new Set();
+  /** Those whose events all have to be read. @type {Set<number>} */
+  unconflated = new Set();
   #nextId = 0;
-  /** Plain names by their folded form, and every glob under "*". @type {Map<string, Set<Pattern>>} */
+  /** Each is under the least used of its grams, so that a name need not try them all. @type {Map<string, Set<Pattern>>} */
   #index = new Map();
 
   /** @param {string[]} texts @param {Want} want @param {number} nowNs */
   add(texts, want, nowNs) {
     if (!texts.length) throw new RangeError('subscribe needs at least one pattern, such as "binance:BTC*"');
     return texts.map(checkPattern).map((text) => {
-      const pattern = { id: ++this.#nextId, text, want, sinceNs: nowNs, warned: false, selects: matcher(fold(text)) };
+      const uses = (/** @type {string} */ gram) => this.#index.get(gram)?.size ?? 0;
+      const gram = gramsOfPattern(fold(text)).reduce((best, each) => (uses(each) < uses(best) ? each : best));
+      const pattern = {
+        id: ++this.#nextId,
+        text,
+        want,
+        sinceNs: nowNs,
+        warned: false,
+        gram,
+        selects: matcher(fold(text)),
+      };
       this.byId.set(pattern.id, pattern);
       this.unconfirmed.add(pattern.id);
-      this.#index.set(indexKey(text), (this.#index.get(indexKey(text)) ?? new Set()).add(pattern));
+      if (want.trades || want.bars.length || want.everyUpdate) this.unconflated.add(pattern.id);
+      this.#index.set(gram, (this.#index.get(gram) ?? new Set()).add(pattern));
       return pattern;
     });
   }
 
   /** @param {Pattern} pattern */
   remove(pattern) {
-    const group = this.#index.get(indexKey(pattern.text));
+    const group = this.#index.get(pattern.gram);
     group?.delete(pattern);
-    if (!group?.size) this.#index.delete(indexKey(pattern.text));
+    if (!group?.size) this.#index.delete(pattern.gram);
     this.byId.delete(pattern.id);
     this.unconfirmed.delete(pattern.id);
+    this.unconflated.delete(pattern.id);
   }
 
   /** @param {number} nowNs */
@@ -119,7 +133,7 @@ export class Patterns {
 
   /** What all the patterns that select a folded name add up to. @param {string} key @returns {Asked | null} */
   askedFor(key) {
-    const candidates = [...(this.#index.get(key) ?? []), ...(this.#index.get("*") ?? [])];
+    const candidates = [...gramsOfName(key)].flatMap((gram) => [...(this.#index.get(gram) ?? [])]);
     const wants = candidates.filter((pattern) => pattern.selects(key)).map((pattern) => pattern.want);
     if (!wants.length) return null;
     const asks = (/** @type {"books" | "trades"} */ what) => wants.some((want) => want[what]);
@@ -131,9 +145,4 @@ export class Patterns {
 export function selected(pattern, byKey) {
   if (isGlob(pattern.text)) return [...byKey.keys()].filter(pattern.selects);
   return [fold(pattern.text)].filter((key) => byKey.has(key));
-}
-
-/** @param {string} text */
-function indexKey(text) {
-  return isGlob(text) ? "*" : fold(text);
 }

@@ -1,13 +1,15 @@
 // An instrument's event sequence: trades, gaps, phases and bars.
 
 import { readTimes, readTrade, tradeGap } from "./events.js";
+import { mayStampDifferently, readMark } from "./marks.js";
 import { fold } from "./names.js";
+import { REPEATED, Repeats } from "./repeats.js";
 import { Series, readBuilt, readRules } from "./series.js";
-import { Kind, Malformed, SECOND, integer, list, optional, sequence, text, unpackList } from "./wire.js";
+import { Kind, Malformed, SECOND, integer, optional, sequence, text, unpackList } from "./wire.js";
 
 /** @import { Event, TradeGap } from "./events.js" */
 /** @import { Entry, Mailbox } from "./mailbox.js" */
-/** @import { Tracked, TradeMark } from "./tracked.js" */
+/** @import { Stream, Tracked } from "./tracked.js" */
 /** @import { WireRecord } from "./wire.js" */
 
 /** For how long a subscription carries on from the end of a history. */
@@ -16,6 +18,7 @@ export const BOOKMARK_NS = 60 * SECOND;
 export class Tape {
   /** Where a history of bars ended, by interval and folded name. @type {Map<string, {endNs: bigint, readNs: number}>} */
   #barMarks = new Map();
+  #repeats = new Repeats();
   #mailbox;
   #clock;
   #post;
@@ -27,11 +30,11 @@ export class Tape {
     this.#post = post;
   }
 
-  /** The record is read whole before the cursor moves, so a malformed one is asked for again. @param {Tracked} tracked @param {number} kind @param {WireRecord} record */
-  onEvent(tracked, kind, record) {
+  /** The record is read whole before the cursor moves, so a malformed one is asked for again. @param {Tracked} tracked @param {number} kind @param {WireRecord} record @param {Stream} stream */
+  onEvent(tracked, kind, record, stream) {
     const [seq, count, stateSeq] = [sequence(record[2]), sequence(record[3]), integer(record[4])];
     if (count < 1n || count > seq) throw new Malformed("an event's sequence is out of range");
-    const afterId = tracked.trade?.[0] ?? null;
+    const afterId = tracked.trade?.id ?? null;
     const event = readEvent(tracked.name, kind, record, afterId);
     const built = kind === Kind.BAR && readBuilt(record.slice(7));
     if (seq <= tracked.eventSeq) return;
@@ -42,8 +45,12 @@ export class Tape {
     tracked.eventSeq = seq;
     if (built) {
       for (const series of tracked.series.values()) this.#postAll(tracked, stateSeq, series.add(built));
+    } else if (event && this.#repeats.isRepeat(event, stream)) {
+      if (event.type !== "trade") return;
+      for (const series of tracked.series.values()) series.restamp(event.tsEvent);
+      if (!tracked.inGap) this.#postGap(tracked, stateSeq, tradeGap(tracked.name, afterId, null, REPEATED));
     } else if (event?.type === "trade") {
-      tracked.trade = [event.id, event.tsEvent];
+      [tracked.trade, tracked.inGap] = [readMark([event.id, event.tsEvent, event.tsRecv, record[8], record[9]]), false];
       this.#post({ tracked, event, eventSeq: seq }, stateSeq);
       if (!event.late) for (const series of tracked.series.values()) series.expect(event.tsEvent);
     } else if (event?.type === "trade_gap") {
@@ -59,11 +66,19 @@ export class Tape {
   place(tracked, record, epoch) {
     const [seq, mark] = [sequence(record[2]), optional(readMark, record[3])];
     const [gap, beforeId] = [optional(text, record[4]), optional(text, record[5])];
-    if (gap) this.#postGap(tracked, 0n, tradeGap(tracked.name, tracked.trade?.[0] ?? null, beforeId, gap));
+    if (gap) this.announceGap(tracked, beforeId, gap);
+    if (tracked.trade && mayStampDifferently(tracked.trade, mark, epoch !== tracked.eventEpoch)) {
+      for (const series of tracked.series.values()) series.restamp(mark?.tsEvent);
+    }
     if (epoch !== tracked.eventEpoch || seq > tracked.eventSeq || !tracked.tapeHasTrades) {
       [tracked.eventEpoch, tracked.eventSeq, tracked.trade] = [epoch, seq, mark ?? tracked.trade];
     }
     tracked.tapeHasTrades = tracked.want.trades;
+  }
+
+  /** @param {Tracked} tracked @param {string | null} beforeId @param {string} reason */
+  announceGap(tracked, beforeId, reason) {
+    this.#postGap(tracked, 0n, tradeGap(tracked.name, tracked.trade?.id ?? null, beforeId, reason));
   }
 
   /** True if a series has begun. @param {Tracked} tracked @param {WireRecord} record a RECENT */
@@ -128,6 +143,7 @@ export class Tape {
   /** @param {Tracked} tracked @param {bigint} stateSeq @param {TradeGap} event */
   #postGap(tracked, stateSeq, event) {
     for (const series of tracked.series.values()) series.gap();
+    tracked.inGap = true;
     this.#post({ tracked, event }, stateSeq);
   }
 }
@@ -135,11 +151,6 @@ export class Tape {
 /** @param {Series} series */
 function markKey(series) {
   return `${series.intervalNs} ${fold(series.instrument)}`;
-}
-
-/** @param {unknown} value @returns {TradeMark} */
-export function readMark(value) {
-  return [text(list(value)[0]), integer(list(value)[1])];
 }
 
 /** @param {string} instrument @param {number} kind @param {WireRecord} record @param {string | null} afterId @returns {Event | null} */

@@ -1,21 +1,24 @@
 // One instrument inside the client: its copy of the book, its place in the tape, and whether it can be shown.
 
-import { Book, levelCount } from "./book.js";
+import { Book, UNPROVED, levelCount } from "./book.js";
+import { writeMark } from "./marks.js";
 import { Replica } from "./replica.js";
 import { viewDepth } from "./subscriptions.js";
 import { Kind, larger, sequence, small, wireTime } from "./wire.js";
 
+/** @import { Proof } from "./book.js" */
+/** @import { TradeMark } from "./marks.js" */
 /** @import { Fields } from "./replica.js" */
 /** @import { Series } from "./series.js" */
 /** @import { Asked, Want } from "./subscriptions.js" */
 /** @import { WireRecord } from "./wire.js" */
-/** @typedef {[id: string, tsEvent: bigint]} TradeMark a place in a tape that means the same in every epoch */
 
 const EPOCHS_REMEMBERED = 8;
 
 /** One epoch of one feed, over one connection. Its proof stops moving when either ends. */
 export class Stream {
-  proof = { provedNs: -Infinity };
+  /** @type {Proof} */
+  proof = { ...UNPROVED };
   /** @type {Map<number, Tracked>} */
   byId = new Map();
   /** What the relay says is wrong upstream. @type {string | null} */
@@ -29,8 +32,9 @@ export class Stream {
   /** Why its books are stale, while they are. @type {string | null} */
   expired = null;
 
-  /** @param {string} name @param {string} epoch */
-  constructor(name, epoch) {
+  /** @param {string} name @param {string} epoch @param {string} source */
+  constructor(name, epoch, source) {
+    this.source = source;
     this.name = name;
     this.epoch = epoch;
   }
@@ -45,12 +49,18 @@ export class Tracked {
   stream = null;
   /** @type {string | null} */
   withheld = null;
+  /** What is wrong with a record that keeps the book from being built. @type {string | null} */
+  flaw = null;
+  /** Of the malformed records that it has had. @type {number[]} */
+  badKinds = [];
   /** @type {string | null} */
   eventEpoch = null;
   eventSeq = 0n;
   tapeHasTrades = false;
   /** @type {TradeMark | null} */
   trade = null;
+  /** A gap has been posted since that trade. */
+  inGap = false;
   /** By interval. @type {Map<bigint, Series>} */
   series = new Map();
   /** A Book is due in the stream. */
@@ -105,7 +115,7 @@ export class Tracked {
     if (comparable && sequence(record[2]) < seq) return false;
     const wasBehind = this.#isBehind();
     replica.join(record);
-    this.#heldDepth = depth;
+    [this.#heldDepth, this.flaw] = [depth, null];
     if (!comparable || wasBehind || (depth === null && replica.seq > seq)) return true;
     const sameLevels =
       levels.equals(replica.levels) && Object.values(scale).join() === Object.values(replica.scale).join();
@@ -124,7 +134,7 @@ export class Tracked {
       whole: this.replica.joined && this.#heldDepth === null,
       event_seq: this.eventEpoch === epoch ? this.eventSeq : null,
       trades: this.tapeHasTrades,
-      trade: this.trade,
+      trade: this.trade && writeMark(this.trade),
       age_ns: wireTime(nowNs - (this.stream?.proof.provedNs ?? nowNs)),
     };
     return [Kind.CURSOR, this.name, fields];
@@ -136,7 +146,7 @@ export class Tracked {
     const { seq, tsEvent, tsRecv, levels, scale, fields } = this.replica;
     const { depth, intervalNs } = this.want;
     const state = fields.state === "live" || fields.state === "partial" ? fields.state : "stale";
-    const currency = { proof: this.stream?.proof ?? { provedNs: -Infinity }, intervalNs, clock: this.#clock };
+    const currency = { proof: this.stream?.proof ?? UNPROVED, intervalNs, clock: this.#clock };
     const picture = {
       epoch: this.bookEpoch,
       seq,
@@ -153,7 +163,7 @@ export class Tracked {
 
   /** Why the copy cannot be shown at any age. */
   unsound() {
-    if (this.withheld) return this.withheld;
+    if (this.withheld || this.flaw) return this.withheld || this.flaw;
     const shallow = this.#heldDepth !== null && this.#heldDepth !== viewDepth(this.want);
     if (!this.stream || !this.replica.joined || shallow || this.bookEpoch !== this.stream.epoch) {
       return "client: waiting for the relay's snapshot";

@@ -1,6 +1,6 @@
 // Bytes to records and back, and the checks on what a record holds. docs/protocol.md gives the layouts.
 
-import { Decoder, Encoder } from "../vendor/msgpack/index.mjs";
+import { Decoder, Encoder, ExtData } from "../vendor/msgpack/index.mjs";
 import { Decimal } from "./decimal.js";
 
 /** @typedef {any[]} WireRecord */
@@ -54,7 +54,7 @@ const EXPONENT_MAX = 60;
 export class Malformed extends Error {}
 
 const extensionCodec = {
-  tryToEncode: () => null,
+  tryToEncode: (/** @type {unknown} */ value) => (value instanceof ExtData ? value : null),
   /** @param {Uint8Array} bytes @param {number} type */
   decode(bytes, type) {
     if (type !== BIG_INTEGER) return null;
@@ -65,7 +65,7 @@ const extensionCodec = {
   },
 };
 
-const encoder = new Encoder({ useBigInt64: true });
+const encoder = new Encoder({ useBigInt64: true, extensionCodec });
 
 /** An integer that may pass 32 bits must be a bigint, or it would go as a float. @param {WireRecord} record */
 export function pack(record) {
@@ -147,6 +147,15 @@ export function optional(read, value) {
 /** A local time or duration, for the wire. @param {number} ns */
 export function wireTime(ns) {
   return BigInt(Math.floor(Math.min(ns, 2 ** 59)));
+}
+
+/** An integer of any size, for the wire. @param {bigint} value */
+export function wireInteger(value) {
+  if (BigInt.asIntN(64, value) === value) return value;
+  const bytes = [];
+  for (let rest = value; BigInt.asIntN(8 * bytes.length, value) !== value; rest >>= 8n)
+    bytes.unshift(Number(rest & 255n));
+  return new ExtData(BIG_INTEGER, Uint8Array.from(bytes));
 }
 
 /** `Math.max` refuses bigints. @param {bigint} one @param {bigint} other */

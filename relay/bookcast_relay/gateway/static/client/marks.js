@@ -1,0 +1,28 @@
+// The trade by which a gateway finds a client's place in another epoch. The more that is known of it, the surer the place.
+
+import { integer, list, optional, text, wireInteger } from "./wire.js";
+
+/** @typedef {{id: string, tsEvent: bigint, tsRecv: bigint | null, price: bigint[] | null, size: bigint[] | null}} TradeMark */
+
+const ID_CHARACTERS_MAX = 1000;
+
+/** @param {unknown} value `[id, ts_event]`, perhaps with `ts_recv`, a price and a size @returns {TradeMark} */
+export function readMark(value) {
+  const [id, tsEvent, tsRecv, ...numbers] = list(value);
+  const [price, size] = [0, 1].map((at) => optional(list, numbers[at])?.slice(0, 2).map(integer) ?? null);
+  return { id: text(id), tsEvent: integer(tsEvent), tsRecv: optional(integer, tsRecv), price, size };
+}
+
+/** A very long id could make the cursor too large to send. A gateway then finds the place by the rest. @param {TradeMark} mark */
+export function writeMark({ id, tsEvent, tsRecv, price, size }) {
+  const fits = id.length <= ID_CHARACTERS_MAX || [...id].length <= ID_CHARACTERS_MAX;
+  const numbers = [price, size].map((number) => number && number.map(wireInteger));
+  return [fits ? id : "", wireInteger(tsEvent), tsRecv === null ? null : wireInteger(tsRecv), ...numbers];
+}
+
+/** Whether two handlers may, given the last trade received and the one after which the tape carries on.
+ * @param {TradeMark} last @param {TradeMark | null} mark @param {boolean} newEpoch */
+export function mayStampDifferently(last, mark, newEpoch) {
+  if (mark?.id === last.id) return mark.tsEvent !== last.tsEvent;
+  return newEpoch && last.tsEvent === last.tsRecv; // the venue gave no time, so each handler takes its own
+}
