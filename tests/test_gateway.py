@@ -124,6 +124,8 @@ def test_the_ten_line_script_runs_and_is_the_one_in_the_manual(gateway):
     [
         ([b""], "protocol_error", "must begin with a hello"),
         ([b"\xc1"], "protocol_error", "not msgpack"),
+        ([hello(), b"\x95\x42\x01" + b"\x91" * 1000 + b"\x00\x80\x00"], "protocol_error", "nested"),
+        (['{"subscribe": ' + "[" * 5000 + "]" * 5000 + "}"], "protocol_error", "malformed request"),
         ([hello(token=7)], "protocol_error", "'token' must be"),
         ([pack([kinds.HELLO, 2, 0, {}])], "version_mismatch", "version 2"),
         ([hello(), "{}"], "protocol_error", "first frame was binary"),
