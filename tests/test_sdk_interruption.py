@@ -148,8 +148,10 @@ def play(kind, seed, attempt):
     attempt(handle.close)
     assert trade_numbers(history + judge.of(Trade, "x:D")) == list(range(1, len(history + judge.of(Trade, "x:D")) + 1))
     assert len(history + judge.of(Trade, "x:D")) >= 3
-    updates = [book.seq for book in judge.of(Book, "x:B") if book.state == "live"]
-    assert is_consecutive(list(dict.fromkeys(updates)))
+    # Thousands of exceptions in a row can outlast `max_age`, and the updates of that time are then rightly stale.
+    for _, books in itertools.groupby(judge.of(Book, "x:B"), lambda book: "too late" in (book.reason or "")):
+        updates = list(dict.fromkeys(book.seq for book in books if book.state == "live"))
+        assert not updates or is_consecutive(updates)
     handlers[0].kill()
     read(1.2)
     announce(kinds.PHASE, "open")
