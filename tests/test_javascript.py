@@ -4,7 +4,8 @@ import json
 import random
 from pathlib import Path
 
-from bookcast_core.subscription import fold, matching
+from bookcast_core.patterns import select
+from bookcast_core.subscription import fold
 from bookcast_ops.processes import NodeProcess
 from transcripts.play import node
 
@@ -29,7 +30,7 @@ def test_patterns_select_what_they_do_in_the_relay():
         console.log(JSON.stringify({json.dumps(cases)}.map(([pattern, name]) => matcher(fold(pattern))(fold(name)))));
     """)
     for (pattern, name), selected in zip(cases, found, strict=True):
-        assert selected == bool(matching(fold(pattern), {fold(name): None})), (pattern, name)
+        assert selected == bool(select(fold(pattern), [fold(name)])), (pattern, name)
     assert sum(found) > 100
 
 
@@ -44,7 +45,7 @@ def test_the_index_finds_each_pattern_that_selects_a_name():
         console.log(JSON.stringify(texts.map((name) => patterns.askedFor(name).bars)));
     """)
     for name, numbers in zip(texts, found, strict=True):
-        assert sorted(numbers) == [number for number, text in enumerate(texts) if matching(text, {name: None})], name
+        assert sorted(numbers) == [number for number, text in enumerate(texts) if select(text, [name])], name
 
 
 def test_a_slow_loop_is_conflated_and_its_tape_joins_its_history(handler):

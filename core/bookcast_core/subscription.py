@@ -11,7 +11,6 @@ from bookcast_core.bars import INTERVALS_MAX, check_intervals
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import MS
 from bookcast_core.globs import is_glob as is_glob
-from bookcast_core.patterns import select
 from bookcast_core.wire import describe, optional
 
 VIEW_DEPTH_MAX: Final = 50
@@ -133,10 +132,6 @@ def _is_folded_name(text: str) -> bool:
 def _expansions() -> frozenset[str]:
     """What single characters fold to, where that is several. All such characters are in the first plane."""
     return frozenset(folded for folded in map(str.casefold, map(chr, range(1 << 16))) if len(folded) > 1)
-
-
-def matching(pattern: str, folded_names: dict[str, Any]) -> list[str]:
-    return select(pattern, folded_names)
 
 
 def suggest(word: str, known: Sequence[str]) -> str:
