@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bookcast import Phase, Trade
+from bookcast import Phase, Trade, TradeGap
 from bookcast_core import kinds
 from bookcast_core.events import PhaseMark
 from bookcast_core.freshness import MS, SECOND
@@ -55,9 +55,11 @@ def phases(client):
 
 @pytest.mark.parametrize("stamps", STAMPS)
 @pytest.mark.parametrize("delays_s", [(0, 0), (8, 0), (0, 8), (30, 0), (0, 30)])
-def test_a_failover_loses_and_repeats_no_phase_however_far_apart_the_handlers_are(world, delays_s, stamps):
-    two_handlers(world)
-    client = follow(world, trades=False)
+@pytest.mark.parametrize("tape", ["none", "empty", "one trade"])
+def test_a_failover_loses_and_repeats_no_phase_however_far_apart_the_handlers_are(world, delays_s, stamps, tape):
+    venue = two_handlers(world)
+    client = follow(world, trades=tape != "none")
+    venue.trade("A") if tape == "one trade" else None
     world.at(world.now + (delays_s[0] + 10) * SECOND, world.hosts["h"].kill)
     for phase in DAY:
         publish(world, "h", phase, delays_s[0], STAMPS[stamps if stamps == "on arrival" else "equal"])
@@ -67,11 +69,12 @@ def test_a_failover_loses_and_repeats_no_phase_however_far_apart_the_handlers_ar
     assert phases(client) == DAY
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_phases_that_recur_are_told_apart_by_the_venues_stamps(seed):
+@pytest.mark.parametrize("trades", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_phases_that_recur_are_told_apart_by_the_venues_stamps(seed, trades):
     world, rng = World(seed), random.Random(seed)
     two_handlers(world)
-    client, truth = follow(world, trades=False), ["open", "halted"] * 4
+    client, truth = follow(world, trades=trades), ["open", "halted"] * 4
     first_s, second_s = rng.uniform(0, 8), rng.uniform(0, 8)
     world.at(world.now + round((first_s + rng.uniform(1, 10)) * SECOND), world.hosts["h"].kill)
     for phase in truth:
@@ -109,9 +112,10 @@ def test_a_restarted_handlers_phase_is_told_at_once_and_only_if_it_is_new(world,
     assert phases(client) == expected
 
 
-def test_a_phase_with_a_wrong_old_stamp_is_told_once_no_standby_could_be_that_far_behind(world):
+@pytest.mark.parametrize("trades", [False, True])
+def test_a_phase_with_a_wrong_old_stamp_is_told_once_no_standby_could_be_that_far_behind(world, trades):
     two_handlers(world)
-    client = follow(world, trades=False)
+    client = follow(world, trades=trades)
     publish(world, "h", "open")
     world.run(1)
     world.hosts["h"].kill()
@@ -120,6 +124,38 @@ def test_a_phase_with_a_wrong_old_stamp_is_told_once_no_standby_could_be_that_fa
     assert phases(client) == ["open"]
     world.run(10)
     assert phases(client) == ["open", "halted"]
+
+
+def test_a_phase_that_is_in_doubt_holds_up_no_trade(world):
+    venue = two_handlers(world)
+    client = follow(world)
+    publish(world, "h", "halted")
+    world.run(1)
+    world.hosts["h"].kill()
+    publish(world, "standby", "open", stamp=lambda happened, heard: happened - 3600 * SECOND)
+    world.run(3)
+    venue.trade("A")
+    world.run(0.02)
+    assert phases(client) == ["halted", "open"] and len(client.of(kinds.TRADE)) == 1
+    assert not client.session().attachments["x:a"].is_splicing()
+
+
+def test_a_new_phase_does_not_end_the_search_for_the_last_trade(world):
+    venue = world.venue("A")
+    world.handler("h", venue)
+    world.relay("r", "h", "standby")
+    world.run(0.5)
+    world.handler("standby", venue, lag_ns=8 * SECOND)
+    client = follow(world)
+    publish(world, "h", "pre-market")
+    venue.trade("A")
+    world.run(1)
+    world.hosts["h"].kill()
+    world.run(2)
+    publish(world, "standby", "open")
+    venue.trade("A")
+    world.run(10)
+    assert phases(client) == ["pre-market", "open"] and [each[7] for each in client.of(kinds.TRADE)] == ["1", "2"]
 
 
 def test_trades_cost_a_session_that_waits_for_a_phase_nothing(world):
@@ -235,3 +271,42 @@ def test_a_slow_session_that_adds_trades_still_gets_the_phase_that_it_was_behind
     client.acknowledge()
     world.run(0.2)
     assert phases(client) == ["halted"]
+
+
+@pytest.mark.parametrize("stamps", ["later", "on arrival"])
+@pytest.mark.parametrize("delays_s", [(8, 0), (0, 8)])
+@pytest.mark.parametrize("trades", [False, True])
+def test_an_application_that_moves_to_the_standbys_relay_gets_each_phase_once(world, venue, delays_s, stamps, trades):
+    world.handler("standby", venue)
+    application = world.application("c", "r", "other", checked=False)
+    application.subscribe("x:A", trades=trades)
+    world.run(3)
+    venue.trade("A")
+    world.relay("other", "standby")
+    world.at(world.now + (delays_s[0] + 10) * SECOND, world.hosts["r"].kill)
+    for phase in DAY:
+        publish(world, "h", phase, delays_s[0], STAMPS[stamps if stamps == "on arrival" else "equal"])
+        publish(world, "standby", phase, delays_s[1], STAMPS[stamps])
+        world.run(3)
+    world.run(10)
+    venue.trade("A")
+    world.run(0.1)
+    assert [each.phase for each in application.of(Phase)] == DAY and "epoch_change" in application.notices()
+    assert len(application.of(Trade)) == 2 * trades and not application.of(TradeGap)
+
+
+def test_adding_trades_does_not_repeat_a_phase_that_came_while_the_request_waited(world, venue, monkeypatch):
+    application = world.application("c", "r", checked=False)
+    application.subscribe("x:A", trades=False)
+    world.run(0.5)
+    sessions = world.hosts["r"].node.sessions
+    with monkeypatch.context() as patch:
+        patch.setattr(sessions, "work", lambda now_ns: 1_000_000)  # it is busy with other sessions
+        application.subscribe("x:A")
+        world.run(0.01)
+        venue.trade("A")
+        world.run(0.01)
+        publish(world, "h", "halted")
+        world.run(0.01)
+    world.run(1)
+    assert [each.phase for each in application.of(Phase)] == ["halted"] and len(application.of(Trade)) == 1

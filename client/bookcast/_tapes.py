@@ -11,11 +11,11 @@ from bookcast._checks import BadMessage, check_record, parse_open_bars, parse_ta
 from bookcast._events import Bar, Phase, Trade, TradeBreak, TradeGap
 from bookcast._mailbox import Entry, Event, Mailbox
 from bookcast._series import Series
-from bookcast._tracked import Stream, Tracked
+from bookcast._tracked import LastPhase, Stream, Tracked
 from bookcast._undo import NO_JOURNAL, restore_item
 from bookcast_core import events, kinds
 from bookcast_core.bars import Built, Closed, Rules
-from bookcast_core.events import TradeMark
+from bookcast_core.events import PhaseMark, TradeMark
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.repeats import REPEATED, Repeats
@@ -86,6 +86,10 @@ class Tapes:
         elif kind == kinds.BREAK:
             self._post(tracked, state_seq, TradeBreak(name, record[7], ts_event, ts_recv), len(record[7]))
         elif kind == kinds.PHASE:
+            # Adding trades starts a tape from when they were asked for, which may be before a phase that has come.
+            if (last := tracked.phase) and last.epoch == stream.epoch and seq <= last.seq:
+                return
+            tracked.phase = LastPhase(stream.epoch, seq, PhaseMark.of(record[7], ts_event, ts_recv))
             if tracked.want.books and not tracked.want.every_update:
                 self._post(tracked, state_seq, None)  # the book as the phase began comes first
             self._post(tracked, state_seq, Phase(name, record[7], ts_event, ts_recv), len(record[7]))

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from bookcast._book import Book, Currency, Proof
 from bookcast._series import Series
 from bookcast_core import kinds
 from bookcast_core.book import LIVE, PARTIAL, STALE, OutOfStep, Replica, State
 from bookcast_core.cursor import Cursor
-from bookcast_core.events import TradeMark
+from bookcast_core.events import PhaseMark, TradeMark
 from bookcast_core.levels import Levels, Picture
 from bookcast_core.numbers import Scale
 from bookcast_core.subscription import Want
@@ -24,6 +24,12 @@ _NO_LEVELS: Final = Levels().picture(None)
 _Copy = tuple[Picture, int, int, Scale, dict[str, Any]]
 # What `Tracked.restore` needs: plain attributes, the series with their states, and the book if it was kept.
 Saved = tuple[tuple[Any, ...], list[tuple[Series, dict[str, Any]]] | None, _Copy | None]
+
+
+class LastPhase(NamedTuple):
+    epoch: str
+    seq: int
+    mark: PhaseMark
 
 
 @dataclass(eq=False)
@@ -68,6 +74,7 @@ class Tracked:
         "in_gap",
         "last_live",
         "name",
+        "phase",
         "queued",
         "replica",
         "series",
@@ -101,6 +108,7 @@ class Tracked:
         self.tape_has_trades = False
         self.trade: tuple[Any, ...] | None = None  # the last one, as the fields of a TradeMark
         self.in_gap = False  # one has been posted since that trade
+        self.phase: LastPhase | None = None
         self.series: dict[int, Series] = {}  # by interval
         self.queued = False  # a Book is due in the stream
         # every_update Books are numbered as they enter the stream. These are the last posted, taken and made void.
@@ -137,14 +145,14 @@ class Tracked:
         if self.want.every_update and replica.joiner.seq is not None:
             levels = self._picture._picture if self._picture and not self.want.depth else self._levels(None)
             book = levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields
-        tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap
+        tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap, self.phase
         place = self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld
         series = [(each, each.save()) for each in self.series.values()] if self.series else None
         return (tape, place, replica.seq, self.updates_posted), series, book
 
     def restore(self, saved: Saved) -> None:
         (tape, place, seq, updates_posted), series, book = saved
-        self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap = tape
+        self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap, self.phase = tape
         self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld = place
         self.series = {each.interval_ns: each for each, _ in series or ()}
         for each, state in series or ():
@@ -214,7 +222,8 @@ class Tracked:
         mark = TradeMark(*self.trade) if self.trade else None
         if mark and len(mark.id) > _ID_CHARACTERS_MAX:
             mark = mark._replace(id="")
-        return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, mark, proved_ns)
+        phase = self.phase.mark if self.phase else PhaseMark.of(replica.fields.get("phase"))
+        return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, mark, proved_ns, phase)
 
     def picture(self) -> Book:
         """The book as it stands, whatever its age."""

@@ -12,7 +12,7 @@ from bookcast_core.feed import Feed
 from bookcast_core.splice import DELAY_NS, SKEW_NS, UNEQUAL_NS
 
 
-def find_phase(mark: PhaseMark, phases: Sequence[LoggedPhase]) -> LoggedPhase | None:
+def _find_phase(mark: PhaseMark, phases: Sequence[LoggedPhase]) -> LoggedPhase | None:
     """The reader's last phase as this epoch has it. Of several that it could be, the nearest in time."""
     if (ts_event := mark.ts_event) is None:
         return None
@@ -38,7 +38,7 @@ class PhaseSplicer:
     def place(self, phases: Sequence[LoggedPhase], head: int, now_ns: int) -> int | None:
         """The event after which the reader goes on, or None while it must wait."""
         mark = self._mark
-        if (same := find_phase(mark, phases)) and (_have_venue_stamps(mark, same) or not self._is_later(same)):
+        if (same := _find_phase(mark, phases)) and (_have_venue_stamps(mark, same) or not self._is_later(same)):
             return same.seq
         in_force = sum(self._arrived_ns(each) <= self._had_until_ns for each in phases[1:])
         news = next((each for each in phases[in_force:] if self._is_later(each)), None)

@@ -11,14 +11,13 @@ from bookcast_core.cursor import Cursor
 from bookcast_core.events import PhaseMark, TradeMark, is_kind, last_trade, next_trade
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.log import Lost, Page
-from bookcast_core.phases import PhaseSplicer, find_phase
+from bookcast_core.phases import PhaseSplicer
 from bookcast_core.splice import UNJOINED, Splicer
 from bookcast_core.wire import CloseReason, pack, unpack_one
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.session import Attachment, Close
 
 _LOOK_AGAIN_NS: Final = SECOND
-_SKIPPED_EVENTS_MAX: Final = 256
 
 
 def first_dirty_ns(attachment: Attachment) -> int:
@@ -33,11 +32,13 @@ def first_dirty_ns(attachment: Attachment) -> int:
 
 def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
     """What the client would restate, for an attachment that is out of the sweep."""
-    instrument, event_seq = attachment.channel.instrument, attachment.event_seq
-    if attachment.resumed and attachment.splicer and attachment.synced and attachment.splicer.has_missed_nothing():
-        return attachment.resumed._replace(proved_ns=proved_ns)
-    if event_seq is None or attachment.splicer:
-        return attachment.resumed
+    instrument, event_seq, resumed = attachment.channel.instrument, attachment.event_seq, attachment.resumed
+    if resumed and attachment.splicer and attachment.synced and attachment.splicer.has_missed_nothing():
+        resumed = resumed._replace(proved_ns=proved_ns)
+    if event_seq is None:
+        return resumed
+    if attachment.splicer:
+        return resumed and resumed._replace(phase=_last_phase(attachment, event_seq))
     ahead = event_seq > instrument.events.head  # it has trades from another relay that never reached this one
     mark = attachment.floor_trade if ahead else last_trade(instrument.events, event_seq)
     if mark is None and instrument.events.floor:
@@ -50,7 +51,7 @@ def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
 def _last_phase(attachment: Attachment, event_seq: int) -> PhaseMark:
     instrument, floor = attachment.channel.instrument, attachment.floor_phase
     had = [each for each in instrument.phases if each.seq <= event_seq]
-    if floor and (event_seq > instrument.events.head or not had):
+    if floor and (attachment.phase_splicer or event_seq > instrument.events.head or not had):
         return floor
     return had[-1].mark() if had else PhaseMark.of(None if instrument.phases else instrument.book.fields.get("phase"))
 
@@ -83,10 +84,10 @@ class CatchUp:
         if attachment.want.every_update:
             self._every_update(room)
             state_seq_max = None if self.done else attachment.state_seq
-            while self._events(room, state_seq_max) and state_seq_max is not None:
+            while self._events(room, state_seq_max, now_ns) and state_seq_max is not None:
                 pass  # a page of updates takes all its events with it
         else:
-            self._events(room, None)
+            self._events(room, None, now_ns)
             if self.done and attachment.want.books:
                 self._state()
         if self.done and attachment.want.bars and attachment.has_every_event():
@@ -125,11 +126,15 @@ class CatchUp:
             event_seq = self._since_subscribed()
             if (had := self._place_among_phases(cursor, now_ns)) is not None:
                 self._send_phases(had, event_seq)
-            self._start_tape(self._past_repeated_phases(event_seq, cursor), None)
+            attachment.phase_splicer = None
+            self._expect_repeated_phases(cursor, now_ns)
+            self._start_tape(event_seq, None)
         elif attachment.splicer:
             self._splice(attachment.splicer, now_ns)
         else:
             attachment.floor_trade = cursor.trade
+            if not self._is_past_its_phase(cursor):
+                self._expect_repeated_phases(cursor, now_ns)
             self._resume(cursor, now_ns)
 
     def _since_subscribed(self) -> int:
@@ -145,6 +150,7 @@ class CatchUp:
             return
         # Its last phase may be long ago, and the trades since then need not be read.
         event_seq = max(had, log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
+        attachment.phase_splicer = None
         self._send_phases(had, max(event_seq, log.floor))
         self._start_tape(event_seq, None)
 
@@ -166,18 +172,29 @@ class CatchUp:
                 self._tell_place(each.seq - 1, None, None)
                 self.records.append(each.data)
 
-    def _past_repeated_phases(self, event_seq: int, cursor: Cursor | None) -> int:
+    def _is_past_its_phase(self, cursor: Cursor) -> bool:
+        event_seq = cursor.event_seq if cursor.epoch == self._attachment.channel.feed.epoch else None
+        return any(each.seq <= (event_seq or 0) and each.mark() == cursor.phase for each in self._instrument.phases)
+
+    def _expect_repeated_phases(self, cursor: Cursor, now_ns: int) -> None:
         """A trade places a tape, but the client may have had phases after that trade too."""
-        log = self._instrument.events
-        same = find_phase(cursor.phase, self._instrument.phases) if cursor and cursor.phase else None
-        if same is None or not log.floor <= event_seq < same.seq <= event_seq + _SKIPPED_EVENTS_MAX:
-            return event_seq
-        for index in range(log.index_after(event_seq), log.index_after(same.seq)):
-            if is_kind(log.items[index], kinds.PHASE):
-                event_seq = log.seqs[index]
-            elif not is_kind(log.items[index], kinds.BAR):  # those before its place come in RECENT
-                break
-        return event_seq
+        if cursor.phase and cursor.phase.ts_event is not None and not self._attachment.phase_splicer:
+            feed = self._attachment.channel.feed
+            self._attachment.phase_splicer = PhaseSplicer(feed, cursor.phase, cursor.proved_ns, now_ns)
+
+    def _has_had_phase(self, splicer: PhaseSplicer, seq: int, now_ns: int) -> bool | None:
+        """None while that cannot be told, and the tape must wait."""
+        phases, log = self._instrument.phases, self._instrument.events
+        if seq < phases[0].seq:
+            return False
+        if (had := splicer.place(phases, log.head, now_ns)) is not None:
+            return seq <= had
+        if not splicer.waits_for_time(phases):
+            return True
+        if next_trade(log, seq):
+            return False
+        self._look_again(now_ns)
+        return None
 
     def _resume(self, cursor: Cursor, now_ns: int) -> None:
         attachment, log = self._attachment, self._instrument.events
@@ -189,9 +206,7 @@ class CatchUp:
         if event_seq is not None and not (cursor.trade and before_trades and last_trade(log, event_seq) is None):
             self._start_tape(event_seq, None)
         elif cursor.trade is None:
-            self._start_tape(
-                self._past_repeated_phases(self._since_subscribed(), cursor), UNJOINED if restarted else None
-            )
+            self._start_tape(self._since_subscribed(), UNJOINED if restarted else None)
         else:
             attachment.splicer = Splicer(feed, log, cursor.trade, now_ns, restarted=restarted)
             if event_seq is not None:
@@ -204,13 +219,13 @@ class CatchUp:
             self.done = False
         elif found := splicer.place(now_ns):
             attachment.bars_sent = False
-            event_seq = self._past_repeated_phases(max(found.cursor, attachment.event_seq or 0), attachment.resumed)
+            event_seq = max(found.cursor, attachment.event_seq or 0)
             self._start_tape(event_seq, None if found.whole or splicer.gap_told else UNJOINED, found.mark)
         else:
             # Meanwhile the client gets the events from before the first trade, and hears of a likely loss.
             gap = UNJOINED if splicer.tells_gap(now_ns) else None
             if gap or (attachment.event_seq is None and log.head and splicer.has_missed_nothing()):
-                self._tell_place(self._past_repeated_phases(attachment.event_seq or 0, attachment.resumed), gap, None)
+                self._tell_place(attachment.event_seq or 0, gap, None)
             if splicer.waits_for_time():
                 self._look_again(now_ns)
 
@@ -224,8 +239,7 @@ class CatchUp:
             event_seq, gap = log.floor, gap or "the relay no longer has those events"
         if not attachment.splicer:
             mark = last_trade(log, event_seq)
-        attachment.resumed = None
-        attachment.stop_splicing()
+        attachment.resumed = attachment.splicer = attachment.splice_due_ns = None
         self._tell_place(event_seq, gap, mark)
 
     def _tell_place(self, event_seq: int, gap: str | None, mark: TradeMark | None) -> None:
@@ -235,7 +249,7 @@ class CatchUp:
         attachment.event_seq = event_seq
         self._counters.trade_gaps += gap is not None
 
-    def _events(self, room: int, state_seq_max: int | None) -> bool:
+    def _events(self, room: int, state_seq_max: int | None, now_ns: int) -> bool:
         """True if it used a whole page of the log."""
         attachment, log = self._attachment, self._instrument.events
         if attachment.event_seq is None or attachment.event_seq >= log.head:
@@ -248,7 +262,7 @@ class CatchUp:
         page = log.read(attachment.event_seq, room)
         if not isinstance(page, Page):
             return False
-        if attachment.want.trades and state_seq_max is None and not attachment.splicer:
+        if attachment.want.trades and state_seq_max is None and not attachment.is_splicing():
             self.records += page.items
             attachment.event_seq = page.seq
         elif not attachment.want.trades and state_seq_max is None:
@@ -262,7 +276,17 @@ class CatchUp:
                 if state_seq_max is not None and record[4] > state_seq_max:
                     self.done = False
                     return False
-                if attachment.want.trades or record[0] == kinds.PHASE:
+                had: bool | None = False
+                if attachment.phase_splicer and record[0] in (kinds.PHASE, kinds.TRADE):
+                    # The client can have had no phase that follows a trade which is new to it.
+                    had = record[0] == kinds.PHASE and self._has_had_phase(attachment.phase_splicer, record[2], now_ns)
+                    if had is None:
+                        return False
+                    if not had:
+                        attachment.phase_splicer = None
+                if had:
+                    self._tell_place(record[2], None, None)
+                elif attachment.want.trades or record[0] == kinds.PHASE:
                     self.records.append(data)
                 attachment.event_seq = record[2]
         self.done &= attachment.event_seq == log.head

@@ -114,7 +114,7 @@ class Channel:
         self.bars: Outboxes = {}  # those of `trades` who are also told when bars have closed
         self.views: dict[tuple[int | None, int], View] = {}
         self.splicing: dict[Attachment, None] = {}  # swept, but still looking for their place in the tape
-        self.phase_splicing: dict[Attachment, None] = {}  # or among the phases
+        self.phase_splicing: dict[Attachment, None] = {}  # or, with no trades, among the phases
 
     def cut(self, last_event_seq: int) -> None:
         """Stop sweeping everyone at once. Each learns where it had got to when it leaves, however much later."""
@@ -170,9 +170,9 @@ class Channel:
         """The attachment has caught up with the heads of the logs."""
         session, want = attachment.session, attachment.want
         attachment.place, attachment.stint = Place.SWEPT, self.stint
-        if attachment.phase_splicer:
+        if attachment.phase_splicer and not want.trades:
             self.phase_splicing[attachment] = None
-        elif attachment.event_seq is None or attachment.splicer:
+        elif attachment.event_seq is None or attachment.is_splicing():
             self.splicing[attachment] = None
         else:
             (self.trades if want.trades else self.phases)[session] = session.outbox
@@ -194,7 +194,7 @@ class Channel:
     def note_place(self, attachment: Attachment) -> None:
         """Write down where a swept attachment has got to."""
         cut_seq = attachment.stint.last_event_seq if attachment.stint else None
-        if attachment.event_seq is not None and not attachment.splicer:
+        if attachment.event_seq is not None and not attachment.is_splicing():
             reached = self.instrument.events.head if cut_seq is None else cut_seq
             attachment.event_seq = max(attachment.event_seq, reached)
         if cut_seq is not None:

@@ -208,9 +208,10 @@ class Directory:
         if new == old:
             return
         self._delivery.queue(attachment)
-        if new.trades != old.trades and (new.trades or attachment.splicer):
+        if new.trades != old.trades and (new.trades or attachment.is_splicing()):
             # Its place is found again, from what it has had so far.
-            attachment.resumed = cursor_of(attachment, attachment.channel.feed.proved_ns)
+            cursor = cursor_of(attachment, attachment.channel.feed.proved_ns)
+            attachment.resumed = cursor._replace(event_seq=None) if cursor and attachment.phase_splicer else cursor
             attachment.event_seq = None
             attachment.stop_splicing()
         attachment.want, attachment.opened, attachment.synced = new, False, False

@@ -99,7 +99,7 @@ class Attachment:
         self.event_seq: int | None = None
         self.resumed: Cursor | None = None  # kept until its place in the events is found
         self.splicer: Splicer | None = None  # while it looks for its last trade in this epoch
-        self.phase_splicer: PhaseSplicer | None = None  # or, with no trades, for its last phase
+        self.phase_splicer: PhaseSplicer | None = None  # and for its last phase
         self.splice_due_ns: int | None = None  # when to look again, if no event comes first
         self.floor_seq = 0  # what the client had from another relay
         self.floor_trade: TradeMark | None = None
@@ -108,6 +108,10 @@ class Attachment:
     def void(self) -> None:
         """The relay cannot vouch for the client's book, so it needs a snapshot."""
         self.state_seq, self.synced = None, False
+
+    def is_splicing(self) -> bool:
+        """Its events are then sent only by catch-ups, which look at each."""
+        return bool(self.splicer or self.phase_splicer)
 
     def stop_splicing(self) -> None:
         self.splicer = self.phase_splicer = self.splice_due_ns = None

@@ -1,10 +1,12 @@
-// The trade by which a gateway finds a client's place in another epoch. The more that is known of it, the surer the place.
+// The trade and the phase by which a gateway finds a client's place in another epoch.
 
 import { integer, list, optional, text, wireInteger } from "./wire.js";
 
+/** @import { Phase } from "./events.js" */
 /** @typedef {{id: string, tsEvent: bigint, tsRecv: bigint | null, price: bigint[] | null, size: bigint[] | null}} TradeMark */
 
 const ID_CHARACTERS_MAX = 1000;
+const PHASE_CHARACTERS_MAX = 200;
 
 /** @param {unknown} value `[id, ts_event]`, perhaps with `ts_recv`, a price and a size @returns {TradeMark} */
 export function readMark(value) {
@@ -18,6 +20,13 @@ export function writeMark({ id, tsEvent, tsRecv, price, size }) {
   const fits = id.length <= ID_CHARACTERS_MAX || [...id].length <= ID_CHARACTERS_MAX;
   const numbers = [price, size].map((number) => number && number.map(wireInteger));
   return [fits ? id : "", wireInteger(tsEvent), tsRecv === null ? null : wireInteger(tsRecv), ...numbers];
+}
+
+/** @param {Phase | null} last @param {string | null} shown by the book, for when no phase has come */
+export function writePhaseMark(last, shown) {
+  const phase = last ? last.phase : shown;
+  const name = phase && [...phase].slice(0, PHASE_CHARACTERS_MAX).join("");
+  return last ? [name, wireInteger(last.tsEvent), wireInteger(last.tsRecv)] : [name, null, null];
 }
 
 /** Whether two handlers may, given the last trade received and the one after which the tape carries on.

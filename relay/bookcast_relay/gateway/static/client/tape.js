@@ -56,6 +56,11 @@ export class Tape {
     } else if (event?.type === "trade_gap") {
       this.#postGap(tracked, stateSeq, event);
     } else if (event) {
+      if (event.type === "phase") {
+        // Adding trades starts a tape from when they were asked for, which may be before a phase that has come.
+        if (tracked.phase?.epoch === stream.epoch && seq <= tracked.phase.seq) return;
+        tracked.phase = { epoch: stream.epoch, seq, event };
+      }
       // The book as a phase began comes first.
       if (event.type === "phase" && tracked.want.books && !tracked.want.everyUpdate) this.#mailbox.post({ tracked });
       this.#post({ tracked, event }, stateSeq);

@@ -1,12 +1,13 @@
 // One instrument inside the client: its copy of the book, its place in the tape, and whether it can be shown.
 
 import { Book, UNPROVED, levelCount } from "./book.js";
-import { writeMark } from "./marks.js";
+import { writeMark, writePhaseMark } from "./marks.js";
 import { Replica } from "./replica.js";
 import { viewDepth } from "./subscriptions.js";
 import { Kind, larger, sequence, small, wireTime } from "./wire.js";
 
 /** @import { Proof } from "./book.js" */
+/** @import { Phase } from "./events.js" */
 /** @import { TradeMark } from "./marks.js" */
 /** @import { Fields } from "./replica.js" */
 /** @import { Series } from "./series.js" */
@@ -61,6 +62,8 @@ export class Tracked {
   trade = null;
   /** A gap has been posted since that trade. */
   inGap = false;
+  /** The last one. @type {{epoch: string, seq: bigint, event: Phase} | null} */
+  phase = null;
   /** By interval. @type {Map<bigint, Series>} */
   series = new Map();
   /** A Book is due in the stream. */
@@ -135,6 +138,7 @@ export class Tracked {
       event_seq: this.eventEpoch === epoch ? this.eventSeq : null,
       trades: this.tapeHasTrades,
       trade: this.trade && writeMark(this.trade),
+      phase: writePhaseMark(this.phase?.event ?? null, this.replica.fields.phase ?? null),
       age_ns: wireTime(nowNs - (this.stream?.proof.provedNs ?? nowNs)),
     };
     return [Kind.CURSOR, this.name, fields];
