@@ -11,7 +11,7 @@ from bookcast_handler.live.liveness import MISSED_HEARTBEATS
 from bookcast_handler.market import Market, Symbol
 from bookcast_handler.publication import JITTER_NS, Publication, SignOfLife
 from bookcast_handler.venue import Unit
-from bookcast_handler.writer import Writer
+from bookcast_handler.writer import Writer, as_reason
 
 _SILENT: Final = "the publisher has gone silent"
 
@@ -78,7 +78,7 @@ class Calls:
             self._symbols[writer].recovery.abandon(reason, ts_recv)
             self._symbols[writer].tape.lose(ts_recv)
 
-        log.warning("%s is stale: %.200s", symbol.writer.instrument.name if symbol else "every book", reason)
+        log.warning("%s is stale: %s", symbol.writer.instrument.name if symbol else "every book", as_reason(reason))
         if symbol:
             disown(symbol.writer)
         else:

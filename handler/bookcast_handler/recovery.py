@@ -308,7 +308,7 @@ class Recovery:
         self._go_stale(reason, ts_recv)
 
     def _go_stale(self, reason: str, ts_recv: int) -> None:
-        log.warning("%s is stale: %s", self._writer.instrument.name, reason)
+        log.warning("%s is stale: %s", self._writer.instrument.name, as_reason(reason))
         self._writer.mark_stale(reason, ts_recv)
 
 
