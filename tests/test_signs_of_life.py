@@ -1,11 +1,9 @@
 """A book's age counts from its venue's last sign of life, live and in a replay, and bars wait for one."""
 
-import asyncio
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from aiohttp import web
 
 import multicast_rig
 from bookcast_core import kinds
@@ -13,7 +11,6 @@ from bookcast_core.bars import Built
 from bookcast_core.freshness import MS, SECOND
 from bookcast_handler.capture import Capture
 from bookcast_handler.live.ports import Input, Kind
-from bookcast_handler.live.reader import Reader
 from bookcast_handler.multicast.files import PacketFile
 from bookcast_handler.multicast.replay import PacketReplay
 from bookcast_handler.multicast.services import Patience
@@ -25,7 +22,7 @@ from test_multicast_files import write
 from test_recording import RigSource, new_journal, watch
 from venue_rig import Rig
 
-PROBED = ["binance", "binance-usdm", "kraken", "bybit-linear"]
+PROBED = ["binance", "binance-usdm", "kraken", "coinbase", "bybit-linear"]
 
 
 def unheard_seconds(rig):
@@ -72,7 +69,7 @@ def test_a_quiet_venue_is_never_overdue_and_is_not_flooded(venue, round_trip_ms)
     rig.delay_ns = round_trip_ms * MS
     sent = len(rig.run(3).sent)
     rig.run(10, lambda: unheard.append(unheard_seconds(rig)))
-    assert max(unheard) <= (1 if venue == "coinbase" else 0.5)
+    assert max(unheard) <= 0.5
     assert len(rig.sent) - sent <= 20 * len(rig.peers) and not rig.exchange.counts["closed_for_flooding"]
 
 
@@ -88,6 +85,13 @@ def test_probes_do_not_pile_up_at_a_stalled_venue():
     assert len(rig.run(11).sent) - sent <= 3
     rig.delay_ns = 0
     assert rig.until_live().run(3).counter("reconnects") == 0 and unheard_seconds(rig) <= 0.5
+
+
+@pytest.mark.parametrize(("symbols", "quiet_ms"), [(40, 500), (41, 1000)])
+def test_pings_are_sent_only_while_they_fit_the_addresss_message_rate(symbols, quiet_ms):
+    rig = Rig("coinbase", [f"S{number}" for number in range(symbols)], checked=False).until_live().run(2)
+    assert rig.publication.sign_of_life.heartbeat_ns == quiet_ms * MS
+    assert ("ping" in rig.sent) == (quiet_ms == 500)
 
 
 def test_one_silent_connection_makes_only_its_own_books_stale():
@@ -115,38 +119,11 @@ def test_the_age_goes_on_from_the_last_frame_while_no_connection_can_be_made():
 
 def test_a_websocket_ping_is_a_sign_of_life():
     rig = Rig("coinbase", checked=False).until_live()
-    rig.tamper = lambda frame: []
+    rig.tamper, rig.ping = lambda frame: [], lambda socket_id: None
+    rig.run(0.1)
     assert unheard_seconds(rig.run(1.5)) >= 1.5
     rig.inputs.append(Input(Kind.PING, *rig.peers, "", rig.now, rig.wall))
     assert unheard_seconds(rig.run(0.05)) == 0.05
-
-
-def test_the_reader_answers_a_ping_and_reports_it():
-    async def exchange_frames(reader):
-        answered = asyncio.Future()
-
-        async def serve(request):
-            socket = web.WebSocketResponse(autoping=False)
-            await socket.prepare(request)
-            await socket.ping(b"payload")
-            answered.set_result(await socket.receive())
-            await socket.close()
-            return socket
-
-        runner = web.ServerRunner(web.Server(serve))
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        reader.connect(1, f"ws://127.0.0.1:{runner.addresses[0][1]}/")
-        answer, inputs = await answered, []
-        while Kind.CLOSED not in inputs:
-            inputs += [reader.pop().kind] if reader.peek() else []
-            await asyncio.sleep(0.01)
-        await runner.cleanup()
-        return answer.type.name, answer.data, inputs
-
-    with closing(Reader()) as reader:
-        result = asyncio.run(asyncio.wait_for(exchange_frames(reader), 60))
-    assert result == ("PONG", b"payload", [Kind.OPENED, Kind.PING, Kind.CLOSED])
 
 
 @pytest.mark.parametrize("venue", ["binance", "binance-usdm", "bybit-linear"])

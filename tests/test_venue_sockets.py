@@ -169,9 +169,24 @@ def test_a_full_queue_pushes_back_and_drops_nothing_and_pings_are_answered():
         reader.connect(1, f"ws://{address}")
         wait_for(lambda: reader.pushbacks)
         assert reader.fill() == 1 and len(sent) < count
-        inputs = [next_input(reader) for _ in range(count + 2)]
-    assert [int(item.data) for item in inputs[1:-1]] == list(range(count))
-    assert (inputs[0].kind, inputs[-1].kind, pongs) == (Kind.OPENED, Kind.CLOSED, [b"there?"])
+        inputs = [next_input(reader) for _ in range(count + 3)]
+    assert [int(item.data) for item in inputs[2:-1]] == list(range(count))
+    assert [item.kind for item in (*inputs[:2], inputs[-1])] == [Kind.OPENED, Kind.PING, Kind.CLOSED]
+    assert pongs == [b"there?"]
+
+
+def test_the_answer_to_a_ping_is_reported():
+    async def listen(request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        await socket.receive()
+        return socket
+
+    with serving(listen) as address, closing(Reader()) as reader:
+        reader.connect(1, f"ws://{address}")
+        assert next_input(reader).kind is Kind.OPENED
+        reader.ping(1)
+        assert next_input(reader).kind is Kind.PING
 
 
 def test_a_certificate_that_nobody_vouches_for_is_refused():

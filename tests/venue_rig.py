@@ -94,6 +94,11 @@ class Rig:
         if socket_id in self.peers and not self.peers[socket_id].closed:
             self.exchange.hear(self.peers[socket_id], text, self.wall)
 
+    def ping(self, socket_id):
+        self.sent.append("ping")
+        if (peer := self.peers.get(socket_id)) and not (peer.closed or self.exchange.is_stalled(peer, self.wall)):
+            self._fly(self.delay_ns, Kind.PING, socket_id, "")
+
     def disconnect(self, socket_id):
         if socket_id in self.peers:
             self.exchange.close(self.peers.pop(socket_id), "left")

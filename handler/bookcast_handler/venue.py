@@ -189,12 +189,17 @@ class Access:
     probe: str | None = None  # sent every `heartbeat_ns`, to draw a heartbeat
     greeting: tuple[str, ...] = ()  # sent first on each connection
     lifetime_ns: int | None = None  # the venue closes a connection of this age
-    quiet_probe_ns: int | None = None  # a quiet connection is sent `probe` this often, where the venue allows that
+    quiet_probe_ns: int | None = None  # a quiet connection is sent `probe` this often, or a WebSocket ping without one
 
-    @property
-    def quiet_ns(self) -> int:
-        """The longest that a healthy connection goes without a frame."""
-        return self.quiet_probe_ns or self.heartbeat_ns
+    def quiet_ns(self, connections: int) -> int:
+        """The longest that a healthy connection goes without a frame.
+
+        A venue may count pings among an address's messages, so they are used only while they fit half of that rate.
+        """
+        if not self.quiet_probe_ns:
+            return self.heartbeat_ns
+        pings_fit = 2 * connections * self.messages.window_ns <= self.messages.limit * self.quiet_probe_ns
+        return self.quiet_probe_ns if self.probe or pings_fit else self.heartbeat_ns
 
 
 class Adapter(ABC):

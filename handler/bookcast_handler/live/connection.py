@@ -323,22 +323,26 @@ class Connection:
         while socket.outbox and context.messages.spend(1, context.now_ns):
             context.transport.send(socket.id, socket.outbox.popleft())
             socket.written_ns = context.now_ns
-        if socket.pulse and access.probe and context.now_ns >= self._probe_due_ns(socket, socket.pulse):
+        probing = access.probe or context.quiet_ns < access.heartbeat_ns
+        if socket.pulse and probing and context.now_ns >= self._probe_due_ns(socket, socket.pulse):
             socket.probes = 1 if socket.pulse.heard_ns > socket.probed_ns else socket.probes + 1
             socket.probed_ns = context.now_ns
-            context.transport.send(socket.id, access.probe)
+            if access.probe:
+                context.transport.send(socket.id, access.probe)
+            else:
+                context.transport.ping(socket.id)
 
     def _probe_due_ns(self, socket: _Socket, pulse: Pulse) -> int:
-        """A probe goes at each heartbeat interval, and sooner once the socket is quiet.
+        """A probe goes at each heartbeat interval, and sooner once the socket is quiet. A ping goes only then.
 
         It leaves halfway through the quiet that is allowed, so that the answer is back in time. The answer to a
         subscription is a sign of life too, so none is needed just after one.
         """
-        access = self._context.access
+        access, quiet_ns = self._context.access, self._context.quiet_ns
         if not socket.probed_ns:
             return socket.opened_ns + _SETTLE_NS
         if socket.probes >= _UNANSWERED_PROBES_MAX and pulse.heard_ns <= socket.probed_ns:
             return FAR_FUTURE
         asked_ns = max(socket.probed_ns, socket.written_ns)
-        quiet_ns = max(asked_ns + access.quiet_ns, pulse.heard_ns + access.quiet_ns // 2)
-        return min(socket.probed_ns + access.heartbeat_ns, quiet_ns)
+        due_ns = max(asked_ns + quiet_ns, pulse.heard_ns + quiet_ns // 2)
+        return min(socket.probed_ns + access.heartbeat_ns, due_ns) if access.probe else due_ns

@@ -52,6 +52,7 @@ class Context:
         self.connections = Budget(access.connections, _SHARE)
         self.quickest = Quickest()
         self.receivers: dict[int, Callable[[Input], None]] = {}  # by the id of a socket or request
+        self.quiet_ns = access.quiet_ns(0)
         self.now_ns = 0
         self.read_ns = 0  # input is processed up to here; silence is judged by it, so a backlog is not taken for one
         self.wall_ns = 0

@@ -22,6 +22,8 @@ _ITEM_BYTES: Final = 256  # what an input costs beyond its text
 _TIMEOUT_SECONDS: Final = 20
 _FULL_SECONDS: Final = 0.002
 
+_Outbox = asyncio.Queue[str | None]  # None is a ping
+
 
 class Reader:
     """Methods are for the handler's thread. A full queue stops the reading, and TCP then stops the venue."""
@@ -33,7 +35,7 @@ class Reader:
         self._put_bytes = self._taken_bytes = 0  # each written by one thread only
         self._bell = Bell()
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._outboxes: dict[int, asyncio.Queue[str]] = {}  # bounded by the pace of what is sent, and the watchdog
+        self._outboxes: dict[int, _Outbox] = {}  # bounded by the pace of what is sent, and the watchdog
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="bookcast-reader", daemon=True)
         self._thread.start()
@@ -51,6 +53,9 @@ class Reader:
 
     def send(self, socket_id: int, text: str) -> None:
         self._loop.call_soon_threadsafe(self._enqueue, socket_id, text)
+
+    def ping(self, socket_id: int) -> None:
+        self._loop.call_soon_threadsafe(self._enqueue, socket_id, None)
 
     def disconnect(self, socket_id: int) -> None:
         self._loop.call_soon_threadsafe(self._cancel, socket_id)
@@ -100,7 +105,7 @@ class Reader:
         if task := self._tasks.get(task_id):
             task.cancel()
 
-    def _enqueue(self, socket_id: int, text: str) -> None:
+    def _enqueue(self, socket_id: int, text: str | None) -> None:
         if outbox := self._outboxes.get(socket_id):
             outbox.put_nowait(text)
 
@@ -167,10 +172,11 @@ class Reader:
         self._bell.ring()
 
 
-async def _write(venue: aiohttp.ClientWebSocketResponse, outbox: asyncio.Queue[str]) -> None:
+async def _write(venue: aiohttp.ClientWebSocketResponse, outbox: _Outbox) -> None:
     with suppress(aiohttp.ClientError, OSError):  # the reading side reports a broken socket
         while True:
-            await venue.send_str(await outbox.get())
+            text = await outbox.get()
+            await (venue.ping() if text is None else venue.send_str(text))
 
 
 def _describe(error: Exception) -> str:

@@ -113,7 +113,7 @@ class Live:
         if ticking := now_ns >= self._tick_ns:
             self._tick_ns = now_ns + _TICK_NS
             self._tick()
-        self._publication.sign_of_life = books_heard(self._connections, self._access.quiet_ns)
+        self._publication.sign_of_life = books_heard(self._connections, self._context.quiet_ns)
         if ticking or self.market.clock.busy:
             self._move_bars(min(context.wall_ns, waiting.ts_recv) if waiting else context.wall_ns)
         self._upkeep.request()
@@ -134,7 +134,7 @@ class Live:
     def _move_bars(self, ts_recv: int) -> None:
         context, sign = self._context, self._publication.sign_of_life
         silence = (context.read_ns - sign.heard_ns, sign.fault) if sign else None
-        context.desk.tick(ts_recv, tapes_heard(self._connections, ts_recv), self._access.quiet_ns, silence)
+        context.desk.tick(ts_recv, tapes_heard(self._connections, ts_recv), self._context.quiet_ns, silence)
 
     def _tick(self) -> None:
         directory = self._directory
@@ -142,7 +142,8 @@ class Live:
             self._reconcile()
         directory.tick()
         connections = self._connections = [connection for shard in self._shards for connection in shard]
-        set_stragglers_aside(connections, self._access.quiet_ns, self._context.read_ns)
+        self._context.quiet_ns = self._access.quiet_ns(len(connections))
+        set_stragglers_aside(connections, self._context.quiet_ns, self._context.read_ns)
         self._upkeep.tick(connections)
         for connection in sorted(connections, key=lambda each: each.written_ns):  # they share one budget
             connection.tick()

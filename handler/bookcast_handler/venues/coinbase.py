@@ -135,6 +135,7 @@ class Coinbase(Adapter):
         connections=Rate(2, SECOND),  # the venue allows 8, but each must get its turn to subscribe within 5 s
         weight=Rate(10, SECOND),
         heartbeat_ns=SECOND,
+        quiet_probe_ns=SECOND // 2,
         greeting=('{"type":"subscribe","channel":"heartbeats"}',),
     )
 

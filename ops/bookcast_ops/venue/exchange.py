@@ -88,10 +88,13 @@ class Exchange:
         except _BAD_REQUEST as error:
             self.close(peer, f"a request makes no sense: {error!r}")
 
+    def is_stalled(self, peer: Peer, now_ns: int) -> bool:
+        every_ns, for_ns = round(self.faults.stall_every_seconds * SECOND), round(self.faults.stall_seconds * SECOND)
+        return every_ns > 0 and (now_ns - peer.opened_ns) % (every_ns + for_ns) >= every_ns
+
     def take(self, peer: Peer, now_ns: int) -> str | None:
         """The peer's next frame, unless it is stalled."""
-        every_ns, for_ns = round(self.faults.stall_every_seconds * SECOND), round(self.faults.stall_seconds * SECOND)
-        if not peer.outbox or (every_ns and (now_ns - peer.opened_ns) % (every_ns + for_ns) >= every_ns):
+        if not peer.outbox or self.is_stalled(peer, now_ns):
             return None
         peer.outbox_bytes -= len(peer.outbox[0])
         return peer.outbox.popleft()

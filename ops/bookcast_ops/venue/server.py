@@ -47,7 +47,7 @@ class Server:
         return now_ns() + self._offset_ns
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        exchange, socket = self._exchange, web.WebSocketResponse(max_msg_size=64 << 10, timeout=1)
+        exchange, socket = self._exchange, web.WebSocketResponse(max_msg_size=64 << 10, timeout=1, autoping=False)
         if not socket.can_prepare(request):
             status, body, retry_after = exchange.get(request.path, request.query, self._now_ns())
             headers = {"Retry-After": str(retry_after)} if retry_after else {}
@@ -61,6 +61,9 @@ class Server:
             async for message in socket:
                 if message.type is WSMsgType.TEXT:
                     exchange.hear(peer, message.data, self._now_ns())
+                elif message.type is WSMsgType.PING and not exchange.is_stalled(peer, self._now_ns()):
+                    with suppress(ConnectionError):
+                        await socket.pong(message.data)
         finally:
             exchange.close(peer, "the client left")
         await writer
