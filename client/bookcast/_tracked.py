@@ -9,14 +9,13 @@ from bookcast._series import Series
 from bookcast_core import kinds
 from bookcast_core.book import LIVE, PARTIAL, STALE, OutOfStep, Replica, State
 from bookcast_core.cursor import Cursor
-from bookcast_core.events import PhaseMark, TradeMark
+from bookcast_core.events import ID_CHARACTERS_MAX, PhaseMark, TradeMark
 from bookcast_core.levels import Levels, Picture
 from bookcast_core.numbers import Scale
 from bookcast_core.subscription import Want
 from bookcast_core.wire import Record
 
 _EPOCHS_REMEMBERED: Final = 8
-_ID_CHARACTERS_MAX: Final = 1000  # a relay finds the place of a longer one by its time
 _SHOWN_STATES: Final = (LIVE, PARTIAL)
 _NO_LEVELS: Final = Levels().picture(None)
 
@@ -220,7 +219,7 @@ class Tracked:
         proved_ns = self.stream.proof.proved_ns if self.stream else self._clock()
         event_seq = self.event_seq if self.event_epoch == epoch else None
         mark = TradeMark(*self.trade) if self.trade else None
-        if mark and len(mark.id) > _ID_CHARACTERS_MAX:
+        if mark and len(mark.id) > ID_CHARACTERS_MAX:
             mark = mark._replace(id="")
         phase = self.phase.mark if self.phase else PhaseMark.of(replica.fields.get("phase"))
         return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, mark, proved_ns, phase)

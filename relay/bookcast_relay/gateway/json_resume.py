@@ -6,10 +6,9 @@ from typing import Final
 
 import msgspec
 
-from bookcast_core.events import TradeMark
+from bookcast_core.events import ID_CHARACTERS_MAX, TradeMark
 from bookcast_core.wire import BAD_RECORD, Malformed, pack, requests
 
-_ID_CHARACTERS_MAX: Final = 1000  # a relay finds the place by the time alone after a longer one
 _ADVICE: Final = '"resume" must be the "resume" objects of earlier messages, merged and unchanged'
 
 
@@ -28,7 +27,7 @@ class Tape(msgspec.Struct, frozen=True, array_like=True, tag=0):
             return cls(key, epoch, event_seq, None)
         trade_id, ts_event, ts_recv, price, size = mark
         details = (ts_recv - ts_event, *price, *size) if ts_recv is not None and price and size else None
-        return cls(key, epoch, event_seq, (trade_id if len(trade_id) <= _ID_CHARACTERS_MAX else "", ts_event), details)
+        return cls(key, epoch, event_seq, (trade_id if len(trade_id) <= ID_CHARACTERS_MAX else "", ts_event), details)
 
     def mark(self) -> TradeMark | None:
         if self.trade is None or self.details is None:
