@@ -6,7 +6,7 @@ import pytest
 
 from bookcast import Phase, Trade, TradeGap
 from bookcast_core import kinds
-from bookcast_core.events import PhaseMark
+from bookcast_core.events import PHASES_LOST, PhaseMark
 from bookcast_core.freshness import MS, SECOND
 from raw_client import RawClient
 from simulator.world import World
@@ -232,6 +232,40 @@ def test_a_phase_outlasts_the_log(world, reconnects):
     application.wake()
     world.run(1)
     assert [each.phase for each in application.of(Phase)] == ["halted"] and not application.of(Trade)
+    assert not application.of(TradeGap)
+
+
+@pytest.mark.parametrize("count", [16, 17, 40])
+@pytest.mark.parametrize("meanwhile", ["nothing", "a reconnect", "a failover"])
+def test_a_reader_without_trades_has_every_phase_or_is_told_of_a_gap(world, count, meanwhile):
+    venue = world.venue("A")
+    world.handler("h", venue)
+    world.relay("r", "h", "standby", log_bytes=40_000)
+    world.run(0.5)
+    world.handler("standby", venue)
+    application = world.application("c", "r")
+    application.subscribe("x:A", trades=False)
+    world.run(0.5)
+    application.sleep()
+    venue.update("A", [("99", "1")])
+    world.run(1.5)
+    published = [f"phase {number}" for number in range(count)]
+    for phase in published:
+        for handler in "h", "standby":
+            publish(world, handler, phase)
+        world.run(0.01)
+    if meanwhile == "a failover":
+        world.hosts["h"].kill()
+        world.run(1)
+    elif meanwhile == "a reconnect":
+        world.hosts["r"].drop_connections()
+    for _ in range(1000):
+        venue.trade("A")
+        world.run(0.001)
+    application.wake()
+    world.run(1)
+    assert [each.phase for each in application.of(Phase)] == published[-16:]
+    assert [each.reason for each in application.of(TradeGap)] == [PHASES_LOST] * (count > 16)
 
 
 def test_dropping_trades_during_a_splice_ends_it_and_repeats_no_phase(world):

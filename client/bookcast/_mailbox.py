@@ -9,6 +9,7 @@ from bookcast._book import Book
 from bookcast._events import Bar, Notice, Phase, Trade, TradeBreak, TradeGap
 from bookcast._tracked import Tracked
 from bookcast._undo import NO_JOURNAL
+from bookcast_core.events import PHASES_LOST
 from bookcast_core.freshness import SECOND
 from bookcast_core.wire import CloseReason
 
@@ -35,7 +36,8 @@ Entry = tuple[Tracked | None, Event | None, int, Arrival]
 def _concerns_others(tracked: Tracked, event: Event) -> bool:
     """Than those who asked for trades."""
     asked = tracked.asked
-    return (asked.books and isinstance(event, Phase)) or bool(asked.bars and isinstance(event, Phase | TradeGap))
+    of_phases = isinstance(event, Phase) or (isinstance(event, TradeGap) and event.reason == PHASES_LOST)
+    return (asked.books and of_phases) or bool(asked.bars and isinstance(event, Phase | TradeGap))
 
 
 def _put_back(queue: deque[Entry], entry: Entry) -> None:

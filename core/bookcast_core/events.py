@@ -10,6 +10,7 @@ from bookcast_core.numbers import Number, check_number
 from bookcast_core.wire import SEQ_MAX, Malformed, Record, unpack_one
 
 ID_CHARACTERS_MAX: Final = 1000  # of a trade, enforced at its source
+PHASES_LOST: Final = "the relay no longer has some phases"  # the one gap that concerns a reader without trades
 
 _SIDES: Final = ("buy", "sell", None)
 _PHASE_CHARACTERS_MAX: Final = 200  # that are compared

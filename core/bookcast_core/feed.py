@@ -18,7 +18,19 @@ B = TypeVar("B", bound=BookState, covariant=True)
 
 
 class Instrument(Generic[B]):
-    __slots__ = ("_book", "_states", "bars", "definition", "events", "id", "name", "phases", "set_aside", "withheld")
+    __slots__ = (
+        "_book",
+        "_states",
+        "bars",
+        "definition",
+        "events",
+        "id",
+        "name",
+        "phases",
+        "phases_floor",
+        "set_aside",
+        "withheld",
+    )
 
     def __init__(self, book: B, states: Log, events: Log) -> None:
         self.id = book.id
@@ -27,6 +39,7 @@ class Instrument(Generic[B]):
         self.events = events
         self.bars = BarHistory()
         self.phases: tuple[LoggedPhase, ...] = ()  # a follower's last few, which outlast its log
+        self.phases_floor = 0  # the event sequence of the newest that is no longer among them
         self.withheld: str | None = None  # why this node cannot vouch for its copy
         self.set_aside = False  # it is withheld, and a snapshot has failed to mend that
         self._book = book

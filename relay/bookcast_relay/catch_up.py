@@ -8,7 +8,7 @@ from typing import Final
 from bookcast_core import kinds
 from bookcast_core.bars import Rules
 from bookcast_core.cursor import Cursor
-from bookcast_core.events import PhaseMark, TradeMark, is_kind, last_trade, next_trade
+from bookcast_core.events import PHASES_LOST, PhaseMark, TradeMark, is_kind, last_trade, next_trade
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.log import Lost, Page
 from bookcast_core.phases import PhaseSplicer
@@ -148,6 +148,9 @@ class CatchUp:
             if attachment.phase_splicer and attachment.phase_splicer.waits_for_time(self._instrument.phases):
                 self._look_again(now_ns)
             return
+        instrument = self._instrument
+        if attachment.phase_splicer and instrument.phases_floor and had < instrument.phases[0].seq:
+            had = instrument.phases_floor - 1  # its last phase is not among those kept, and others may have followed it
         # Its last phase may be long ago, and the trades since then need not be read.
         event_seq = max(had, log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
         attachment.phase_splicer = None
@@ -167,6 +170,8 @@ class CatchUp:
 
     def _send_phases(self, after: int, through: int) -> None:
         """From a stretch of events that is otherwise passed over, or that the log no longer has."""
+        if after < min(through, self._instrument.phases_floor):
+            self._tell_place(after, PHASES_LOST, None)
         for each in self._instrument.phases:
             if after < each.seq <= through:
                 self._tell_place(each.seq - 1, None, None)
@@ -256,7 +261,7 @@ class CatchUp:
             return False
         if attachment.event_seq < log.floor and not attachment.splicer:
             lapped_seq = attachment.event_seq
-            if not attachment.want.trades:  # no gap will reach its application
+            if not attachment.want.trades:  # a gap in the trades will not reach its application
                 self._send_phases(lapped_seq, log.floor)
             self._start_tape(lapped_seq, None)
         page = log.read(attachment.event_seq, room)

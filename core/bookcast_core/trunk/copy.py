@@ -78,6 +78,8 @@ class Copy(Instrument[Replica]):
         elif record[0] == kinds.GAP:
             self.bars.gap_seq = record[2]
         elif record[0] == kinds.PHASE:
+            if len(self.phases) == _PHASES_KEPT:
+                self.phases_floor = self.phases[0].seq
             self.phases = (*self.phases, LoggedPhase.of(record, data, stamp))[-_PHASES_KEPT:]
         return True
 

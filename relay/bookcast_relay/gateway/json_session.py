@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from bookcast_core import kinds
 from bookcast_core.cursor import Cursor
-from bookcast_core.events import TradeMark
+from bookcast_core.events import PHASES_LOST, TradeMark
 from bookcast_core.globs import is_glob
 from bookcast_core.patterns import PatternIndex
 from bookcast_core.repeats import REPEATED, Repeats
@@ -238,7 +238,7 @@ class JsonSession:
         self._mark(piece.key, followed)
 
     def _tell_gap(self, followed: _Followed, before_id: str | None, reason: str) -> None:
-        if followed.trades:
+        if followed.trades or reason == PHASES_LOST:
             self.events.append(gap(followed.name, followed.trade and followed.trade.id, before_id, reason))
             followed.in_gap = True
 

@@ -3,6 +3,8 @@
 import { tradeGap } from "./events.js";
 import { checkInterval } from "./series.js";
 
+const PHASES_LOST = "the relay no longer has some phases";
+
 /** @import { Bar, Event } from "./events.js" */
 /** @import { Tracked } from "./tracked.js" */
 /**
@@ -124,7 +126,7 @@ export class Mailbox {
       case "phase":
         return books || trades || bars.length ? event : null;
       case "trade_gap":
-        return trades || bars.length ? event : null;
+        return trades || bars.length || (books && event.reason === PHASES_LOST) ? event : null;
       default:
         return trades ? event : null;
     }
