@@ -156,10 +156,10 @@ def test_no_short_bar_is_complete_when_a_standby_stamps_trades_differently(shift
     main, standby = world.handler("h", venue), world.handler("standby", venue)
     handle = standby.source._handle
 
-    def restamped(message):
+    def restamped(message, *times):
         if isinstance(message, Print):
             message.ts_event += shift_ms * MS
-        handle(message)
+        handle(message, *times)
 
     standby.source._handle = restamped
     world.relay("r", "h", "standby")
@@ -222,6 +222,23 @@ def test_work_comes_in_short_turns_however_much_waits(world):
         world.run(0.005)
     timed(handle.close)
     assert list(books.values()) == ["live"] * 1000 and longest_ns < 25 * MS
+
+
+def test_events_of_a_closed_subscription_are_passed_over_in_short_turns(world, venue):
+    client, network = virtual_client(Client, world, "r")
+    client.subscribe("x:B")
+    with client.subscribe("x:A"):
+        client.book("x:A")
+        for symbol in "A" * 2000 + "B":
+            venue.trade(symbol)
+        for _ in range(5):
+            world.run(0.05)
+            client.book("x:A")
+    network.tick_ns = 20_000
+    assert Trade not in map(type, client.poll(0)) and 1000 < len(client._engine.mailbox.entries) < 2000
+    began_ns = world.now
+    assert next(each for each in client if isinstance(each, Trade)).instrument == "x:B"
+    assert world.now - began_ns < 60 * MS
 
 
 def test_unread_events_are_bounded_in_bytes_and_their_loss_is_told(world, venue, monkeypatch):

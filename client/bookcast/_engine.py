@@ -134,7 +134,7 @@ class Engine:
                 self._end_empty_handed()
             if events or ended_ns >= until_ns:
                 return events
-            yield until_ns
+            yield 0 if self.mailbox else until_ns
         return []
 
     def ready_event(self) -> Event | None:
@@ -143,7 +143,7 @@ class Engine:
         if self._read_ns + _READ_EVERY_NS > now_ns < self._staleness.next_expiry_ns and not (
             self.orders.waiting or self.closed
         ):
-            return self.mailbox.take(now_ns)
+            return self.mailbox.take(now_ns, self._out_of_time)
         return None
 
     def next_event(self) -> Operation[Event | None]:
@@ -155,10 +155,11 @@ class Engine:
             if self._read_ns < self._grace_ns:
                 yield from self._settle(FAR_FUTURE)
             if not (self.orders.waiting or self.closed):
-                if (event := self.mailbox.take(self._read_ns)) is not None:
+                self._turn_end_ns = self._read_ns + _TURN_NS
+                if (event := self.mailbox.take(self._read_ns, self._out_of_time)) is not None:
                     return event
                 self._end_empty_handed()
-            yield 0 if self.closed else FAR_FUTURE
+            yield 0 if self.closed or self.mailbox else FAR_FUTURE
         return None
 
     def book(self, instrument: str) -> Operation[Book]:
@@ -316,7 +317,8 @@ class Engine:
     def _end_empty_handed(self) -> None:
         """All that was taken told the application nothing, so a long wait need not keep it."""
         self.mailbox.journal.clear()
-        self._raise_refusal()
+        if not self.mailbox:
+            self._raise_refusal()
 
     def _raise_refusal(self) -> None:
         if refusal := self.connection.refusal:

@@ -86,11 +86,12 @@ class Mailbox:
         tracked.queued = False
         self.entries.remove(next(entry for entry in self.entries if entry[0] is tracked and entry[1] is None))
 
-    def take(self, now_ns: int) -> Event | None:
+    def take(self, now_ns: int, out_of_time: Callable[[], bool] = bool) -> Event | None:
+        """None if there is no event, or if time ran out among entries that are no longer wanted."""
         journal = self.journal
         while queue := self._losses or self.entries:
             tracked, event, number, _ = entry = queue[0]
-            journal.append((_put_back, queue, entry))
+            journal.append(taking := (_put_back, queue, entry))
             queue.popleft()
             if queue is self._losses:
                 self._noted_losses.discard((tracked, type(event)))
@@ -103,9 +104,9 @@ class Mailbox:
                 elif tracked.asked.books:
                     journal.append((Tracked.unshow, tracked, tracked.shown, tracked.updates_taken))
                     event = tracked.show(tracked.book())
+            elif isinstance(event, Book) and number <= tracked.updates_dropped:
+                event = None
             elif isinstance(event, Book):
-                if number <= tracked.updates_dropped:
-                    continue
                 journal.append((Tracked.unshow, tracked, tracked.shown, tracked.updates_taken))
                 tracked.updates_taken = number
                 too_old = tracked.stream.expired if tracked.stream else None
@@ -115,14 +116,18 @@ class Mailbox:
             elif isinstance(event, Bar):
                 event = self._hand_over(tracked, event)
             elif not (tracked.asked.trades or _concerns_others(tracked, event)):
-                continue
+                event = None
             if event is not None:
                 return event
+            if journal and journal[-1] is taking:
+                journal.pop()  # so that an unwanted entry is freed within the turn
+            if out_of_time():
+                break
         return None
 
     def take_all(self, now_ns: int, out_of_time: Callable[[], bool] = bool) -> list[Event]:
         events = []
-        while (event := self.take(now_ns)) is not None:
+        while (event := self.take(now_ns, out_of_time)) is not None:
             events.append(event)
             if not len(events) % _TAKEN_PER_LOOK and out_of_time():
                 break
