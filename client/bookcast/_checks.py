@@ -57,7 +57,9 @@ def check_record(record: Record) -> None:
             Closed.parse(rest)
         case [kinds.RECENT, int(), int(), rules, page, *_]:
             check_bars_page(rules, page)
-        case [kinds.DIGEST, int(), _, _, *_] | [kinds.SYNC, int(), _, *_] | [kinds.EXPIRED | kinds.FROM, int(), *_]:
+        case [kinds.DIGEST, int(), _, _, *_] | [kinds.EXPIRED | kinds.FROM, int(), *_]:
+            pass
+        case [kinds.SYNC, int(), None | str(), *_]:
             pass
         case [int(kind), *_] if kind >= kinds.FIRST_UNSEQUENCED and kind not in (*ABOUT_INSTRUMENT, kinds.FROM):
             pass

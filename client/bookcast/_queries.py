@@ -56,7 +56,7 @@ class Queries:
                 pattern = self._patterns.by_id[pattern_id]
                 self._patterns.unconfirmed.discard(pattern_id)
                 if beyond and isinstance(beyond, list) and not pattern.warned:
-                    entitled = ", ".join(map(str, beyond))
+                    entitled = ", ".join(each for each in beyond if isinstance(each, str))
                     message = f"this key may see nothing that matches {pattern.text!r}, only {entitled}"
                     self._mailbox.notify("not_entitled", message)
                 elif not matches and not pattern.warned:
@@ -246,4 +246,5 @@ def _check_bars_answer(answer: dict[str, Any]) -> None:
 
 def instrument_of(fields: dict[str, Any]) -> Instrument:
     tick, lot = (to_decimal(fields[size]) if fields.get(size) else None for size in ("tick", "lot"))
-    return Instrument(required(fields, "name", str), fields["feed"], fields["source"], tick, lot)
+    name, feed, source = (required(fields, key, str) for key in ("name", "feed", "source"))
+    return Instrument(name, feed, source, tick, lot)

@@ -38,8 +38,8 @@ class Malformed(ValueError):
     """A peer sent something that is not the protocol."""
 
 
-# What unpacking a record of the wrong shape or types can raise.
-BAD_RECORD: Final = (ValueError, TypeError, LookupError, ArithmeticError)
+# What unpacking a record of the wrong shape or types can raise. Quoting a deeply nested value overflows the stack.
+BAD_RECORD: Final = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 
 
 class CloseReason(StrEnum):
