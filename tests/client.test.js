@@ -30,8 +30,8 @@ function rig({ opening = false } = {}) {
     links,
     network,
     sent: (kind) => links.at(-1).sent.filter((record) => record[0] === kind),
-    deliver(records) {
-      const header = [Kind.DATA, ++links.at(-1).seq, 0, BigInt(network.now), [0]];
+    deliver(records, quietNs = 0) {
+      const header = [Kind.DATA, ++links.at(-1).seq, 0, BigInt(network.now), [0], [quietNs]];
       links.at(-1).inbox.push(Buffer.concat([header, ...records].map(pack)));
     },
     wait(ns) {
@@ -188,6 +188,16 @@ test("a reader with a long backlog stops acknowledging, and one that never reads
     engine.poll().map((event) => event.kind ?? event.type),
     ["overflow", "trade_gap", "book"],
   );
+});
+
+test("a quiet venue makes a book older, and brings it no nearer to being stale", () => {
+  const { deliver, engine, wait } = rig();
+  const snapshot = [Kind.SNAPSHOT, 0, 1, 1, 0, 0, [0], [5], { state: "live" }, [0, 0, 7]];
+  engine.subscribe(["x:A"], {});
+  deliver([...OPENING, snapshot, [Kind.SYNC, 0, null]], 3 * SECOND);
+  wait(500 * MS);
+  const { state, age, sinceProof } = engine.book("x:A");
+  assert.deepEqual([state, age, sinceProof], ["live", 3.5, 0.5]);
 });
 
 test("requests are split into messages that any gateway accepts", () => {

@@ -142,7 +142,7 @@ export class Desk {
   /** If scripts hang or fail, nothing here can grey the book, so the browser is left to cover it. @param {Book} book */
   #putOffVeil(book) {
     this.#veil?.cancel();
-    const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.age);
+    const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.sinceProof);
     this.#veil =
       book.state === "stale" ? null : byId("veil").animate({ opacity: [0, 1] }, { delay, duration: 50, fill: "both" });
     if (this.#veil) this.#veil.startTime = performance.now();
