@@ -86,13 +86,17 @@ export class Book {
 
   /** Seconds since the venue's last sign of life that vouches for this picture. Infinite if none ever did. */
   get age() {
-    return this.sinceProof + this._picture.currency.proof.quietNs / SECOND;
+    return (this.#sinceProofNs + this._picture.currency.proof.quietNs) / SECOND;
   }
 
   /** Its age, less any quiet that its venue is allowed between heartbeats. This is what `maxAge` bounds. */
   get sinceProof() {
+    return this.#sinceProofNs / SECOND;
+  }
+
+  get #sinceProofNs() {
     const { clock, proof, intervalNs } = this._picture.currency;
-    return (clock() - proof.provedNs + intervalNs) / SECOND;
+    return clock() - proof.provedNs + intervalNs;
   }
 
   /** Best first. Empty if the book is stale. */
