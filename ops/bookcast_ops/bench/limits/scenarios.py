@@ -10,7 +10,7 @@ from typing import Final
 from bookcast_core.freshness import SECOND
 from bookcast_core.sockets import now_ns
 from bookcast_ops import Failure
-from bookcast_ops.bench.limits import of_feeds, of_gateways, of_sessions
+from bookcast_ops.bench.limits import of_feeds, of_gateways, of_sessions, source
 from bookcast_ops.bench.limits.rig import Rig
 from bookcast_ops.bench.search import Figures
 from bookcast_ops.runner import raise_descriptor_limit
@@ -51,10 +51,9 @@ def measure(name: str, scale: float = 1) -> Figures:
     raise_descriptor_limit()
     started_ns, unfinished = now_ns(), ""
     with ExitStack() as stack:
-        # The SDK runs in this process, and must not pay for collecting what was here before it.
-        gc.collect()
-        gc.freeze()
-        stack.callback(gc.unfreeze)
+        gc.collect()  # the SDK runs in this process, and the last scenario's is still here
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        source.avoid_full_collections()
         rig = Rig(stack, scale)
         try:
             SCENARIOS[name](rig)

@@ -1,5 +1,6 @@
 """A `Publisher` in a process of its own, and what scenarios have it do."""
 
+import gc
 import logging
 import os
 import threading
@@ -30,6 +31,11 @@ def name(index: int) -> str:
     return f"{FEED}:{symbol(index)}"
 
 
+def avoid_full_collections() -> None:
+    """As the manual advises for so many books. A full pass is the program's own pause, and no turn of ours."""
+    gc.set_threshold(*gc.get_threshold()[:2], 100_000)
+
+
 def start_trading(feed: str) -> Publisher:
     """The trades' ids count up with the wall clock, so a primary and its standby have the same tape."""
     publisher = Publisher(feed, "127.0.0.1:0")
@@ -51,6 +57,7 @@ def start_trading(feed: str) -> Publisher:
 def serve(parent: Connection) -> None:
     """Runs each job that it is sent. It answers with the job's refusal or None, and the lock's worst hold so far."""
     logging.basicConfig(filename=os.devnull)
+    avoid_full_collections()
     publisher = start_trading(FEED)
     holds = _time_lock(publisher)
     parent.send(publisher.address)
