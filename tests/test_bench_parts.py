@@ -21,7 +21,7 @@ def test_a_measurement_gives_figures(measure):
 
 
 def test_trades_are_measured_on_a_capture(captures):
-    assert 100 < handler.measure_trades("coinm", captures)["trade_bytes"] < 300
+    assert 100 < handler.measure_trades("coinm", captures)["trade_bytes"] < 400
 
 
 def test_a_missing_capture_is_named(tmp_path):

@@ -1,6 +1,7 @@
 """Runs a scenario by name, and judges it."""
 
 import gc
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -54,6 +55,8 @@ def measure(name: str, scale: float = 1) -> Figures:
         gc.collect()  # the SDK runs in this process, and the last scenario's is still here
         stack.callback(gc.set_threshold, *gc.get_threshold())
         source.avoid_full_collections()
+        logging.disable(logging.WARNING)  # each pattern that matches nothing would be a line
+        stack.callback(logging.disable, logging.NOTSET)
         rig = Rig(stack, scale)
         try:
             SCENARIOS[name](rig)
