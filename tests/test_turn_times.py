@@ -1,9 +1,13 @@
 """A node tells operators its worst recent turn."""
 
+import gc
+import time
+from types import SimpleNamespace
+
 from bookcast_core.address import Address
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.turns import TurnMeter
-from bookcast_ops import probe
+from bookcast_ops import probe, runner
 
 
 class Clocks:
@@ -42,3 +46,14 @@ def test_a_running_node_reports_its_worst_turn(handler):
     while not (report := probe.status(address))["worst_turn_cpu_ms"]:
         pass
     assert report["worst_turn_ms"] > 0
+
+
+def test_a_working_node_collects_though_it_frees_as_much_as_it_makes():
+    """Otherwise a failover leaves the next pass every object of the new epoch to walk."""
+    meter, old = runner.report_vitals(SimpleNamespace()), [[] for _ in range(30_000)]
+    gc.collect()
+    meter.start()
+    new = [old.pop().clear() or [] for _ in range(30_000)]
+    time.sleep(0.02)
+    meter.stop()
+    assert len(gc.get_objects(0)) + len(gc.get_objects(1)) < len(new) // 10

@@ -22,12 +22,13 @@ from bookcast_core.freshness import MS
 from bookcast_core.listening import Door, SocketListener
 from bookcast_core.ports import Node
 from bookcast_core.sockets import SocketNetwork, flush_and_close_all, now_ns
-from bookcast_core.turns import TurnMeter
+from bookcast_core.turns import TurnMeter, collect_young
 from bookcast_ops.vitals import Vitals
 
 _DRAIN_EVERY_NS: Final = 10 * MS  # of this thread's own work
 _DRAIN_NS_MAX: Final = 100 * MS
 _DRAIN_STEP_SECONDS: Final = 0.00005
+_COLLECT_AFTER_NS: Final = 10 * MS
 _M_TRIM_THRESHOLD: Final = -1
 _M_MMAP_THRESHOLD: Final = -3
 
@@ -110,9 +111,22 @@ def serve(
     log.info("%s stopped", role)
 
 
+class _CollectingMeter(TurnMeter):
+    """A node's turns pay for collecting what they have made."""
+
+    _uncollected_ns = 0
+
+    def stop(self) -> None:
+        self._uncollected_ns += self._now_ns() - self._started_ns
+        if self._uncollected_ns > _COLLECT_AFTER_NS:
+            self._uncollected_ns = 0
+            collect_young()
+        super().stop()
+
+
 def report_vitals(listener: SocketListener) -> TurnMeter:
     """Adds the process's own state to the node's report. The caller times its turns with the meter."""
-    vitals, turns = Vitals(), TurnMeter()
+    vitals, turns = Vitals(), _CollectingMeter()
     listener.more_facts = lambda: vitals.facts() | turns.facts()
     return turns
 
@@ -144,7 +158,7 @@ def _reload(listener: SocketListener, reload: Callable[[], None]) -> None:
 
 def tune_process() -> None:
     # A pass stalls everyone. So each is over few objects, and survivors soon join those that are all but never walked.
-    gc.set_threshold(20_000, 0, 100_000)
+    gc.set_threshold(20_000, 0, 100_000_000)
     if sys.platform == "linux":
         # Set before ZeroMQ starts its thread. Otherwise each send wakes that thread, which preempts this one.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

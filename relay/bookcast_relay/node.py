@@ -22,15 +22,15 @@ from bookcast_relay.sessions import Sessions
 from bookcast_relay.sweep import Sweep
 
 _TICK_NS: Final = 100 * MS
-_REQUESTS_NS: Final = 12 * MS
+_REQUESTS_NS: Final = 8 * MS
 _REQUESTS_AT_ONCE: Final = 32
 _TRUNK_REQUEST_COST: Final = 30
 _SENDING_NS_MIN: Final = 10 * MS
 _SENDING_NS_MAX: Final = 20 * MS
 _SPARE_NS_MIN: Final = MS
-_SPARE_NS_MAX: Final = 10 * MS
+_SPARE_NS_MAX: Final = 8 * MS
 _SPARE_NS_WHEN_LATE: Final = 5 * MS  # in a turn that has already taken `_LATE_NS`
-_LATE_NS: Final = 20 * MS
+_LATE_NS: Final = 15 * MS
 _UNHURRIED_PER_STEP: Final = 64
 _DRAIN_STEP_NS: Final = 4 * MS
 _DRAIN_NS_MAX: Final = 10_000 * MS
@@ -43,8 +43,15 @@ log = logging.getLogger("bookcast.relay")
 
 class Relay:
     def __init__(
-        self, network: Network, listener: Listener, upstreams: Sequence[Address], node_id: str, limits: Limits
+        self,
+        network: Network,
+        listener: Listener,
+        upstreams: Sequence[Address],
+        node_id: str,
+        limits: Limits,
+        sending_ns_max: int = _SENDING_NS_MAX,
     ) -> None:
+        """`sending_ns_max` is for a listener that does most of the work of a send after the turn."""
         self.finished = False
         self._trunk = TrunkServer(listener, self._identify, self.report)
         self._latencies = self._trunk.monitor.latencies
@@ -56,6 +63,7 @@ class Relay:
         self._network = network
         self._listener = listener
         self._node_id = node_id
+        self._sending_ns_max = sending_ns_max
         self._request_bytes = limits.request_bytes
         self._delivery = self.sessions.delivery
         self._sweep = Sweep(self._delivery, self.sessions.directory)
@@ -80,7 +88,7 @@ class Relay:
         delivery.cadences.schedule(delivery.proof, now_ns)
         self._announce(now_ns)
         if delivery.urgent:
-            sending = Budget(clock, min(max(2 * (now_ns - trunk_ns), _SENDING_NS_MIN), _SENDING_NS_MAX))
+            sending = Budget(clock, min(max(2 * (now_ns - trunk_ns), _SENDING_NS_MIN), self._sending_ns_max))
             delivery.send_urgent(sending, len(sessions.by_peer), now_ns - started_ns, storm=sessions.in_storm)
         if now_ns >= self._tick_ns:
             self._tick(now_ns)

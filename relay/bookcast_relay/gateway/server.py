@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Final
 
-from aiohttp import web
+from aiohttp import WSMsgType, web
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
@@ -35,7 +35,8 @@ from bookcast_relay.node import Relay
 from bookcast_relay.session import Close
 
 _TICK_NS: Final = 100 * MS
-_SPELL_NS: Final = 30 * MS  # well inside what a window allows for the delay of an acknowledgement
+_SENDING_NS: Final = 4 * MS  # writing those messages and reading their acknowledgements takes four times as long again
+_SPELL_NS: Final = 15 * MS  # well inside what a window allows for the delay of an acknowledgement
 _CHORES_NS: Final = 5 * MS  # after each turn of the relay's: for closing, and as much again for translating
 _CLOSES_PER_COLLECTION: Final = 10_000
 _BACKLOG: Final = 4096
@@ -76,7 +77,7 @@ class Gateway:
         self.control = Control(self.network, replace(door, listen=front.control or next_up))
         self._listener = WebListener(self.control, limits)
         self._strangers = Strangers(limits, now_ns)
-        self.relay = Relay(self.network, self._listener, upstreams, node_id, limits)
+        self.relay = Relay(self.network, self._listener, upstreams, node_id, limits, _SENDING_NS)
         self._watched: dict[Socket, int] = {}
         self._tick_ns = self._closes = 0
 
@@ -176,7 +177,7 @@ class Gateway:
             self._closes = 0
             gc.collect()
         for connection in self._listener.connections.values():
-            if connection.form and not connection.ended:
+            if connection.opcode is WSMsgType.TEXT and connection.form and not connection.ended:  # only JSON has timers
                 connection.run(connection.form.tick, tick_ns)
 
     async def _write(self) -> None:

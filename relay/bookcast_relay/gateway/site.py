@@ -27,6 +27,7 @@ STATIC: Final = Path(__file__).with_name("static")
 
 _SURVEY_NS: Final = SECOND
 _READ_AHEAD_BYTES: Final = 16 << 10
+_FRAME_COST_BYTES: Final = 512  # the least that a frame counts for, as a small one is work too
 _TYPES: Final = {
     ".html": "text/html; charset=utf-8",
     ".js": "text/javascript; charset=utf-8",
@@ -172,9 +173,10 @@ class Site:
                     self._strangers.forget(protocol)
                 if opcode is WSMsgType.PING:
                     await socket.pong(frame)
-                read_bytes += len(frame)
+                read_bytes += max(len(frame), _FRAME_COST_BYTES)
                 if read_bytes > _READ_AHEAD_BYTES:  # the rest waits in the socket, and holds the client back
                     read_bytes = 0
+                    await asyncio.sleep(0)
                     while connection.has_backlog:
                         await asyncio.sleep(0)
 
