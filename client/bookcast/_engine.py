@@ -25,7 +25,6 @@ from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.ports import Network
 from bookcast_core.repeats import Repeats
 from bookcast_core.subscription import check_pattern, fold
-from bookcast_core.turns import collect_young
 
 _READ_EVERY_NS: Final = 20 * MS
 _TURN_NS: Final = 10 * MS  # for one step, and again for taking a list of events
@@ -78,7 +77,6 @@ class Engine:
         self._read_ns = self._clock()
         self._staleness = Staleness(self.connection, self.receiver, self.mailbox, self._read_ns)
         self._grace_ns = self._turn_end_ns = 0
-        self._overran = False  # the last turn ran out of time
         self._cut_short_ns: int | None = None  # when the last poll ended, if it left work undone
         self.step()
 
@@ -266,9 +264,6 @@ class Engine:
         """False if there is no more to do in it. Nothing is read while a subscription is half changed."""
         if self.closed:
             return False
-        if self._overran:
-            self._overran = False
-            collect_young()
         self._turn_end_ns, self.unsettled = now_ns + _TURN_NS, True
         while self.orders.waiting:
             self.orders.advance()
@@ -284,10 +279,7 @@ class Engine:
         self.unsettled = False
 
     def _out_of_time(self) -> bool:
-        if self._clock() < self._turn_end_ns:
-            return False
-        self._overran = True
-        return True
+        return self._clock() >= self._turn_end_ns
 
     def _is_busy(self) -> bool:
         return not self.closed and (self.connection.busy or bool(self.orders.waiting))

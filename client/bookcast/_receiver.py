@@ -6,6 +6,7 @@ were before it, so that the cursors say just what the mailbox and the applicatio
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any, Final
 
 from bookcast._book import Proof
@@ -21,8 +22,10 @@ from bookcast_core.log import NEVER
 from bookcast_core.patterns import NameIndex
 from bookcast_core.repeats import Repeats
 from bookcast_core.subscription import Want, fold
+from bookcast_core.turns import collect_young
 from bookcast_core.wire import BAD_RECORD, CloseReason, Record
 
+_OPENINGS_PER_COLLECTION: Final = 256
 _NOTHING: Final = Want(books=False, trades=False)
 _CURES: Final = 4  # new sessions that instruments' bad records may cost in `_CURES_NS`
 _CURES_NS: Final = 60 * SECOND
@@ -48,6 +51,7 @@ class Receiver:
         self.tapes.journal = []
         self._mailbox = mailbox
         self._clock = clock
+        self._openings = count(1)
         self._asked_for = asked_for
         self._send = send
         self._stream: Stream | None = None  # the one that the last records were about
@@ -252,6 +256,8 @@ class Receiver:
         tracked = self.tracked.get(key)
         if stream.barred:
             return
+        if not next(self._openings) % _OPENINGS_PER_COLLECTION:
+            collect_young()
         if tracked is None:
             if (asked := self._asked_for(key)) is None:
                 return
