@@ -1,7 +1,10 @@
 """A node tells operators its worst recent turn."""
 
 import gc
+import selectors
+import socket
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 from bookcast_core.address import Address
@@ -57,3 +60,15 @@ def test_a_working_node_collects_though_it_frees_as_much_as_it_makes():
     time.sleep(0.02)
     meter.stop()
     assert len(gc.get_objects(0)) + len(gc.get_objects(1)) < len(new) // 10
+
+
+def test_an_event_loop_is_handed_ready_sockets_a_share_at_a_time_and_none_that_has_gone(monkeypatch):
+    monkeypatch.setattr(runner, "_SOCKETS_PER_TURN", 4)
+    with ExitStack() as stack, runner.TimedSelector(TurnMeter()) as selector:
+        sockets = [stack.enter_context(each) for _ in range(5) for each in socket.socketpair()]
+        for each in sockets:
+            selector.register(each, selectors.EVENT_WRITE)
+        first = [key.fileobj for key, _ in selector.select(0)]
+        selector.unregister(gone := next(each for each in sockets if each not in first))
+        rest = [key.fileobj for _ in range(2) for key, _ in selector.select(0)]
+        assert len(first) == 4 and sorted([*first, *rest, gone], key=sockets.index) == sockets

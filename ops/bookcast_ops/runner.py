@@ -28,6 +28,7 @@ from bookcast_ops.vitals import Vitals
 _DRAIN_EVERY_NS: Final = 10 * MS  # of this thread's own work
 _DRAIN_NS_MAX: Final = 100 * MS
 _DRAIN_STEP_SECONDS: Final = 0.00005
+_SOCKETS_PER_TURN: Final = 256
 _COLLECT_AFTER_NS: Final = 10 * MS
 _M_TRIM_THRESHOLD: Final = -1
 _M_MMAP_THRESHOLD: Final = -3
@@ -137,12 +138,20 @@ class TimedSelector(selectors.DefaultSelector):
     def __init__(self, turns: TurnMeter) -> None:
         super().__init__()
         self._turns = turns
+        self._ready: list[tuple[selectors.SelectorKey, int]] = []
         turns.start()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        """When thousands of sockets are ready at once, they are handed out in order over many turns."""
         self._turns.stop()
         try:
-            return super().select(timeout)
+            if not self._ready:
+                ready = super().select(timeout)
+                self._ready = ready[_SOCKETS_PER_TURN:]
+                return ready[:_SOCKETS_PER_TURN]
+            share, self._ready = self._ready[:_SOCKETS_PER_TURN], self._ready[_SOCKETS_PER_TURN:]
+            # One that is now watched differently is found by the next look, if it is still ready.
+            return [(key, events) for key, events in share if self.get_map().get(key.fd) is key]
         finally:
             self._turns.start()
 

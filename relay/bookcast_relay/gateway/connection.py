@@ -150,3 +150,5 @@ class Connection:
             async with asyncio.timeout(GOODBYE_SECONDS):
                 await self.socket.close(code=_CODES.get(reason, WSCloseCode.POLICY_VIOLATION), message=text)
         self._transport.abort()
+        if error := self.socket.exception():  # its frames hold the socket, in a cycle that only a full pass would free
+            error.__traceback__ = error.__context__ = None

@@ -38,7 +38,7 @@ _TICK_NS: Final = 100 * MS
 _SENDING_NS: Final = 4 * MS  # writing those messages and reading their acknowledgements takes four times as long again
 _SPELL_NS: Final = 15 * MS  # well inside what a window allows for the delay of an acknowledgement
 _CHORES_NS: Final = 5 * MS  # after each turn of the relay's: for closing, and as much again for translating
-_CLOSES_PER_COLLECTION: Final = 10_000
+_CLOSES_PER_COLLECTION: Final = 50_000
 _BACKLOG: Final = 4096
 _GONE: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED)
 
@@ -172,7 +172,7 @@ class Gateway:
     def _tick(self, tick_ns: int) -> None:
         self._tick_ns = tick_ns + _TICK_NS
         self._strangers.expire()
-        # asyncio and aiohttp leave cycles, and a node never collects unasked.
+        # asyncio leaves each closed transport in a small cycle, and a node never makes a full pass unasked.
         if self._closes >= _CLOSES_PER_COLLECTION:
             self._closes = 0
             gc.collect()
