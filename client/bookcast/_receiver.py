@@ -18,11 +18,11 @@ from bookcast._undo import Derived, undo
 from bookcast_core import kinds
 from bookcast_core.book import OutOfStep, updates_of
 from bookcast_core.freshness import SECOND
+from bookcast_core.garbage import collect_young
 from bookcast_core.log import NEVER
 from bookcast_core.patterns import NameIndex
 from bookcast_core.repeats import Repeats
 from bookcast_core.subscription import Want, fold
-from bookcast_core.turns import collect_young
 from bookcast_core.wire import BAD_RECORD, CloseReason, Record
 
 _OPENINGS_PER_COLLECTION: Final = 256

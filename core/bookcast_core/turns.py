@@ -1,6 +1,5 @@
 """The longest that a node has lately kept everyone waiting."""
 
-import gc
 import time
 from collections.abc import Callable
 from typing import Final
@@ -8,16 +7,6 @@ from typing import Final
 from bookcast_core.freshness import MS, SECOND
 
 _MINUTE_NS: Final = 60 * SECOND
-
-
-def collect_young() -> None:
-    """Call it often during bulk work, to keep each of the collector's passes short.
-
-    Python starts a pass when objects made outnumber objects freed. So none starts while one epoch is freed and another
-    loaded, and the next has millions of young objects to walk.
-    """
-    if gc.isenabled():
-        gc.collect(1)
 
 
 class TurnMeter:

@@ -19,10 +19,11 @@ import click
 
 from bookcast_core.address import Address
 from bookcast_core.freshness import MS
+from bookcast_core.garbage import collect_young
 from bookcast_core.listening import Door, SocketListener
 from bookcast_core.ports import Node
 from bookcast_core.sockets import SocketNetwork, flush_and_close_all, now_ns
-from bookcast_core.turns import TurnMeter, collect_young
+from bookcast_core.turns import TurnMeter
 from bookcast_ops.vitals import Vitals
 
 _DRAIN_EVERY_NS: Final = 10 * MS  # of this thread's own work
