@@ -100,7 +100,7 @@ def test_megabytes_of_batches_take_many_turns_whether_they_waited_or_were_held(w
     worst = worst_turns(world, "r", updates=updates_taken)
     flood(origin, batches, updates)
     world.run_until(lambda: is_copy(world, "r", origin), 1)
-    assert 0 < worst["updates"] < 6400 and counters.snapshots == 2
+    assert 0 < worst["updates"] < batches * updates // 3 and counters.snapshots == 2
 
 
 def test_the_digests_of_deep_books_take_a_turn_each(world):

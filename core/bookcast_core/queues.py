@@ -21,7 +21,7 @@ _SLOT_BYTES: Final = 8192
 _TOPIC_BYTES_MAX: Final = 1024
 _PAD: Final = pack([kinds.STAMP, 0])
 _TRACKED_PER_QUEUE: Final = 2
-_TRACK_EVERY_BYTES: Final = 1 << 20
+_TRACK_EVERY_BYTES: Final = 4 << 20
 _PEERS_UNPRUNED: Final = 1024
 
 
@@ -65,7 +65,7 @@ class StreamQueues:
 
 
 class ReplyQueues:
-    """How much a ROUTER holds for each peer, to within 1 MiB."""
+    """How much a ROUTER holds for each peer, to within 4 MiB."""
 
     def __init__(self) -> None:
         self.refused = 0  # messages

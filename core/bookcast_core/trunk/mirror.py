@@ -23,7 +23,8 @@ RECORD_COST: Final = 8
 INTERNAL_ERROR: Final = "an internal error, which has been logged"
 
 _STEP_COST: Final = 200  # small records are paid for together, as a step costs a tenth as much as one of them
-_RUN_COST: Final = 1
+_RUNS_PER_COST: Final = 2
+_RUN_BYTES_PER_COST: Final = 64  # less than other records cost, as runs are joined before they are folded
 _OPEN_COST: Final = 3  # of each instrument that has runs in a turn
 _NEW_INSTRUMENT_COST: Final = 10
 _HELD_BYTES: Final = 32 << 20
@@ -76,7 +77,12 @@ class Mirror:
         open_runs, known, self._stamp = self._open_runs, self.copies, stamp
         for part, part_size in parts(records, size) if size > PART_BYTES else ((records, size),):
             opened, self._open_charged, owed = len(open_runs) - self._open_charged, len(open_runs), 0
-            yield BATCH_COST + part_size // BYTES_PER_COST + _RUN_COST * len(part) + _OPEN_COST * max(opened, 0)
+            yield (
+                BATCH_COST
+                + part_size // _RUN_BYTES_PER_COST
+                + len(part) // _RUNS_PER_COST
+                + _OPEN_COST * max(opened, 0)
+            )
             for data in part:
                 # A short array, the kind RUN, and an id of one, two or three bytes: enough to sort it by, undecoded.
                 try:

@@ -208,7 +208,8 @@ class Rig:
         try:
             yield
             harms = self._ask_bystander({CALM} if final else {CALM, LOADED})
-            self.harms += [harm for harm in harms if not (harm.instrument == LOADED and harm.kind in excused)]
+            harms = [harm for harm in harms if not (harm.instrument == LOADED and harm.kind in excused)]
+            self.harms += [harm._replace(detail=f"{title}: {harm.detail}") for harm in harms]
             self.try_to_publish(id)
             for node in self.nodes * 2:  # the second report has the cost of the first
                 if node is not self._frozen:
