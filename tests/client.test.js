@@ -7,7 +7,7 @@ import { Client, Decimal } from "../relay/bookcast_relay/gateway/static/client/i
 import { Levels } from "../relay/bookcast_relay/gateway/static/client/levels.js";
 import { sleeplessClock, streamUrl } from "../relay/bookcast_relay/gateway/static/client/network.js";
 import { Kind, MS, SECOND, pack, unpack } from "../relay/bookcast_relay/gateway/static/client/wire.js";
-import { Column, timeOfDay } from "../relay/bookcast_relay/gateway/static/page/figures.js";
+import { Column, moment } from "../relay/bookcast_relay/gateway/static/page/figures.js";
 
 const FEED = [Kind.FEED, 0, { name: "x", source: "live", epoch: "e" }];
 const OPENING = [FEED, [Kind.OPEN, 0, "x:A", {}], [Kind.TAPE, 0, 0, null, null, null]];
@@ -56,7 +56,10 @@ test("a column pads to the most decimals seen, and never rounds", () => {
   column.widen(Decimal.parse("0.2500"));
   const shown = ["-1234567", "-0.5", "9007199254740993.125"].map((text) => column.show(Decimal.parse(text)));
   assert.deepEqual(shown, ["-1,234,567.00", "-0.50", "9,007,199,254,740,993.125"]);
-  assert.deepEqual([1767225600123999999n, -1000000n].map(timeOfDay), ["00:00:00.123", "23:59:59.999"]);
+  assert.deepEqual(
+    [1767225600123999999n, -1000000n].map((ns) => moment(ns)),
+    ["2026-01-01 00:00:00.123", "1969-12-31 23:59:59.999"],
+  );
 });
 
 test("levels match a plain map, and a picture never changes", () => {
@@ -167,7 +170,7 @@ test("a pattern that selects nothing is reported once, and an unknown instrument
   deliver([[Kind.ANSWER, 1, { items: [] }]]);
   assert.throws(() => unknown.next(), /unknown instrument 'w:A'/);
   wait(SECOND);
-  assert.throws(() => slow.next(), { name: "TimeoutError", message: "no answer in 1 s: relay g:1 is slow" });
+  assert.throws(() => slow.next(), { name: "TimeoutError", message: "no answer in 1 s: gateway g:1 is slow" });
 });
 
 test("a reader with a long backlog stops acknowledging, and one that never reads is told what it lost", () => {

@@ -253,7 +253,7 @@ def test_operators_see_a_gateway_as_any_node_and_its_drain_gives_a_reason():
         assert probe.ask(control(gateway), [kinds.DRAIN, 1, False]) == [[kinds.DRAINING, None]]
         assert goodbye(client)[0] == "draining" and client.close_code == 1001 and gateway.wait() == 0
         check = bookcast("check", handler.address, "--timeout", 30)
-        assert check.returncode == 2 and f"{control(gateway)} is unreachable" in check.stdout
+        assert check.returncode == 2 and f"gateway {gateway.address} is unreachable" in check.stdout
 
 
 def test_sigterm_drains_and_a_client_that_left_is_forgotten(market):

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from bookcast import Client
 from bookcast_core.freshness import MS
 from bookcast_core.meters import Histogram
+from bookcast_ops.problems import Severity, Thresholds, problems
 from bookcast_ops.processes import NodeProcess
-from bookcast_ops.tree import Severity, Thresholds, problems
 from bookcast_ops.verify import judge as judge_books
 from realtime import bookcast, first, free_address, wait_for
 from test_cases_sessions import subscribed
@@ -43,7 +43,7 @@ def judge(world):
         for host in world.hosts.values()
         if host.listener and host.alive and not host.frozen
     ]
-    return problems(reports, Thresholds())
+    return [(problem.severity, problem.text) for problem in problems(reports, Thresholds())]
 
 
 def test_top_finds_the_tree_from_any_node_and_puts_the_worst_first(handler, relay, tmp_path):
@@ -90,7 +90,9 @@ def test_a_lost_standby_and_differing_symbols_are_warnings(world):
     world.handler("s", venue, symbols="A")
     world.relay("r", "h", "s")
     world.run(0.5)
-    assert judge(world) == [(Severity.WARNING, "the symbols of x differ between h:1, r:1 and s:1")]
+    assert judge(world) == [
+        (Severity.WARNING, "the symbols of x differ between handler h:1, relay r:1 and handler s:1")
+    ]
     world.hosts["s"].kill()
     world.run(0.5)
     assert judge(world) == [(Severity.WARNING, "relay r:1 has no ready standby for x")]

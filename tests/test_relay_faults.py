@@ -104,7 +104,7 @@ def test_a_bug_in_one_request_ends_that_session(world, bystander, monkeypatch, c
     world.run(0.1)
     assert client.goodbye() == (
         CloseReason.INTERNAL_ERROR,
-        "an internal error (ValueError), which the relay has logged",
+        "an internal error (ValueError), which has been logged",
     )
     assert [len(each.attachments) for each in client.relay.sessions.directory.channels.values()] == [0, 1, 1]
     assert_logged_once(world, caplog)

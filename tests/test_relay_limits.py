@@ -239,7 +239,7 @@ def test_a_request_over_the_limit_is_told_which_limit(world, excess):
     assert len(message) == LIMIT + excess
     client.link.send(message)
     world.run(0.1)
-    detail = "a message may have 65,536 bytes (the relay's --max-request-bytes)"
+    detail = "a message may have 65,536 bytes (--max-request-bytes)"
     assert [tuple(each[1:3]) for each in client.of(kinds.CLOSE)[:1]] == [(CloseReason.LIMIT_EXCEEDED, detail)] * excess
 
 

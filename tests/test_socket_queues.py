@@ -134,7 +134,7 @@ def test_a_relay_tells_a_peer_that_its_request_is_over_the_limit_and_serves_on(l
             peer.send(pack([kinds.HELLO, VERSION, 0, {}]))
             assert unpack(peer.recv())[0][0] != kinds.CLOSE
         peer.send(pack([kinds.LIST, 0, "x" * LIMIT, ""]))
-        reason = "a message may have 65,536 bytes (the relay's --max-request-bytes)"
+        reason = "a message may have 65,536 bytes (--max-request-bytes)"
         assert close_of(peer) == ["limit_exceeded", reason]
         assert len(bystander.instruments("sim:*")) == 2
 

@@ -1,5 +1,6 @@
 """Views, overlaps, the directory, history, limits and the Book helpers."""
 
+import random
 from decimal import Decimal as D
 from itertools import pairwise
 
@@ -304,3 +305,36 @@ def test_book_helpers(world, venue):
     assert book.bids[-1] == (D("-0.5"), 2) and book.bids[1:3] == [(98, 6), (D("97.5"), 1)]
     with pytest.raises(TypeError, match="not exact"):
         book.bids.size_to(98.1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_trades_that_are_dropped_and_asked_for_again_have_no_repeat_and_no_unmarked_hole(world, venue, seed):
+    """Within each subscription, from its history on, however little the application has read meanwhile."""
+    rng, application = random.Random(seed), world.application("c", "r", checked=False)
+    world.route("c", "r").delay_ns = rng.choice([0, 1, 30]) * 10**6
+    if seed % 2:
+        application.subscribe("x:A", trades=False, depth=1)
+    world.run(0.3)
+
+    def trade_for_a_while():
+        if rng.random() < 0.5:
+            application.sleep()
+        for _ in range(rng.choice([0, 1, 30])):
+            venue.trade("A")
+            world.run(0.02)
+        if rng.random() < 0.5:
+            application.wake()
+            world.run(0.2)
+
+    for _ in range(8):
+        close, start = application.subscribe("x:A", depth=1), len(application.events)
+        tape = history(application, "x:A", 3) if rng.random() < 0.5 else []
+        trade_for_a_while()
+        close()
+        events = application.events[start:]
+        tape += [
+            int(each.id) if isinstance(each, Trade) else None for each in events if type(each) in (Trade, TradeGap)
+        ]
+        assert all(None in pair or pair[1] == pair[0] + 1 for pair in pairwise(tape)), tape
+        assert (numbers := list(filter(None, tape))) == sorted(set(numbers))
+        trade_for_a_while()

@@ -84,14 +84,14 @@ def parse_opening(record: Record) -> tuple[int, str, Want]:
     raise Malformed("an instrument's opening has the wrong shape")
 
 
-def parse_feed(record: Record) -> tuple[str | None, tuple[int, str, str, str] | None]:
-    """The fault, and if there is a feed, its number, name, epoch and source."""
+def parse_feed(record: Record) -> tuple[str | None, str | None, tuple[int, str, str, str] | None]:
+    """The fault, why other feeds may be missing, and if there is a feed, its number, name, epoch and source."""
     match record:
         case [_, None, dict(fields), *_]:
-            return optional(fields, "fault", str), None
+            return optional(fields, "fault", str), None, None
         case [_, int(number), dict(fields), *_]:
             name, epoch, source = (required(fields, key, str) for key in ("name", "epoch", "source"))
-            return optional(fields, "fault", str), (number, name, epoch, source)
+            return optional(fields, "fault", str), optional(fields, "unreached", str), (number, name, epoch, source)
     raise Malformed("a feed must be a number and a map")
 
 

@@ -75,7 +75,7 @@ class Engine:
         self.orders = Orders(self.patterns, self.receiver, self.queries)
         self._scout = Scout(network, self.connection, self.receiver)
         self._read_ns = self._clock()
-        self._staleness = Staleness(self.connection, self.receiver, self.mailbox, self._read_ns)
+        self._staleness = Staleness(self.connection, self.receiver, self.patterns, self.mailbox, self._read_ns)
         self._grace_ns = self._turn_end_ns = 0
         self._cut_short_ns: int | None = None  # when the last poll ended, if it left work undone
         self.step()

@@ -46,6 +46,7 @@ class Receiver:
         self.old_streams: list[Stream] = []  # ended, but perhaps still vouching for books that have not moved on
         self.feeds: dict[str, tuple[str, str]] = {}  # epoch and source of every feed met, by name
         self.no_feed: str | None = None
+        self.unreached: str | None = None  # why the relay may lack some feed
         self.relay = ""
         self.tapes = Tapes(mailbox, clock, repeats)
         self.tapes.journal = []
@@ -64,7 +65,9 @@ class Receiver:
     def end_streams(self, cause: str) -> None:
         for stream in self.streams.values():
             self._end(stream, cause)
-        self.streams, self.no_feed = {}, None
+        for stream in self.old_streams if self.streams or self.no_feed else ():
+            stream.ended, stream.severed = cause, True  # the older ones too have been waiting for this connection
+        self.streams, self.no_feed, self.unreached = {}, None, None
 
     def forget(self, key: str) -> None:
         tracked = self.tracked[key]
@@ -270,6 +273,8 @@ class Receiver:
         stream.by_id[instrument_id] = tracked
         if not want.books:
             tracked.replica.joiner.leave()
+        if not want.trades:
+            self.tapes.stop_trades(tracked)
         if tracked.stream is stream:  # until it is in step again, this stream's proof does not cover it
             tracked.touch()
             tracked.stream = self._still(stream)
@@ -283,7 +288,8 @@ class Receiver:
             tracked.replica.joiner.leave()
         self._on_change(tracked)
 
-    def _on_feed(self, fault: str | None, feed: tuple[int, str, str, str] | None) -> None:
+    def _on_feed(self, fault: str | None, unreached: str | None, feed: tuple[int, str, str, str] | None) -> None:
+        self.unreached = unreached
         if feed is None:
             self.no_feed = fault
             self._mailbox.notify("no_feed", fault or "the relay has no feed")

@@ -24,6 +24,7 @@ from bookcast_core.wire import Record
 
 _BAR_MARK_NS: Final = 60 * SECOND
 _LEVEL_BYTES: Final = 16
+_UNSUBSCRIBED: Final = "for a while, no subscription asked for trades"
 
 
 def _may_stamp_differently(last: TradeMark, mark: TradeMark | None, *, new_epoch: bool) -> bool:
@@ -97,15 +98,27 @@ class Tapes:
     def place(self, tracked: Tracked, record: Record, epoch: str) -> None:
         """Take a TAPE record."""
         seq, mark, gap, before_id = parse_tape(record)
-        if gap:
-            self.post_gap(tracked, 0, before_id, gap)
-        last = tracked.trade
-        if last and _may_stamp_differently(TradeMark(*last), mark, new_epoch=epoch != tracked.event_epoch):
+        last, new_epoch = tracked.trade, epoch != tracked.event_epoch
+        moves_on = tracked.tape_has_trades and not new_epoch and seq > tracked.event_seq
+        # A relay that is told to drop trades and to add them again starts afresh, and sees no gap in that.
+        if gap or (moves_on and last and mark and mark.id != last[0]):
+            self.post_gap(tracked, 0, before_id, gap or _UNSUBSCRIBED)
+        if last and _may_stamp_differently(TradeMark(*last), mark, new_epoch=new_epoch):
             for series in tracked.series.values():
                 series.restamp(mark.ts_event if mark else NEVER)
-        if epoch != tracked.event_epoch or seq > tracked.event_seq or not tracked.tape_has_trades:
+        if new_epoch:
+            tracked.tape_left_seq = 0
+        elif seq < tracked.tape_left_seq:
+            seq, mark = tracked.tape_left_seq, None  # the application has had the trades up to there
+        if new_epoch or moves_on or not tracked.tape_has_trades:
             tracked.event_epoch, tracked.event_seq, tracked.trade = epoch, seq, mark or last
         tracked.tape_has_trades = tracked.want.trades
+
+    def stop_trades(self, tracked: Tracked) -> None:
+        """The relay sends no more of them. Only an application that has asked for trades again is shown the gap."""
+        if tracked.tape_has_trades:
+            self.post_gap(tracked, 0, None, _UNSUBSCRIBED)
+            tracked.tape_has_trades, tracked.tape_left_seq, tracked.in_gap = False, tracked.event_seq, False
 
     def close_bars(self, tracked: Tracked, record: Record) -> None:
         for series in tracked.series.values():

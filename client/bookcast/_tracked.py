@@ -42,6 +42,7 @@ class Stream:
     by_id: dict[int, "Tracked"] = field(default_factory=dict)
     fault: str | None = None  # what the relay says is wrong upstream
     ended: str | None = None
+    severed: bool = False  # it was a lost connection that ended it
     barred: bool = False  # a replay or a simulation, where there was a live feed
     condemned: bool = False  # its relay went silent: stale now, whatever its age
     expired: str | None = None  # why its books are stale, while they are
@@ -81,6 +82,7 @@ class Tracked:
         "sorting",
         "stream",
         "tape_has_trades",
+        "tape_left_seq",
         "trade",
         "updates_dropped",
         "updates_posted",
@@ -105,6 +107,7 @@ class Tracked:
         self.event_epoch: str | None = None
         self.event_seq = 0
         self.tape_has_trades = False
+        self.tape_left_seq = 0  # the last event before the relay stopped sending this epoch's trades
         self.trade: tuple[Any, ...] | None = None  # the last one, as the fields of a TradeMark
         self.in_gap = False  # one has been posted since that trade
         self.phase: LastPhase | None = None
@@ -144,14 +147,16 @@ class Tracked:
         if self.want.every_update and replica.joiner.seq is not None:
             levels = self._picture._picture if self._picture and not self.want.depth else self._levels(None)
             book = levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields
-        tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap, self.phase
+        tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq
+        last = self.trade, self.in_gap, self.phase
         place = self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld
         series = [(each, each.save()) for each in self.series.values()] if self.series else None
-        return (tape, place, replica.seq, self.updates_posted), series, book
+        return (tape, last, place, replica.seq, self.updates_posted), series, book
 
     def restore(self, saved: Saved) -> None:
-        (tape, place, seq, updates_posted), series, book = saved
-        self.event_epoch, self.event_seq, self.tape_has_trades, self.trade, self.in_gap, self.phase = tape
+        (tape, last, place, seq, updates_posted), series, book = saved
+        self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq = tape
+        self.trade, self.in_gap, self.phase = last
         self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld = place
         self.series = {each.interval_ns: each for each, _ in series or ()}
         for each, state in series or ():
@@ -267,9 +272,10 @@ class Tracked:
         return stale_book(self.name, too_old, self._clock, picture, picture) if too_old else picture
 
     def book(self) -> Book:
+        expired = self.stream.expired if self.stream else None
         if reason := self.unsound():
-            return stale_book(self.name, reason, self._clock, self.last_live, self.last_live)
-        return self.judge(self.picture(), self.stream.expired if self.stream else None)
+            return stale_book(self.name, expired or reason, self._clock, self.last_live, self.last_live)
+        return self.judge(self.picture(), expired)
 
     def unshow(self, shown: Book | None, updates_taken: int) -> None:
         """The application never got what was taken for it."""

@@ -89,6 +89,7 @@ class Feed(Generic[B]):
         self.fault: str | None = None  # the hop at fault, while it is not current
         self.blames_source = True  # `fault` is the handler's word that its source is overdue, and no hop has failed
         self.bars_closed = Closed()
+        self.ended_at: int | None = None  # once a recording or a simulation is over: its own last time, since 1970
         self.cut_off = False  # the handler runs, but has lost its venue
         self.pools = LogPool(0), LogPool(0), LogPool(0)
         self.set_log_bytes(log_bytes)

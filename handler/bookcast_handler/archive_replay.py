@@ -44,7 +44,7 @@ class ArchiveReplay:
         self._speed = speed
         self._start_ns = start_after_ns
         self._next: Item | None = None
-        self._origin_ns = 0
+        self._origin_ns = self._ts_recv = 0
         self._writers: dict[Track, Writer] = {}
         self._closed: dict[str, Closed] = {}  # by feed
         self._alerts: list[str] = []
@@ -89,6 +89,7 @@ class ArchiveReplay:
 
     def _play(self, item: Item) -> None:
         ts_recv, track, record = item
+        self._ts_recv = max(self._ts_recv, ts_recv)
         if record[0] == TORN:
             self._alert(record[1])
         elif record[0] == kinds.CLOSED:
@@ -112,7 +113,7 @@ class ArchiveReplay:
             self._writers[track] = self._publication.define(track.name, sizes[0], sizes[1], track.rules)
 
     def _end(self) -> None:
-        self.ended = True
+        self.ended, self._publication.feed.ended_at = True, self._ts_recv
         names = [track.name for track in self._archive.tracks.values()]
         served = {form for track in self._writers for form in (track.key, track.key.partition(":")[2])}
         for symbol in sorted(self._symbols - served):

@@ -156,7 +156,7 @@ class Replay:
         self.market.clock.end(self._ts_recv)
         if self.market.clock.busy:
             return
-        self.ended = True
+        self.ended, self._publication.feed.ended_at = True, self._ts_recv
         self._publication.close_market(self._ts_recv)
         counters = self.market.counters
         log.info("the replay has ended after %d updates and %d trades", counters.updates, counters.trades)

@@ -184,7 +184,7 @@ class Sim:
             self.market.clock.end(self._close_ns, lagging=False)
             if self.market.clock.busy:
                 return wall_ns - self._wall_offset_ns
-            self._closed = True
+            self._closed, self._publication.feed.ended_at = True, self._close_ns
             self._publication.sweep.order("phase", lambda writer: writer.phase("closed", self._close_ns, wall_ns))
         return FAR_FUTURE
 

@@ -1,7 +1,7 @@
 """The screen of `bookcast top`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Final
+from typing import Any, Final
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from bookcast_ops.logs import printable
-from bookcast_ops.tree import Report, Severity, Thresholds, problems
+from bookcast_ops.problems import Severity, Thresholds, problems
+from bookcast_ops.tree import Report
 
 _WIDE: Final = 105
 _STYLES: Final = {Severity.WARNING: "yellow", Severity.CRITICAL: "bold red", Severity.UNKNOWN: "magenta"}
@@ -19,7 +20,7 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
     """Each list but that of the nodes is cut to `rows`."""
     up = [report for report in reports if not report["down"]]
     found = problems(reports, Thresholds())
-    headline = [Text(printable(text), _STYLES[severity]) for severity, text in found[:rows]]
+    headline = [Text(printable(each.text), _STYLES[each.severity]) for each in found[:rows]]
     if len(found) > rows:
         headline.append(Text(f"and {len(found) - rows} more problems"))
     sessions = sorted(((each, node) for node in up for each in node["sessions"]), key=lambda pair: -pair[0]["lag_ms"])
@@ -41,9 +42,9 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
             ("<epoch", "<upstream") if width < _WIDE else (),
         ),
         _table(
-            "<session|<relay|<sdk|lag ms|queued|conflated|resyncs",
+            "<session|<key|<node|<sdk|lag ms|queued|conflated|resyncs",
             (
-                [each["name"], node["address"], each["sdk"]]
+                [each["name"], each["key"], node["name"], each["sdk"]]
                 + [f"{each[name]:,.0f}" for name in ("lag_ms", "queued_bytes", "conflated_updates", "resyncs")]
                 for each, node in sessions[:rows]
             ),
@@ -51,7 +52,7 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
         _table(
             "<latency, ms|<node|p50|p99|p99.9|max",
             (
-                [f"{stage} (clock {node['clock']})" if stage.startswith("feed ") else stage, node["address"]]
+                [f"{stage} (clock {node['clock']})" if stage.startswith("feed ") else stage, node["name"]]
                 + [f"{figures[name]:,.2f}" for name in ("p50_ms", "p99_ms", "p999_ms", "max_ms")]
                 for stage, figures, node in stages[:rows]
             ),
@@ -59,7 +60,7 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
         _table(
             "ago|<node|<lately",
             (
-                [f"{ago:.0f} s", node["address"], text]
+                [f"{ago:.0f} s", node["name"], text]
                 for ago, node, text in sorted(happenings, key=lambda row: row[0])[:rows]
             ),
         ),
@@ -67,14 +68,16 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
 
 
 def _node_rows(report: Report) -> Iterable[Sequence[str]]:
-    who = f"{report['role']} {report['address']}"
+    who = report["name"] + " (standby)" * report["standby"]
+    if report["role"] == "gateway":
+        who += f" (control {report['address']})"
     if report["down"] or not report["feeds"]:
         yield who, "DOWN" if report["down"] else "no feed"
     for feed in report["feeds"]:
         fills = [report["counters"].get("queue_fill", 0), *(each["window_fill"] for each in report["sessions"])]
         yield (
             who + " (draining)" * report["draining"],
-            feed["name"] + f" ({feed['source']})" * (feed["source"] not in ("live", feed["name"])),
+            feed["name"] + _origin(feed),
             feed["epoch"][:6],
             feed.get("upstream", ""),
             f"{feed['lag_ms']:,.1f}",
@@ -88,6 +91,11 @@ def _node_rows(report: Report) -> Iterable[Sequence[str]]:
         )
     if drops := report.get("counters", {}).get("kernel_drops"):
         yield "", f"{drops:,} kernel drops"
+
+
+def _origin(feed: dict[str, Any]) -> str:
+    notes = [feed["source"]] * (feed["source"] not in ("live", feed["name"])) + ["ended"] * bool(feed.get("ended_at"))
+    return f" ({', '.join(notes)})" if notes else ""
 
 
 def _table(headings: str, rows: Iterable[Sequence[str]], left_out: Sequence[str] = ()) -> RenderableType:

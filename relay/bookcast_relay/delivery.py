@@ -26,9 +26,6 @@ _STORM_PACE_NS: Final = 100 * MS
 _REPLY_EVERY_NS: Final = 8 * SECOND
 _IDLE_BYTES: Final = 1024
 _HEADER_BYTES: Final = 32
-_TURNS_PER_ROUND: Final = 4
-_READING_NS_PER_SEND: Final = 10_000
-_SENDS_PER_TURN_MIN: Final = 34
 _SENDS_PER_CLOCK: Final = 8
 _BACKLOG_ATTACHMENTS: Final = 1024  # a backlog is sorted in one step
 _COVERED_NS_PER_INTERVAL: Final = 20_000
@@ -42,6 +39,7 @@ class Delivery:
         self.urgent: Outboxes = {}  # sent as soon as can be, longest waiting first
         self.unhurried: Outboxes = {}  # timed views and heartbeats: spread over turns
         self.needy: dict[Session, None] = {}  # in window, with requests or a backlog
+        self.resumed: dict[Session, None] = {}  # those among them whose windows have just opened again
         self.ending: dict[Session, Close] = {}  # closed, and yet to be told
         self.broken: dict[Channel, str] = {}  # cut by a bug of ours, and yet to be fetched again
         self.upkeep = Chores()  # the relay's own, apart from the sessions' so that those cannot crowd them out
@@ -69,11 +67,9 @@ class Delivery:
         session.outbox.append(record)
         self.urgent[session] = session.outbox
 
-    def send_urgent(self, budget: Budget, sessions: int, reading_ns: int, *, storm: bool) -> None:
-        """Serves those who have waited longest, up to a share of all `sessions`.
+    def send_urgent(self, budget: Budget, share: int, *, storm: bool) -> int:
+        """Serves up to `share` of those who have waited longest. Returns how many the budget left unserved.
 
-        The trunk is read again before the next share, so an update waits for one round of sessions and not two.
-        That pays only while reading is cheap, so the share grows with `reading_ns`, the time that it just took.
         In a storm, those who have just joined are sent less often, to leave time for the rest to join.
         """
         urgent, now_ns = self.urgent, budget.now_ns
@@ -85,7 +81,6 @@ class Delivery:
                 if now_ns - session.opened_ns >= _NEWCOMER_NS or now_ns - session.sent_ns >= _STORM_PACE_NS
             )
         freshness = _freshness(self.proof, now_ns)
-        share = max(-(-sessions // _TURNS_PER_ROUND), _SENDS_PER_TURN_MIN, reading_ns // _READING_NS_PER_SEND)
         for count, session in enumerate(list(islice(due, share)), 1):
             # What a paused session was swept before it had wholly left waits for its next catch-up.
             if len(urgent.pop(session)) > 1 and not session.paused:
@@ -93,7 +88,8 @@ class Delivery:
             elif session.closed:
                 del session.outbox[1:]
             if not count % _SENDS_PER_CLOCK and not budget.spend(_SENDS_PER_CLOCK * SEND_COST):
-                break
+                return share - count
+        return 0
 
     def send_unhurried(self, count: int, now_ns: int) -> int:
         """Returns the cost. Replies cost more than heartbeats, so an idle session is asked for one only seldom."""
@@ -169,7 +165,7 @@ class Delivery:
     def resume_if_drained(self, session: Session, now_ns: int) -> None:
         if session.paused and session.window.has_drained(now_ns):
             session.paused = False
-            self.needy[session] = None
+            self.needy[session] = self.resumed[session] = None
 
     def join(self, attachment: Attachment, now_ns: int) -> None:
         attachment.channel.join(attachment)

@@ -39,7 +39,7 @@ class Directory:
     def subscribe(self, session: Session, number: int, pattern: str, demand: Demand) -> Interest:
         """Its instruments hear of the change only from `match`."""
         if len(session.subscriptions) >= self._limits.subscriptions:
-            detail = f"a session may have {self._limits.subscriptions:,} patterns (the relay's --max-subscriptions)"
+            detail = f"a session may have {self._limits.subscriptions:,} patterns (--max-subscriptions)"
             raise Close(CloseReason.LIMIT_EXCEEDED, detail)
         interest, key = session.interests.get(pattern) or self._open_interest(session, pattern), next(self._keys)
         interest.demands = _checked(put(interest.demands, key, demand))
@@ -193,7 +193,7 @@ class Directory:
 
     def _attach(self, session: Session, channel: Channel, demands: Demands) -> None:
         if len(session.attachments) >= self._limits.instruments:
-            detail = f"a session may follow {self._limits.instruments:,} instruments (the relay's --max-instruments)"
+            detail = f"a session may follow {self._limits.instruments:,} instruments (--max-instruments)"
             raise Close(CloseReason.LIMIT_EXCEEDED, detail)
         attachment = session.attachments[channel.key] = Attachment(session, channel, demands)
         channel.attachments[attachment] = None

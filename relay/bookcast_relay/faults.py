@@ -21,4 +21,4 @@ class Faults:
         self._by_place[frame.f_code.co_filename, line] += 1
         if (count := self._by_place[frame.f_code.co_filename, line]).bit_count() == 1:
             log.error("internal error while %s (%d from this place so far)", activity, count, exc_info=error)
-        return f"an internal error ({type(error).__name__}), which the relay has logged"
+        return f"an internal error ({type(error).__name__}), which has been logged"

@@ -1,7 +1,7 @@
 """What a relay will hold. Each field is also an option of `bookcast relay`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from bookcast_core.feed import INSTRUMENTS_MAX, LOG_BYTES_DEFAULT
 
@@ -12,6 +12,8 @@ def limit(default: int, meaning: str, least: int = 1) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    role: ClassVar[str] = "relay"  # what the node is called, in all that it says of itself
+
     sessions: int = limit(10_000, "Sessions at once.")
     joining: int = limit(2_000, "Sessions waiting for their first books; others are told when to try again.")
     subscriptions: int = limit(20_000, "Patterns per session.")

@@ -15,6 +15,7 @@ from bookcast_core.trunk.server import REQUESTS, TrunkServer
 from bookcast_core.wire import CloseReason, requests
 from bookcast_relay.chores import STEP_COST, Budget
 from bookcast_relay.limits import Limits
+from bookcast_relay.pace import Pace
 from bookcast_relay.proof import proof_of, proved
 from bookcast_relay.reporting import report_sessions
 from bookcast_relay.session import Close
@@ -25,12 +26,12 @@ _TICK_NS: Final = 100 * MS
 _REQUESTS_NS: Final = 8 * MS
 _REQUESTS_AT_ONCE: Final = 32
 _TRUNK_REQUEST_COST: Final = 30
-_SENDING_NS_MIN: Final = 10 * MS
-_SENDING_NS_MAX: Final = 20 * MS
+_SENDING_NS_MAX: Final = 28 * MS
 _SPARE_NS_MIN: Final = MS
 _SPARE_NS_MAX: Final = 8 * MS
 _SPARE_NS_WHEN_LATE: Final = 5 * MS  # in a turn that has already taken `_LATE_NS`
 _LATE_NS: Final = 15 * MS
+_FULL_NS: Final = 25 * MS
 _UNHURRIED_PER_STEP: Final = 64
 _DRAIN_STEP_NS: Final = 4 * MS
 _DRAIN_NS_MAX: Final = 10_000 * MS
@@ -50,27 +51,32 @@ class Relay:
         node_id: str,
         limits: Limits,
         sending_ns_max: int = _SENDING_NS_MAX,
+        public: Address | None = None,
     ) -> None:
-        """`sending_ns_max` is for a listener that does most of the work of a send after the turn."""
+        """`sending_ns_max` is for a listener that does most of the work of a send after the turn.
+
+        `public` is where clients reach it, if that is not where operators do.
+        """
         self.finished = False
+        self._role, self._name = limits.role, f"{limits.role} {public or listener.address}"
         self._trunk = TrunkServer(listener, self._identify, self.report)
         self._latencies = self._trunk.monitor.latencies
         self.sessions = Sessions(listener, limits, self._latencies, network.now_ns)
-        outlet, label = Outlet(self._trunk.forward, self._latencies), f"relay {listener.address}"
+        outlet = Outlet(self._trunk.forward, self._latencies)
         self.feeds = Feeds(
-            network, upstreams, node_id, label, limits.log_bytes, outlet, self._oldest_needed_ns, listener.address
+            network, upstreams, node_id, self._name, limits.log_bytes, outlet, self._oldest_needed_ns, listener.address
         )
         self._network = network
         self._listener = listener
         self._node_id = node_id
-        self._sending_ns_max = sending_ns_max
+        self._pace = Pace(network.now_ns, sending_ns_max)
         self._request_bytes = limits.request_bytes
         self._delivery = self.sessions.delivery
         self._sweep = Sweep(self._delivery, self.sessions.directory)
         self._received: deque[tuple[bytes, bytes]] = deque()  # the few that the last turn had no time for
         self._behind_since_ns: int | None = None  # while more requests wait than a turn can read
         self._announced: object = None
-        self._has_directory = False
+        self._has_directory = self._chores_put_off = False
         self._tick_ns = self._drain_total = 0
 
     def turn(self) -> int:
@@ -78,18 +84,13 @@ class Relay:
         started_ns = clock()
         busy = self._read_requests()
         self._behind_since_ns = (self._behind_since_ns or started_ns) if busy else None
-        batches, trunk_ns = self.feeds.counters.batches, clock()
-        wake_ns = self.feeds.turn()
-        slots = self.feeds.slots.values()
-        for slot in slots:
-            self._serve(slot)
-        delivery.advance_proof(proof_of([slot.serving.feed if slot.serving else None for slot in slots]))
+        batches, wake_ns = self.feeds.counters.batches, started_ns
+        if not self._pace.is_sending:
+            trunk_ns, wake_ns = clock(), self._read_trunk()
+            now_ns = clock()
+            self._pace.note_reading(now_ns - started_ns, now_ns - trunk_ns, len(sessions.by_peer), more=self.feeds.busy)
+        self._pace.send(delivery, started_ns, storm=sessions.in_storm)
         now_ns = clock()
-        delivery.cadences.schedule(delivery.proof, now_ns)
-        self._announce(now_ns)
-        if delivery.urgent:
-            sending = Budget(clock, min(max(2 * (now_ns - trunk_ns), _SENDING_NS_MIN), self._sending_ns_max))
-            delivery.send_urgent(sending, len(sessions.by_peer), now_ns - started_ns, storm=sessions.in_storm)
         if now_ns >= self._tick_ns:
             self._tick(now_ns)
         now_ns = clock()
@@ -108,7 +109,10 @@ class Relay:
     def report(self, sessions: int) -> dict[str, Any]:
         now_ns, feeds = self._network.now_ns(), self.feeds
         report = self._trunk.report(now_ns) | report_sessions(self.sessions, sessions, now_ns)
-        report["upstreams"] = [str(upstream.address) for upstream in feeds.upstreams]
+        report["name"], report["upstreams"] = self._name, [str(upstream.address) for upstream in feeds.upstreams]
+        report["neighbours"] |= {
+            str(each.address): f"{each.role} {each.address}" for each in feeds.upstreams if each.role
+        }
         report["counters"] |= asdict(self.sessions.counters) | asdict(feeds.counters)
         report["alerts"] += (
             [*feeds.refusals, *self._sweep.conflicts.values()] if report["feeds"] else [feeds.waiting_for(now_ns)]
@@ -119,6 +123,17 @@ class Relay:
 
     def stop(self) -> None:
         self._trunk.followers.request_drain(self._trunk.feeds, self._network.now_ns(), force=True)
+
+    def _read_trunk(self) -> int:
+        """Returns when it is next due."""
+        delivery, wake_ns, slots = self._delivery, self.feeds.turn(), self.feeds.slots.values()
+        for slot in slots:
+            self._serve(slot)
+        delivery.advance_proof(proof_of([slot.serving.feed if slot.serving else None for slot in slots]))
+        now_ns = self._network.now_ns()
+        delivery.cadences.schedule(delivery.proof, now_ns)
+        self._announce(now_ns)
+        return wake_ns
 
     def _read_requests(self) -> bool:
         """True if more may be waiting. A message's time is read after the message, as a clock bound needs."""
@@ -143,7 +158,7 @@ class Relay:
         """Returns the cost."""
         try:
             if len(message) > self._request_bytes:
-                detail = f"a message may have {self._request_bytes:,} bytes (the relay's --max-request-bytes)"
+                detail = f"a message may have {self._request_bytes:,} bytes (--max-request-bytes)"
                 raise Close(CloseReason.LIMIT_EXCEEDED, detail)
             records = requests(message)
             first = next(records)
@@ -170,12 +185,14 @@ class Relay:
 
     def _announce(self, now_ns: int) -> None:
         serving = [(slot.number, slot.serving.feed) for slot in self.feeds.slots.values() if slot.serving]
-        news = [(number, feed.epoch, feed.fault) for number, feed in serving] or self.feeds.waiting_for(now_ns)
+        unreached = self.feeds.unreached(now_ns)
+        news = [(number, feed.epoch, feed.fault, feed.ended_at) for number, feed in serving], unreached
         if news != self._announced:
-            self.sessions.announce(None, None if serving else {"fault": news})
+            self.sessions.announce(None, None if serving else {"fault": self.feeds.waiting_for(now_ns)})
             for number, feed in serving:
                 description = {"name": feed.name, "source": feed.source, "epoch": feed.epoch, "fault": feed.fault}
-                self.sessions.announce(number, description)
+                rare = {"ended_at": feed.ended_at, "unreached": unreached}
+                self.sessions.announce(number, description | {key: each for key, each in rare.items() if each})
             self._announced = news
             self._has_directory |= bool(serving) and len(serving) == len(self.feeds.slots)
         self.sessions.set_ready(self._is_ready())
@@ -197,6 +214,10 @@ class Relay:
         waiting = delivery.ending, delivery.upkeep, delivery.chores, delivery.needy, cadences.rounds, delivery.unhurried
         if not any(waiting):
             return False
+        # One step can be a whole snapshot, which a turn that has just loaded another has no room for.
+        self._chores_put_off = taken_ns > _FULL_NS and not self._chores_put_off
+        if self._chores_put_off:
+            return True
         spare_ns = max(taken_ns // (1 if sessions.in_storm else 4), _SPARE_NS_MIN)
         budget = Budget(
             self._network.now_ns, min(spare_ns, _SPARE_NS_WHEN_LATE if taken_ns > _LATE_NS else _SPARE_NS_MAX)
@@ -218,7 +239,7 @@ class Relay:
         sessions = self.sessions
         if sessions.refusal is None:
             log.info("draining %d sessions", len(sessions.by_peer))
-            sessions.refusal = Close(CloseReason.DRAINING, "the relay is draining", _DRAIN_RETRY_MS)
+            sessions.refusal = Close(CloseReason.DRAINING, f"the {self._role} is draining", _DRAIN_RETRY_MS)
             self._drain_total = len(sessions.by_peer)
         step_ns = min(_DRAIN_STEP_NS, _DRAIN_NS_MAX // (self._drain_total + 1))
         budget = Budget(self._network.now_ns, _DRAIN_NS_PER_TURN)
@@ -237,4 +258,5 @@ class Relay:
         )
 
     def _identify(self) -> dict[str, Any]:
-        return {"role": "relay", "node": self._node_id, "above": self.feeds.above()}
+        unreached = self.feeds.unreached(self._network.now_ns())
+        return {"role": self._role, "node": self._node_id, "above": self.feeds.above(), "unreached": unreached}

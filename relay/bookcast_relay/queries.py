@@ -26,7 +26,7 @@ def list_instruments(directory: Directory, grant: Grant, pattern: str, after: st
             if len(items) == _PAGE_ITEMS:
                 break
         yield 3 if isinstance(step, Channel) else step
-    return {"items": items, "more": len(items) == _PAGE_ITEMS}
+    return {"items": items, "more": len(items) == _PAGE_ITEMS, "version": directory.version}
 
 
 def list_bars(directory: Directory, grant: Grant, key: str, interval_ns: int, count: int) -> Query:

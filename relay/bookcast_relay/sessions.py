@@ -55,6 +55,7 @@ class Sessions:
         self._grants_version = listener.grants_version
         self._joining: dict[Session, None] = {}
         self._goodbyes: dict[bytes, bytes] = {}  # repeated to a peer that missed its own
+        self._resumed_next = False
         self._ticks = Series(self.delivery.upkeep)
         self._listener = listener
         self._limits = limits
@@ -119,7 +120,7 @@ class Sessions:
         """One step for each of the sessions that have waited longest, up to a step's cost in all."""
         needy, cost = self.delivery.needy, 0
         while needy and cost < STEP_COST:
-            session = next(iter(needy))
+            session = self._next_needy()
             try:
                 cost += self.service.work(session, now_ns)
             except Exception as error:
@@ -130,6 +131,8 @@ class Sessions:
                 self._joining.pop(session, None)
             elif not session.undecoded or self.service.has_requests(session):
                 needy[session] = None
+        if not needy:
+            self.delivery.resumed.clear()
         return cost
 
     def tick(self, now_ns: int) -> None:
@@ -180,6 +183,16 @@ class Sessions:
         )
         return _CLOSE_COST + delivery.start(session, self._free(session))
 
+    def _next_needy(self) -> Session:
+        """Every other step is for one that was paused, so that a late acknowledgement puts nobody behind a crowd."""
+        needy, resumed = self.delivery.needy, self.delivery.resumed
+        self._resumed_next = not self._resumed_next
+        if self._resumed_next and resumed:
+            del resumed[session := next(iter(resumed))]
+            if session in needy:
+                return session
+        return next(iter(needy))
+
     def _free(self, session: Session) -> Chore:
         """Freeing 100,000 of anything at once would be a stall of its own."""
         session.task = None
@@ -207,7 +220,8 @@ class Sessions:
         if self.refusal:
             raise Close(self.refusal.reason, str(self.refusal), self.refusal.retry_ms)
         if len(self.by_peer) >= limits.sessions:
-            raise Close(CloseReason.BUSY, f"the relay has its {limits.sessions:,} sessions (--max-sessions)", 2000)
+            full = f"the {limits.role} has its {limits.sessions:,} sessions (--max-sessions)"
+            raise Close(CloseReason.BUSY, full, 2000)
         if len(self._joining) >= limits.joining:
             raise Close(CloseReason.BUSY, f"{limits.joining:,} sessions are already joining (--max-joining)", 250)
         clock, window = ClockBound(hello.asked_ns, now_ns), Window(limits.window_bytes)
@@ -261,14 +275,14 @@ class Sessions:
         elif kind == kinds.CURSOR:
             session.cursors.put(request[1], request[2])
             if len(session.cursors) > limits.instruments:
-                detail = f"a session may resume {limits.instruments:,} instruments (the relay's --max-instruments)"
+                detail = f"a session may resume {limits.instruments:,} instruments (--max-instruments)"
                 raise Close(CloseReason.LIMIT_EXCEEDED, detail)
             self._check_bytes(session)
         elif kind == kinds.CLOSE:
             raise Close(CloseReason.CLIENT_CLOSED, "the client said goodbye")
         elif kind in QUEUED:
             if len(session.inbox) >= limits.requests:
-                detail = f"a session may have {limits.requests:,} requests waiting (the relay's --max-requests)"
+                detail = f"a session may have {limits.requests:,} requests waiting (--max-requests)"
                 raise Close(CloseReason.LIMIT_EXCEEDED, detail)
             session.inbox.append((request, size := size_of(request)))
             session.inbox_bytes += size
@@ -278,9 +292,7 @@ class Sessions:
 
     def _check_bytes(self, session: Session) -> None:
         if session.inbox_bytes + session.cursors.bytes > (most := self._limits.queued_bytes):
-            detail = (
-                f"a session may have {most:,} bytes of requests and cursors waiting (the relay's --max-queued-bytes)"
-            )
+            detail = f"a session may have {most:,} bytes of requests and cursors waiting (--max-queued-bytes)"
             raise Close(CloseReason.LIMIT_EXCEEDED, detail)
 
     def _visit(self, sessions: list[Session], visit: Callable[[Session], None]) -> Chore:
@@ -307,7 +319,7 @@ class Sessions:
         if session.heard_ns < now_ns - limits.silence_seconds * SECOND:
             raise Close(CloseReason.SILENT, f"nothing was heard from the client for {limits.silence_seconds} s")
         if session.paused and sum(map(len, session.outbox)) > limits.queued_bytes:
-            detail = f"over {limits.queued_bytes:,} bytes were waiting for the client (the relay's --max-queued-bytes)"
+            detail = f"over {limits.queued_bytes:,} bytes were waiting for the client (--max-queued-bytes)"
             raise Close(CloseReason.TOO_SLOW, detail)
         if now_ns - session.sent_ns >= (_PROBE_NS if session.paused else session.heartbeat_ns):
             self.delivery.unhurried[session] = session.outbox

@@ -8,6 +8,7 @@ const BOOK_GETTERS = ["age", "bids", "asks", "mid", "spread"];
 
 function describe(value) {
   if (typeof value === "bigint") return { integer: String(value) };
+  if (typeof value === "string") return value.replaceAll("gateway", "relay").replace("this token", "this key"); // its words for them
   if (value instanceof Decimal) return value.toString();
   if (Array.isArray(value)) return value.map(describe);
   if (typeof value !== "object" || value === null) return value;

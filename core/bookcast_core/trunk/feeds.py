@@ -54,6 +54,7 @@ class Feeds:
         self._identity = {"node": node_id, "name": label, "address": address and str(address)}
         self.counters = TrunkCounters()
         self.upstreams = [Upstream(network, address, self.counters) for address in addresses]
+        self.busy = False  # the last turn left work undone
         self.slots: dict[str, Slot] = {}
         self.refusals: list[str] = []  # upstreams that are set up wrongly, and why
         self._network = network
@@ -75,7 +76,7 @@ class Feeds:
             self._dismantle()
         for slot in self.slots.values():
             busy |= slot.follower.turn(TURN_COST // len(self.slots))
-        now_ns = self._network.now_ns()
+        self.busy, now_ns = busy, self._network.now_ns()
         if now_ns >= self._review_ns or any(upstream.news for upstream in self.upstreams):
             self._review(now_ns)
         return now_ns if busy else wake_ns  # the next poll is soon enough for a review
@@ -97,8 +98,14 @@ class Feeds:
 
     def waiting_for(self, now_ns: int) -> str:
         """Why there is no feed to serve yet."""
+        return self.unreached(now_ns) or f"{self._label}: waiting for a feed"
+
+    def unreached(self, now_ns: int) -> str | None:
+        """Why some feed may be missing, in the words of the node that sees the fault."""
         causes = [f"upstream {each.address} {problem}" for each in self.upstreams if (problem := each.problem(now_ns))]
-        return f"{self._label}: {'; '.join([*self.refusals, *causes]) or 'waiting for a feed'}"
+        if self.refusals or causes:
+            return f"{self._label}: {'; '.join([*self.refusals, *causes])}"
+        return next(filter(None, map(self._unreached_by, self.upstreams)), None)
 
     def describe_hop(self, name: str) -> dict[str, Any]:
         """For operators."""
@@ -110,6 +117,10 @@ class Feeds:
         alternatives = sum(name in each.offers or not each.status for each in self.upstreams) - 1
         standby = slot.has_standby if alternatives > 0 else None
         return {"upstream": str(follower.upstream.address), "lag_seqs": max(behind, 0), "standby_ready": standby}
+
+    def _unreached_by(self, upstream: Upstream) -> str | None:
+        """In a loop of relays, a fault that is over would be passed round for ever."""
+        return None if self._node_id in upstream.above else upstream.unreached
 
     def _dismantle(self) -> None:
         try:
@@ -243,12 +254,14 @@ class Feeds:
         offer = upstream.offers.get(feed.name)
         fault, blames_source = None, False
         if trouble := follower.trouble(now_ns):
-            fault = f"{self._label}: upstream {upstream.address} {trouble}"
+            # An upstream that has restarted during an outage is sound itself, and knows where the fault is.
+            beyond = None if offer or upstream.problem(now_ns) else self._unreached_by(upstream)
+            fault = beyond or f"{self._label}: upstream {upstream.address} {trouble}"
         elif offer and self._node_id in offer.path:
             fault = f"{self._label}: upstream {upstream.address} leads back to this relay"
         elif offer:
             fault, feed.cut_off, feed.path = offer.fault, offer.cut_off, [*offer.path, self._node_id]
-            blames_source = offer.overdue
+            blames_source, feed.ended_at = offer.overdue, offer.ended_at
             if not fault and feed.blames_source and now_ns - feed.proved_ns > LAGGING_NS:
                 fault, blames_source = feed.fault, True  # the source is back, and the proof of that is on its way
         if fault != feed.fault:

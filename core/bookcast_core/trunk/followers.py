@@ -53,10 +53,10 @@ class Followers:
             if len(self._by_node) > _FOLLOWERS_MAX:
                 del self._by_node[next(iter(self._by_node))]
 
-    def addresses(self, now_ns: int) -> list[str]:
-        """Of those heard lately, so that one that has died can still be shown as missing."""
+    def names(self, now_ns: int) -> dict[str, str]:
+        """By address, of those heard lately, so that one that has died can still be shown as missing."""
         recent = (each for each in self._by_node.values() if now_ns - each.heard_ns < _MISSED_FOR_NS)
-        return sorted(each.address for each in recent if each.address)
+        return {each.address: each.name for each in recent if each.address}
 
     def request_drain(self, epochs: Collection[str], now_ns: int, *, force: bool) -> str | None:
         """Begin to drain, or return why not."""

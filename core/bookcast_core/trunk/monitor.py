@@ -127,6 +127,7 @@ def _describe(feed: Feed[BookState], tally: _Tally, now_ns: int) -> dict[str, An
         "lag_ms": round(lag_ns / MS, 1),
         "lag_seqs": 0,
         "fault": feed.fault,
+        "ended_at": feed.ended_at,
         "instruments": listed,
         "symbols_digest": f"{tally.names_sum % 2**32:08x}",
         "stale": stale,

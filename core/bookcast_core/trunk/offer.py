@@ -38,6 +38,7 @@ class Offer(NamedTuple):
     draining: bool
     heard_ns: int | None  # the source's last sign of life, where that is earlier than `as_of_ns`
     overdue: bool  # `fault` says that the source is silent, and every hop from it is sound
+    ended_at: int | None  # since 1970
 
     @classmethod
     def of(cls, feed: Feed[BookState], now_ns: int, draining: bool) -> "Offer":
@@ -56,6 +57,7 @@ class Offer(NamedTuple):
             draining,
             feed.heard_ns,
             feed.fault is not None and feed.blames_source,
+            feed.ended_at,
         )
 
     @classmethod
@@ -79,6 +81,7 @@ class Offer(NamedTuple):
             bool(fields.get("draining")),
             optional_time(fields.get("heard_ns")),
             bool(fields.get("overdue")),
+            optional(fields, "ended_at", int),
         )
         if not (0 <= offer.seq < 1 << 62 and 0 <= offer.instruments <= INSTRUMENTS_MAX):
             raise Malformed("a feed's sequence or instrument count is out of range")

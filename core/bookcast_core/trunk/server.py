@@ -63,11 +63,14 @@ class TrunkServer:
 
     def report(self, now_ns: int) -> dict[str, Any]:
         """The part of a node's report that is the same for every role."""
+        identity, followers = self._identify(), self.followers.names(now_ns)
         common = {
+            "name": f"{identity['role']} {self._listener.address}",
             "address": str(self._listener.address),
             "version": __version__,
             "draining": self.followers.draining_since_ns is not None,
-            "followers": self.followers.addresses(now_ns),
+            "followers": sorted(followers),
+            "neighbours": followers,
             "upstreams": [],
             "session_count": 0,
             "sessions": [],
@@ -75,7 +78,7 @@ class TrunkServer:
         }
         facts = self._listener.facts()
         facts["counters"] = facts.get("counters", {}) | asdict(self.counters)
-        return self._identify() | common | facts | self.monitor.report(self.feeds.values(), now_ns)
+        return identity | common | facts | self.monitor.report(self.feeds.values(), now_ns)
 
     def permits(self, peer: bytes, right: Literal["follow", "admin"] | None) -> bool:
         """Tells the peer if not."""

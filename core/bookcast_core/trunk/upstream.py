@@ -36,6 +36,8 @@ class Upstream:
         self.address = address
         self.offers: dict[str, Offer] = {}  # by feed name
         self.unusable: list[str] = []  # why any others were left out
+        self.unreached: str | None = None  # its own word on why it may lack a feed
+        self.role: str | None = None
         self.clocks: dict[str, ClockBound] = {}  # by epoch
         self.introduction: dict[str, Any] = {}
         self.status: dict[str, Any] = {}
@@ -139,6 +141,8 @@ class Upstream:
         if not 0 < stream_port < 65536:
             raise Malformed("the stream port is out of range")
         above = {check_id(node): check_time(hops) + 1 for node, hops in (optional(status, "above", dict) or {}).items()}
+        unreached, role = optional(status, "unreached", str), optional(status, "role", str)
+        self.unreached, self.role = unreached and unreached[:TEXT_CHARACTERS_MAX], role and check_id(role)
         self.above, self.news, self.unusable = above | {check_id(status.get("node")): 1}, True, unusable
         if self.failure or not self.status:
             log.info("upstream %s is connected", self.address)

@@ -146,7 +146,7 @@ class PacketReplay:
         self.board.clock.end(clock)
         if self.board.clock.busy:
             return now_ns
-        self.ended = True
+        self.ended, self._publication.feed.ended_at = True, clock
         self.board.close(clock)
         if channel.session is None:
             self._faults.append("books stay stale: no packet was numbered from the start of a session on these lines")

@@ -5,7 +5,7 @@ import click
 from bookcast_core.credentials import BadFile
 from bookcast_ops.logs import printable
 from bookcast_ops.options import Finite, Survey, tree_options
-from bookcast_ops.tree import Severity, Thresholds, problems
+from bookcast_ops.problems import Severity, Thresholds, problems
 
 _SHOWN = 5
 _DEFAULTS = Thresholds()
@@ -31,9 +31,9 @@ def command(survey: Survey, **thresholds: float) -> None:
     """Judge the whole network in one line. Exits 0 if well, 1 on a warning, 2 if critical, 3 if it cannot tell."""
     reports = survey(1)
     found = problems(reports, Thresholds(**thresholds))
-    severities = {severity for severity, _ in found}
+    severities = {problem.severity for problem in found}
     severity = Severity.CRITICAL if Severity.CRITICAL in severities else max(severities, default=Severity.OK)
-    texts = [text for _, text in found[:_SHOWN]] + [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
+    texts = [each.text for each in found[:_SHOWN]] + [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
     summary = printable("; ".join(texts) or f"all {len(reports)} nodes are well").replace("|", "/")
     lag_ms = max(report["lag_ms"] or 0 for report in reports)
     sessions = sum(report.get("session_count", 0) for report in reports)

@@ -11,7 +11,7 @@ from bookcast_core.subscription import fold
 from bookcast_ops import Failure, probe
 from bookcast_ops.logs import printable
 from bookcast_ops.options import ADDRESS, Finite, key_option
-from bookcast_ops.tree import describe_stale
+from bookcast_ops.problems import describe_stale
 
 
 @click.command("check-map")

@@ -15,6 +15,7 @@ from bookcast_core.sockets import SocketNetwork, flush_and_close_all
 from bookcast_ops import runner, tree
 from bookcast_ops.metrics import Exporter
 from bookcast_ops.options import ADDRESS, FILE, limit_options, node_options, upstream_option
+from bookcast_ops.problems import overview
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.origins import parse_origin
 from bookcast_relay.gateway.server import Front, Gateway
@@ -71,7 +72,7 @@ async def _serve(gateway: Gateway, exporter: Exporter | None, stop: runner.StopF
     itself = control._replace(host=_LOOPBACKS.get(control.host, control.host))
     surveyor = tree.Surveyor(SocketNetwork(gateway.network.credentials), [itself], round(tree.TIMEOUT_SECONDS * SECOND))
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, gateway)
-    async with gateway.serving(lambda: surveyor.survey(tree.SESSIONS_SHOWN)):
+    async with gateway.serving(lambda: overview(surveyor.survey(tree.SESSIONS_SHOWN))):
         log.info("gateway listening on %s (%s, control port %d)", gateway.bound, gateway.url, control.port)
         gc.freeze()
         while not relay.finished and stop.count < 2:  # a second signal cuts the drain short

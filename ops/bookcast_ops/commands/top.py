@@ -9,6 +9,7 @@ from rich.live import Live
 
 from bookcast_ops import Failure
 from bookcast_ops.options import Survey, tree_options
+from bookcast_ops.problems import overview
 from bookcast_ops.runner import StopFlag
 from bookcast_ops.top import render
 from bookcast_ops.tree import SESSIONS_SHOWN
@@ -18,7 +19,7 @@ _REFRESH_SECONDS = 1
 
 @click.command("top")
 @click.option("--once", is_flag=True, help="Print it once, and exit.")
-@click.option("--json", "as_json", is_flag=True, help='Print {"nodes": [...]}, a line each time.')
+@click.option("--json", "as_json", is_flag=True, help='Print {"nodes": [...], "problems": [...]}, a line each time.')
 @click.option(
     "--sessions",
     type=click.IntRange(0, 1 << 20),
@@ -33,13 +34,13 @@ def command(survey: Survey, once: bool, as_json: bool, sessions: int) -> None:
     full_screen = console.is_terminal and not (once or as_json)
     if not full_screen and all(each["down"] for each in reports):
         if as_json:
-            click.echo(json.dumps({"nodes": reports}))
+            click.echo(json.dumps(overview(reports)))
         raise Failure("; ".join(f"{each['address']} {each['down']}" for each in reports))
     with Live(console=console, screen=True, auto_refresh=False) if full_screen else nullcontext() as live:
         due = time.monotonic()
         while not stop.count:
             if as_json:
-                click.echo(json.dumps({"nodes": reports}))
+                click.echo(json.dumps(overview(reports)))
             elif live:
                 live.update(
                     render(reports, max(2, (console.height - len(reports) - 13) // 4), console.width), refresh=True

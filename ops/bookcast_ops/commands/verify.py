@@ -4,7 +4,7 @@ from bookcast_core.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.logs import printable
 from bookcast_ops.options import Survey, tree_options
-from bookcast_ops.tree import describe_stale
+from bookcast_ops.problems import describe_stale
 from bookcast_ops.verify import compare
 
 
@@ -14,7 +14,7 @@ def command(survey: Survey) -> None:
     """Compare every relay's books with its handler's, at equal sequences. Exits 1 unless all are live and equal."""
     reports = survey(0)
     handlers = {each["node"]: each for each in reports if each["role"] == "handler"}
-    results = [(False, f"{each['address']} {each['down']}") for each in reports if each["down"]]
+    results = [(False, f"{each['name']} {each['down']}") for each in reports if each["down"]]
     for relay in (each for each in reports if each["role"] == "relay" and not each["down"]):
         results += [] if relay["feeds"] else [(False, f"relay {relay['address']} has no feed")]
         for feed in relay["feeds"]:

@@ -17,7 +17,7 @@ from bookcast_relay.gateway.steps import Steps, for_each
 STALE_NS: Final = 1500 * MS  # with a heartbeat's delay, still within the promised 2 s
 
 _REVIVED_BYTES: Final = 2 << 20  # of books that are current again, in one message; the rest follow in the next
-_JOINING: Final = "gateway: waiting for the relay's snapshot"
+_JOINING: Final = "gateway: waiting for a snapshot"
 _NEW_EPOCH: Final = "gateway: the feed's new epoch does not have this instrument, or not yet"
 _CATCHING_UP: Final = "client: it fell behind, and is being caught up"
 _UNPROVED: Final = "gateway: nothing has proved the feed current lately"

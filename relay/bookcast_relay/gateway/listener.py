@@ -21,7 +21,7 @@ from bookcast_relay.gateway.json_records import Translator
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.session import Close
 
-NO_TOKEN: Final = "this gateway needs a token: `bookcast keys new NAME --token` makes one"
+NO_TOKEN: Final = "this gateway needs a token: ask its operator for one"
 BAD_TOKEN: Final = "the token is not in the grants, or has been revoked"
 
 _WEB: Final = b"w"

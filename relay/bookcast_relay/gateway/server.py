@@ -8,7 +8,7 @@ import os
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Final
@@ -59,7 +59,6 @@ class Gateway:
     def __init__(
         self, door: Door, front: Front, upstreams: Sequence[Address], node_id: str, limits: GatewayLimits
     ) -> None:
-        self.bound = door.listen
         self._door = door
         self._front = front
         self._limits = limits
@@ -74,10 +73,14 @@ class Gateway:
             raise ListenError("there is no port above 65535 to be the control port: give --control")
         self.network = SocketNetwork()
         next_up = door.listen._replace(port=door.listen.port and door.listen.port + 1)
-        self.control = Control(self.network, replace(door, listen=front.control or next_up))
+        with ExitStack() as unless_started:
+            self._socket = unless_started.enter_context(self._listen())
+            self.control = Control(self.network, replace(door, listen=front.control or next_up))
+            unless_started.pop_all()
+        self.bound = door.listen._replace(port=self._socket.getsockname()[1])
         self._listener = WebListener(self.control, limits)
         self._strangers = Strangers(limits, now_ns)
-        self.relay = Relay(self.network, self._listener, upstreams, node_id, limits, _SENDING_NS)
+        self.relay = Relay(self.network, self._listener, upstreams, node_id, limits, _SENDING_NS, self._public())
         self._watched: dict[Socket, int] = {}
         self._tick_ns = self._closes = 0
 
@@ -93,17 +96,12 @@ class Gateway:
         names = [door.listen.host, self.control.address.host]
         origins = Origins(self._front.origins, names, secured=self.control.gate is not None)
         site = Site(self._listener, self._strangers, origins, survey, limits)
-        self._listener.more_facts = lambda: {
-            "role": "gateway",
-            "url": self.url,
-            "origins_refused": site.origins_refused,
-        }
+        self._listener.more_facts = lambda: {"url": self.url, "origins_refused": site.origins_refused}
         asyncio.get_running_loop().set_exception_handler(self._on_stray_error)
         runner = web.AppRunner(site.application, access_log=None, logger=_Discreet(self._refuse), shutdown_timeout=0.1)
         await runner.setup()
         assert runner.server
-        with self._listen() as listening:
-            self.bound = door.listen._replace(port=listening.getsockname()[1])
+        with self._socket as listening:
             acceptor = Acceptor(runner.server, self._tls, self._strangers, self._refuse)
             accepting = asyncio.create_task(acceptor.run(listening))
             try:
@@ -152,6 +150,12 @@ class Gateway:
             timer = loop.call_later((wake_ns - now_ns()) / SECOND, traffic.arrived.set)
             await traffic.arrived.wait()
             timer.cancel()
+
+    def _public(self) -> Address:
+        """A host that could be any machine's gives way to the one that the gateway advertises."""
+        host = ipaddress.ip_address(self._host)
+        vague = host.is_unspecified or host.is_loopback
+        return self.bound._replace(host=self.control.address.host) if vague else self.bound
 
     def _listen(self) -> socket.socket:
         listen, family = self._door.listen, socket.AF_INET6 if ":" in self._host else socket.AF_INET

@@ -1,4 +1,4 @@
-"""What a gateway serves over HTTP: the stream, the page and the tree."""
+"""What a gateway serves over HTTP: the stream, the page, the tree and a token's rights."""
 
 import asyncio
 import json
@@ -14,6 +14,7 @@ from aiohttp import WebSocketError, WSCloseCode, WSMsgType, hdrs, web
 from aiohttp.typedefs import Handler
 
 from bookcast_core.freshness import SECOND
+from bookcast_core.grants import Grant
 from bookcast_core.sockets import now_ns
 from bookcast_core.wire import CloseReason
 from bookcast_relay.gateway.connection import GOODBYE_SECONDS, Connection
@@ -48,7 +49,7 @@ _HEADERS: Final = {
     "Server": "bookcast",
 }
 
-Survey = Callable[[], list[dict[str, Any]]]
+Survey = Callable[[], dict[str, Any]]
 
 log = logging.getLogger("bookcast.gateway")
 
@@ -81,6 +82,7 @@ class Site:
                 web.get("/", self._file),
                 web.get("/static/{name:.+}", self._file),
                 web.get("/stream", self._stream),
+                web.get("/access", self._show_access),
                 web.get("/tree", self._show_tree),
             ]
         )
@@ -99,7 +101,10 @@ class Site:
             if self.origins_refused.bit_count() == 1:  # ever more rarely
                 log.warning("refused a request: %s (%d so far)", refusal, self.origins_refused)
             return _error(403, refusal)
-        response = await handler(request)
+        try:
+            response = await handler(request)
+        except Close as refused:
+            response = _error(401, str(refused), {hdrs.WWW_AUTHENTICATE: "Bearer"})
         if origin and not response.prepared:  # so that a page elsewhere can import the client
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
         return response
@@ -111,16 +116,20 @@ class Site:
         kind = _TYPES.get(path.suffix, "text/plain; charset=utf-8")
         return web.FileResponse(path, headers={hdrs.CONTENT_TYPE: kind, hdrs.CACHE_CONTROL: "no-cache"})
 
-    async def _show_tree(self, request: web.Request) -> web.StreamResponse:
+    def _grant(self, request: web.Request) -> Grant:
         scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-        try:
-            grant = self._listener.admit(token if scheme.lower() == "bearer" else None)
-        except Close as refusal:
-            return _error(401, str(refusal), {hdrs.WWW_AUTHENTICATE: "Bearer"})
+        return self._listener.admit(token if scheme.lower() == "bearer" else None)
+
+    async def _show_access(self, request: web.Request) -> web.StreamResponse:
+        grant = self._grant(request)
+        return web.json_response({"name": grant.name, "instruments": grant.instruments, "admin": grant.admin})
+
+    async def _show_tree(self, request: web.Request) -> web.StreamResponse:
+        grant = self._grant(request)
         if not grant.admin:
             return _error(403, f"{grant.name} lacks the admin right: `bookcast keys grant {grant.name} --admin`")
         if self._tree is None or (self._tree.done() and now_ns() - self._tree_ns > _SURVEY_NS):
-            self._tree = asyncio.create_task(asyncio.to_thread(lambda: json.dumps({"nodes": self._survey()})))
+            self._tree = asyncio.create_task(asyncio.to_thread(lambda: json.dumps(self._survey())))
             self._tree_ns = now_ns()
         return web.json_response(text=await asyncio.shield(self._tree))
 

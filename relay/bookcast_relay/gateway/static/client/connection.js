@@ -220,7 +220,7 @@ export class Connection {
     [this.established, this.problem] = [true, null];
     delete this.#peers[0].refusal;
     for (const peer of this.#peers) delete peer.reported;
-    this.#mailbox.notify("connected", `connected to relay ${this.address}`);
+    this.#mailbox.notify("connected", `connected to gateway ${this.address}`);
   }
 
   /** @param {string} reason @param {string} detail @param {number} retryMs @param {number} nowNs */
@@ -241,7 +241,7 @@ export class Connection {
   /** @param {string} kind @param {string} reason @param {string} cause @param {number} nowNs */
   #lose(kind, reason, cause, nowNs) {
     const [peer, ...rest] = this.#peers;
-    this.problem = `relay ${peer.address} ${cause}`;
+    this.problem = `gateway ${peer.address} ${cause}`;
     if (peer.reported !== this.problem)
       this.#mailbox.notify(this.established ? kind : "unreachable", this.problem, null, reason);
     peer.reported = this.problem;

@@ -122,7 +122,7 @@ export class Engine {
     if (tracked?.asked.books) return tracked.book();
     if (!this.#patterns.askedFor(key)?.books)
       return Book.stale(instrument, "client: no subscription asks for this book");
-    return Book.stale(instrument, this.#trouble() ?? "client: the relay has not listed this instrument");
+    return Book.stale(instrument, this.#trouble() ?? "client: the gateway has not listed this instrument");
   }
 
   /** The feed that an instrument's book came from. @param {string} instrument */
@@ -143,7 +143,7 @@ export class Engine {
         const next = query.next();
         if (next.done) return next.value;
         if (this.#clock() >= untilNs) {
-          const cause = this.#trouble() ?? `relay ${this.#connection.address} is slow`;
+          const cause = this.#trouble() ?? `gateway ${this.#connection.address} is slow`;
           throw new DOMException(`no answer in ${timeout} s: ${cause}`, "TimeoutError");
         }
         yield Math.min(next.value, untilNs);
@@ -186,7 +186,7 @@ export class Engine {
 
   /** @param {number} nowNs */
   #restate(nowNs) {
-    this.#receiver.relay = this.#connection.address;
+    this.#receiver.gateway = this.#connection.address;
     const cursors = [...this.#receiver.tracked.values()]
       .map((tracked) => tracked.cursor(nowNs))
       .filter((each) => each !== null);
@@ -246,12 +246,26 @@ export class Engine {
   /** @param {Stream} stream @param {number} nowNs */
   #blame(stream, nowNs) {
     const { address, heardNs, sentNs, behind } = this.#connection;
-    const [known, halfNs] = [stream.ended || stream.fault, this.#mailbox.maxAgeNs / 2];
-    if (known) return known;
+    const halfNs = this.#mailbox.maxAgeNs / 2;
+    if (stream.ended) return this.#blameEnded(stream, stream.ended);
+    if (stream.fault) return stream.fault;
     if (nowNs < this.#absenceEndedNs + GRACE_NS || nowNs > this.#watchedNs + AWAY_NS)
       return "client: the application has not been reading";
-    if (nowNs - heardNs > Math.max(halfNs, 500 * MS)) return `relay ${address} is silent`;
-    if (behind || nowNs - sentNs > halfNs) return `client: the link from relay ${address} is lagging`;
-    return `relay ${address}: its feed is lagging`;
+    if (nowNs - heardNs > Math.max(halfNs, 500 * MS)) return `gateway ${address} is silent`;
+    if (behind || nowNs - sentNs > halfNs) return `client: the link from gateway ${address} is lagging`;
+    return `gateway ${address}: its feed is lagging`;
+  }
+
+  /** What ended a stream may be long mended, so the present connection has the say, once it has spoken.
+   * @param {Stream} stream @param {string} cause */
+  #blameEnded(stream, cause) {
+    const [{ streams, noFeed, unreached }, gateway] = [this.#receiver, `gateway ${this.#connection.address}`];
+    if (!streams.size) return noFeed || cause;
+    const successor = [...streams.values()].find(({ name }) => name === stream.name);
+    if (!successor) return unreached || `${gateway} has no feed named ${stream.name}`;
+    if (successor.fault || !stream.severed) return successor.fault || cause;
+    // Its book is on the way, so another reason would only be noise.
+    if (this.#patterns.unconfirmed.size || this.#connection.behind) return stream.expired ?? cause;
+    return `${gateway} does not offer this instrument to this client`;
   }
 }

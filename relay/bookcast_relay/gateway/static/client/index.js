@@ -81,13 +81,18 @@ export class Client {
     return this.#engine.book(instrument);
   }
 
-  /** The `name`, `source` and `epoch` of the feed behind a book, or null. @param {string} instrument */
+  /** The `name`, `source`, `epoch` and `endedAt` of the feed behind a book, or null. @param {string} instrument */
   feed(instrument) {
     return this.#engine.feed(instrument);
   }
 
   instruments(pattern = "*", { timeout = 10 } = {}) {
     return this.#ask(this.#engine.queries.instruments(pattern), timeout);
+  }
+
+  /** Text that changes whenever `instruments` may have. Asking costs the gateway next to nothing. */
+  directoryVersion({ timeout = 10 } = {}) {
+    return this.#ask(this.#engine.queries.directoryVersion(), timeout);
   }
 
   /** Recent trades, oldest first. The stream goes on from the last of them. @param {string} instrument */

@@ -87,6 +87,12 @@ export class Queries {
     }
   }
 
+  /** No name comes after the last character there is, so the page is empty. @returns {Operation<string>} */
+  *directoryVersion() {
+    const { version } = yield* this.#ask(Kind.LIST, "*", "\u{10ffff}");
+    return `${this.#connection.number}.${version}`;
+  }
+
   /** @param {string} instrument @param {number} last @returns {Operation<Trade[]>} */
   *trades(instrument, last) {
     const key = fold(checkPattern(instrument));

@@ -5,7 +5,7 @@ import { OutOfStep, updatesOf } from "./replica.js";
 import { readWant } from "./subscriptions.js";
 import { Tape } from "./tape.js";
 import { Stream, Tracked } from "./tracked.js";
-import { Kind, Malformed, SECOND, list, map, optional, small, text } from "./wire.js";
+import { Kind, Malformed, SECOND, integer, list, map, optional, small, text } from "./wire.js";
 
 /** @import { Entry, Mailbox } from "./mailbox.js" */
 /** @import { Patterns } from "./subscriptions.js" */
@@ -22,17 +22,19 @@ const CURES_NS = 60 * SECOND;
 export class Receiver {
   /** By folded name. @type {Map<string, Tracked>} */
   tracked = new Map();
-  /** Of this connection, by the relay's number for the feed. @type {Map<number, Stream>} */
+  /** Of this connection, by the gateway's number for the feed. @type {Map<number, Stream>} */
   streams = new Map();
   /** Ended, but still vouching for books that have not moved on. @type {Stream[]} */
   oldStreams = [];
   /** So some old ones may be out of use. */
   streamsMoved = false;
-  /** Every feed met, by name. @type {Map<string, {epoch: string, source: string}>} */
+  /** Every feed met, by name. @type {Map<string, {epoch: string, source: string, endedAt: bigint | null}>} */
   feeds = new Map();
   /** @type {string | null} */
   noFeed = null;
-  relay = "";
+  /** Why the gateway may lack some feed. @type {string | null} */
+  unreached = null;
+  gateway = "";
   /** @type {Set<Tracked>} */
   #changed = new Set();
   /** With everyUpdate, one message's books and other events. @type {Map<Tracked, {books: Placed[], others: Placed[]}>} */
@@ -56,7 +58,10 @@ export class Receiver {
   /** @param {string} cause */
   endStreams(cause) {
     for (const stream of this.streams.values()) this.#end(stream, cause);
-    [this.streams, this.noFeed] = [new Map(), null];
+    // The older ones too have been waiting for this connection.
+    for (const stream of this.streams.size || this.noFeed ? this.oldStreams : [])
+      [stream.ended, stream.severed] = [cause, true];
+    [this.streams, this.noFeed, this.unreached] = [new Map(), null, null];
   }
 
   /** @param {string} key @param {Tracked} tracked */
@@ -119,7 +124,7 @@ export class Receiver {
       else if (kind === Kind.EXPIRED) {
         this.#mailbox.notify(
           "cursor_expired",
-          `${name}: the relay no longer has the updates that we missed, and sent a snapshot`,
+          `${name}: the gateway no longer has the updates that we missed, and sent a snapshot`,
           name,
         );
       }
@@ -145,7 +150,7 @@ export class Receiver {
   /** A new session cures a passing fault, and loses nothing. One that keeps coming costs only its instrument.
    * @param {Tracked} tracked @param {number} kind @param {WireRecord} record @param {Error} error */
   #onBadRecord(tracked, kind, record, error) {
-    const cause = `relay ${this.relay} sent a malformed record: ${error.message}`;
+    const cause = `gateway ${this.gateway} sent a malformed record: ${error.message}`;
     if (!tracked.badKinds.includes(kind) && this.#clock() - this.#curedNs[0] > CURES_NS) {
       this.#curedNs = [...this.#curedNs.slice(1), this.#clock()];
       if (kind < Kind.FIRST_UNSEQUENCED || kind === Kind.RECENT) tracked.badKinds.push(kind);
@@ -184,7 +189,7 @@ export class Receiver {
 
   /** @param {Tracked} tracked @param {unknown} withheld @param {Stream} stream */
   #sync(tracked, withheld, stream) {
-    const reason = withheld === null ? null : `relay ${this.relay}: ${text(withheld)}`;
+    const reason = withheld === null ? null : `gateway ${this.gateway}: ${text(withheld)}`;
     [tracked.stream, tracked.withheld, this.streamsMoved] = [stream, reason, true];
     if (reason) tracked.replica.joined = false;
     this.#moved(tracked);
@@ -216,7 +221,7 @@ export class Receiver {
   #postBooks() {
     const [ordered, changed] = [this.#ordered, this.#changed];
     [this.#ordered, this.#changed] = [new Map(), new Set()];
-    // The relay may send an instrument's events before or after its updates: books go where they belong.
+    // The gateway may send an instrument's events before or after its updates: books go where they belong.
     for (const { books, others } of ordered.values()) {
       let next = 0;
       for (const { stateSeq, entry } of others) {
@@ -240,12 +245,13 @@ export class Receiver {
     stream.byId.set(id, tracked);
     [tracked.want, tracked.wireId] = [want, id];
     if (!want.books) tracked.replica.joined = false;
+    if (!want.trades) this.tape.stopTrades(tracked);
     if (tracked.stream === stream) {
       // Until it is in step again, this stream's proof does not cover it.
       tracked.touch();
       const still = (tracked.stream = new Stream(stream.name, stream.epoch, stream.source));
       [still.proof, still.expired] = [{ ...stream.proof }, stream.expired];
-      this.#end(still, `relay ${this.relay}: catching up after a change of subscription`);
+      this.#end(still, `gateway ${this.gateway}: catching up after a change of subscription`);
     }
   }
 
@@ -253,19 +259,23 @@ export class Receiver {
   #onFeed(number, fields) {
     let fault = optional(text, fields.fault);
     this.noFeed = number === null ? fault : null;
-    if (number === null) return this.#mailbox.notify("no_feed", fault || "the relay has no feed");
+    this.unreached = number === null ? null : optional(text, fields.unreached);
+    if (number === null) return this.#mailbox.notify("no_feed", fault || "the gateway has no feed");
     const [name, epoch, source] = [fields.name, fields.epoch, fields.source].map(text);
     let stream = this.streams.get(number);
     if (stream?.epoch !== epoch) {
       if (stream)
-        this.#end(stream, `relay ${this.relay}: the feed's new epoch does not have this instrument, or not yet`);
+        this.#end(stream, `gateway ${this.gateway}: the feed's new epoch does not have this instrument, or not yet`);
       this.streams.set(number, (stream = new Stream(name, epoch, source)));
     }
     const known = this.feeds.get(name) ?? { epoch, source };
     if (known.source === "live" && source !== "live") {
-      [stream.barred, fault] = [true, `relay ${this.relay}: its ${name} is a ${source}, and cannot stand in for live`];
+      [stream.barred, fault] = [
+        true,
+        `gateway ${this.gateway}: its ${name} is a ${source}, and cannot stand in for live`,
+      ];
     } else {
-      this.feeds.set(name, { epoch, source });
+      this.feeds.set(name, { epoch, source, endedAt: optional(integer, fields.ended_at) });
       if (known.epoch !== epoch)
         this.#mailbox.notify("epoch_change", `feed ${name} has a new epoch, ${epoch}; rebuilding its books`);
     }

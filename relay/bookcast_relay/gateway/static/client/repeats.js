@@ -1,5 +1,5 @@
 // The last defence against a repeat: it remembers recent events, and drops any that another epoch sends again.
-// A relay knows only the client's last trade, so it cannot tell when a restarted handler sends old ones under new stamps.
+// A gateway knows only the client's last trade, so it cannot tell when a restarted handler sends old ones under new stamps.
 
 /** @import { Event } from "./events.js" */
 /** @import { Stream } from "./tracked.js" */

@@ -66,7 +66,7 @@ export class Replica {
   /** Rebuild from a snapshot or a view. @param {WireRecord} record */
   join(record) {
     const seq = sequence(record[2]);
-    if (seq < this.#seen) this.fail("instrument_gap", "the relay's book is older than ours");
+    if (seq < this.#seen) this.fail("instrument_gap", "the gateway's book is older than ours");
     this.#fold(record, seq);
     [this.joined, this.#seen] = [true, seq];
   }

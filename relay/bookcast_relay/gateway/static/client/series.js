@@ -85,7 +85,7 @@ export class Series {
     return built.interval === this.baseNs ? [...this.#settle(built.start), ...this.#take(built)] : [];
   }
 
-  /** Take what a relay remembers. @param {unknown} page */
+  /** Take what a gateway remembers. @param {unknown} page */
   addPage(page) {
     const { items, gap } = map(page);
     const events = list(items).flatMap((bytes) => this.add(readBuilt(unpackList(bytes).slice(7))));

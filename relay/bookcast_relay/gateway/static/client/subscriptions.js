@@ -63,7 +63,7 @@ export function readWant(value) {
   });
 }
 
-/** The depth that the relay cuts to. A deeper book is sent whole, and cut here. @param {Want} want */
+/** The depth that the gateway cuts to. A deeper book is sent whole, and cut here. @param {Want} want */
 export function viewDepth(want) {
   return want.depth <= VIEW_DEPTH_MAX && !want.everyUpdate ? want.depth : null;
 }

@@ -14,6 +14,7 @@ import { Kind, Malformed, SECOND, integer, optional, sequence, text, unpackList 
 
 /** For how long a subscription carries on from the end of a history. */
 export const BOOKMARK_NS = 60 * SECOND;
+const UNSUBSCRIBED = "for a while, no subscription asked for trades";
 
 export class Tape {
   /** Where a history of bars ended, by interval and folded name. @type {Map<string, {endNs: bigint, readNs: number}>} */
@@ -40,7 +41,7 @@ export class Tape {
     if (seq <= tracked.eventSeq) return;
     if (seq - count > tracked.eventSeq && tracked.want.trades) {
       const beforeId = event?.type === "trade" ? event.id : null;
-      this.#postGap(tracked, stateSeq, tradeGap(tracked.name, afterId, beforeId, "the relay skipped events"));
+      this.#postGap(tracked, stateSeq, tradeGap(tracked.name, afterId, beforeId, "the gateway skipped events"));
     }
     tracked.eventSeq = seq;
     if (built) {
@@ -69,16 +70,30 @@ export class Tape {
 
   /** @param {Tracked} tracked @param {WireRecord} record a TAPE @param {string} epoch */
   place(tracked, record, epoch) {
-    const [seq, mark] = [sequence(record[2]), optional(readMark, record[3])];
+    let [seq, mark] = [sequence(record[2]), optional(readMark, record[3])];
     const [gap, beforeId] = [optional(text, record[4]), optional(text, record[5])];
-    if (gap) this.announceGap(tracked, beforeId, gap);
-    if (tracked.trade && mayStampDifferently(tracked.trade, mark, epoch !== tracked.eventEpoch)) {
+    const [last, newEpoch] = [tracked.trade, epoch !== tracked.eventEpoch];
+    const movesOn = tracked.tapeHasTrades && !newEpoch && seq > tracked.eventSeq;
+    // A gateway that is told to drop trades and to add them again starts afresh, and sees no gap in that.
+    if (gap || (movesOn && last && mark && mark.id !== last.id))
+      this.announceGap(tracked, beforeId, gap || UNSUBSCRIBED);
+    if (last && mayStampDifferently(last, mark, newEpoch)) {
       for (const series of tracked.series.values()) series.restamp(mark?.tsEvent);
     }
-    if (epoch !== tracked.eventEpoch || seq > tracked.eventSeq || !tracked.tapeHasTrades) {
-      [tracked.eventEpoch, tracked.eventSeq, tracked.trade] = [epoch, seq, mark ?? tracked.trade];
+    if (newEpoch) tracked.tapeLeftSeq = 0n;
+    else if (seq < tracked.tapeLeftSeq) [seq, mark] = [tracked.tapeLeftSeq, null]; // the application has had those
+    if (newEpoch || movesOn || !tracked.tapeHasTrades) {
+      [tracked.eventEpoch, tracked.eventSeq, tracked.trade] = [epoch, seq, mark ?? last];
     }
     tracked.tapeHasTrades = tracked.want.trades;
+  }
+
+  /** The gateway sends no more of them. Only an application that has asked for trades again is shown the gap.
+   * @param {Tracked} tracked */
+  stopTrades(tracked) {
+    if (!tracked.tapeHasTrades) return;
+    this.announceGap(tracked, null, UNSUBSCRIBED);
+    [tracked.tapeHasTrades, tracked.tapeLeftSeq, tracked.inGap] = [false, tracked.eventSeq, false];
   }
 
   /** @param {Tracked} tracked @param {string | null} beforeId @param {string} reason */

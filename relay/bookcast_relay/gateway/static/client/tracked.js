@@ -22,13 +22,15 @@ export class Stream {
   proof = { ...UNPROVED };
   /** @type {Map<number, Tracked>} */
   byId = new Map();
-  /** What the relay says is wrong upstream. @type {string | null} */
+  /** What the gateway says is wrong upstream. @type {string | null} */
   fault = null;
   /** @type {string | null} */
   ended = null;
+  /** It was a lost connection that ended it. */
+  severed = false;
   /** A replay or a simulation, where there was a live feed. */
   barred = false;
-  /** Its relay went silent: stale now, whatever its age. */
+  /** Its gateway went silent: stale now, whatever its age. */
   condemned = false;
   /** Why its books are stale, while they are. @type {string | null} */
   expired = null;
@@ -58,6 +60,8 @@ export class Tracked {
   eventEpoch = null;
   eventSeq = 0n;
   tapeHasTrades = false;
+  /** The last event before the gateway stopped sending this epoch's trades. */
+  tapeLeftSeq = 0n;
   /** @type {TradeMark | null} */
   trade = null;
   /** A gap has been posted since that trade. */
@@ -82,7 +86,7 @@ export class Tracked {
   #leftAt = new Map();
   #clock;
 
-  /** @param {string} name @param {Asked} asked by the application @param {Want} want as the relay says that it sends @param {() => number} clock */
+  /** @param {string} name @param {Asked} asked by the application @param {Want} want as the gateway says that it sends @param {() => number} clock */
   constructor(name, asked, want, clock) {
     this.name = name;
     this.asked = asked;
@@ -107,7 +111,7 @@ export class Tracked {
   rebuild(record, epoch) {
     const depth = small(record[0]) === Kind.VIEW ? viewDepth(this.want) : null;
     if (epoch !== this.bookEpoch) {
-      // A failover can come back to an epoch by way of a relay that is behind what was shown of it.
+      // A failover can come back to an epoch by way of a gateway that is behind what was shown of it.
       this.#leftAt.set(this.bookEpoch, larger(this.replica.seq, this.#leftAt.get(this.bookEpoch) ?? 0n));
       this.#leftAt = new Map([...this.#leftAt].slice(-EPOCHS_REMEMBERED));
       [this.replica, this.bookEpoch] = [new Replica(), epoch];
@@ -123,7 +127,7 @@ export class Tracked {
     const sameLevels =
       levels.equals(replica.levels) && Object.values(scale).join() === Object.values(replica.scale).join();
     if (replica.seq === seq && !sameLevels)
-      replica.fail("digest_mismatch", `the book at sequence ${seq} differs from the relay's`);
+      replica.fail("digest_mismatch", `the book at sequence ${seq} differs from the gateway's`);
     return !sameLevels || !sameFields(fields, replica.fields);
   }
 
@@ -170,9 +174,9 @@ export class Tracked {
     if (this.withheld || this.flaw) return this.withheld || this.flaw;
     const shallow = this.#heldDepth !== null && this.#heldDepth !== viewDepth(this.want);
     if (!this.stream || !this.replica.joined || shallow || this.bookEpoch !== this.stream.epoch) {
-      return "client: waiting for the relay's snapshot";
+      return "client: waiting for the gateway's snapshot";
     }
-    return this.#isBehind() ? "client: the relay is behind what was already shown of this epoch" : null;
+    return this.#isBehind() ? "client: the gateway is behind what was already shown of this epoch" : null;
   }
 
   /** @param {Book} picture @param {string | null} tooOld */
@@ -186,9 +190,9 @@ export class Tracked {
   }
 
   book() {
-    const reason = this.unsound();
-    if (reason) return Book.stale(this.name, reason, this.#lastLive, this.#lastLive);
-    return this.judge(this.picture(), this.stream?.expired ?? null);
+    const [reason, expired] = [this.unsound(), this.stream?.expired ?? null];
+    if (reason) return Book.stale(this.name, expired ?? reason, this.#lastLive, this.#lastLive);
+    return this.judge(this.picture(), expired);
   }
 
   /** Null if the application knows all this already. @param {Book} book */

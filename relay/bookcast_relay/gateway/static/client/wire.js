@@ -50,7 +50,7 @@ const BIG_INTEGER = 1;
 const BIG_INTEGER_BYTES_MAX = 128;
 const EXPONENT_MAX = 60;
 
-/** The relay sent something that is not the protocol. */
+/** The gateway sent something that is not the protocol. */
 export class Malformed extends Error {}
 
 const extensionCodec = {

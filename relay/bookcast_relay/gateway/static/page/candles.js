@@ -2,6 +2,7 @@
 
 import { CandlestickSeries, CrosshairMode, HistogramSeries, createChart } from "../vendor/lightweight-charts/index.mjs";
 import { byId, colour, setText } from "./dom.js";
+import { moment } from "./figures.js";
 
 /** @import { UTCTimestamp } from "../vendor/lightweight-charts/index.mjs" */
 /** @import { Bar } from "../client/index.js" */
@@ -118,7 +119,11 @@ export class Candles {
     const warning = bar?.incomplete ? ["may lack trades"] : [];
     setText(
       byId("candle-legend"),
-      figures ? [...figures, `V\u00a0${size.show(bar.volume)}`, ...warning].join("   ") : this.#note,
+      figures
+        ? [moment(bar.start, 0).replace(" ", "\u00a0"), ...figures, `V\u00a0${size.show(bar.volume)}`, ...warning].join(
+            "   ",
+          )
+        : this.#note,
     );
   }
 

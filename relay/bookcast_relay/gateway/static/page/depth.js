@@ -3,12 +3,13 @@
 import { byId, colour, setText } from "./dom.js";
 import { cumulative } from "./ladder.js";
 
-/** @import { Book } from "../client/index.js" */
+/** @import { Book, Decimal } from "../client/index.js" */
 /** @import { Columns } from "./figures.js" */
 
 const AXIS_PIXELS = 24;
 const TOP_PIXELS = 14;
 const LABEL_PIXELS = 80;
+const LABEL_GAP_PIXELS = 20;
 
 export class DepthChart {
   #canvas = /** @type {HTMLCanvasElement} */ (byId("depth"));
@@ -19,10 +20,14 @@ export class DepthChart {
 
   /** @param {() => void} redraw */
   constructor(redraw) {
-    this.#canvas.onpointermove = this.#canvas.onpointerleave = (event) => {
-      this.#pointer = event.type === "pointermove" ? event.offsetX : null;
+    const point = (/** @type {number | null} */ pointer) => {
+      this.#pointer = pointer;
       redraw();
     };
+    this.#canvas.onpointerdown = this.#canvas.onpointermove = (event) => point(event.offsetX);
+    // A finger hides what it touches, so its reading stays until the next touch elsewhere.
+    this.#canvas.onpointerleave = (event) => event.pointerType === "mouse" && point(null);
+    document.addEventListener("pointerdown", (event) => event.target !== this.#canvas && point(null));
   }
 
   /** @param {Book | null} book @param {Columns} columns @param {number} depth the most levels that a book can have */
@@ -36,20 +41,17 @@ export class DepthChart {
     pen.clearRect(0, 0, width, height);
     const centre = book?.mid ?? (book?.bestBid ?? book?.bestAsk)?.[0];
     if (!book || !centre) return setText(byId("depth-legend"), "");
-    const sides = [book.bids, book.asks].map((levels) =>
+    const [bids, asks] = [book.bids, book.asks].map((levels) =>
       cumulative(levels).map((level) => ({ ...level, offset: level.price.subtract(centre).toNumber() })),
     );
-    // A side that was cut to `depth` says nothing of what lies beyond, so the chart ends there.
-    const reaches = sides.map((side) => Math.abs(side.at(-1)?.offset ?? 0));
-    const reach =
-      Math.min(Math.max(...reaches) * 1.05, ...reaches.filter((_, side) => sides[side].length === depth)) || 1;
-    const [bids, asks] = sides.map((side) => side.filter((level) => Math.abs(level.offset) <= reach));
+    const reach = Math.max(...[bids, asks].map((side) => Math.abs(side.at(-1)?.offset ?? 0))) * 1.05 || 1;
     const most = Math.max(...[bids, asks].map((side) => side.at(-1)?.total.toNumber() ?? 0));
     const floor = height - AXIS_PIXELS;
     const x = (/** @type {number} */ offset) => (width / 2) * (1 + offset / reach);
 
     [pen.font, pen.textAlign] = [this.#font, "center"];
-    const step = roundStep(Math.max((2 * reach * LABEL_PIXELS) / width, 10 ** -columns.price.places));
+    const apart = Math.max(LABEL_PIXELS, pen.measureText(columns.price.show(centre)).width + LABEL_GAP_PIXELS);
+    const step = roundStep(Math.max((2 * reach * apart) / width, 10 ** -columns.price.places));
     const first = Math.ceil((centre.toNumber() - reach) / step) * step;
     for (let index = 0; index < width / LABEL_PIXELS; index++) {
       const price = first + index * step;
@@ -74,10 +76,12 @@ export class DepthChart {
         path.lineTo(x(offset), y);
         path.lineTo(x(offset), (y = floor - ((floor - TOP_PIXELS) * total.toNumber()) / most));
       }
-      path.lineTo(edge, y);
+      // A side that was cut to `depth` says nothing of what lies beyond, so it is drawn no further.
+      const end = side.length < depth ? edge : x(side[side.length - 1].offset);
+      path.lineTo(end, y);
       [pen.strokeStyle, pen.fillStyle, pen.lineWidth] = [ink, `${ink}21`, 1.5];
       pen.stroke(path);
-      path.lineTo(edge, floor);
+      path.lineTo(end, floor);
       pen.fill(path);
     }
 
@@ -85,12 +89,17 @@ export class DepthChart {
     const level = (pointed < 0 ? bids : asks).findLast(({ offset }) => Math.abs(offset) <= Math.abs(pointed));
     pen.fillStyle = this.#colours.dim;
     if (level) pen.fillRect(Math.round(x(level.offset)), 0, 1, floor);
-    const [bid, offered] = [bids, asks].map((side) => columns.size.show(side.at(-1)?.total));
     const legend = level
-      ? `${columns.size.show(level.total)} at ${columns.price.show(level.price)} or better`
-      : `${bid} bid · ${offered} offered`;
+      ? `${columns.size.show(level.total)} ${pointed < 0 ? "bid" : "offered"} at ${columns.price.show(level.price)} or better`
+      : `${sum(bids, "bid", columns)} · ${sum(asks, "ask", columns)}`;
     setText(byId("depth-legend"), legend);
   }
+}
+
+/** @param {{total: Decimal}[]} side @param {string} noun @param {Columns} columns */
+function sum(side, noun, columns) {
+  const levels = side.length === 1 ? noun : `${side.length} ${noun}s`;
+  return side.length ? `${columns.size.show(side.at(-1)?.total)} in the best ${levels}` : `no ${noun}s`;
 }
 
 /** The least of 1, 2 and 5 times a power of ten that is no smaller. @param {number} least */

@@ -4,8 +4,8 @@ import { Book } from "../client/index.js";
 import { BARS_KEPT, Candles } from "./candles.js";
 import { DepthChart } from "./depth.js";
 import { byId, instrumentLabel, setText } from "./dom.js";
-import { Column, duration } from "./figures.js";
-import { drawLadder } from "./ladder.js";
+import { Column, duration, moment } from "./figures.js";
+import { Ladder } from "./ladder.js";
 import { ROWS_KEPT, Tape } from "./tape.js";
 
 /** @import { Client, Event, Instrument, Subscription } from "../client/index.js" */
@@ -27,6 +27,7 @@ export class Desk {
   #interval = 0;
   #columns = { price: new Column(), size: new Column() };
   #tape = new Tape();
+  #ladder = new Ladder();
   /** @type {Subscription | null} */
   #book = null;
   /** @type {Subscription | null} */
@@ -51,6 +52,8 @@ export class Desk {
     this.#depth = new DepthChart(redrawBook);
     const sizes = new ResizeObserver(redrawBook);
     for (const id of ["ladder", "depth"]) sizes.observe(byId(id));
+    addEventListener("resize", () => this.#refit());
+    addEventListener("hashchange", () => this.#refit()); // a view that was hidden could not be measured
   }
 
   /** @param {Client} client @param {string | null} name @param {number} interval of the candles, in seconds */
@@ -61,6 +64,7 @@ export class Desk {
       [this.name, this.#book, this.#drawn, this.#chosenMs] = [name, null, undefined, performance.now()];
       this.#columns = { price: new Column(), size: new Column() };
       this.#tape.clear();
+      this.#ladder.refit();
       byId("name").replaceChildren(...instrumentLabel(name ?? ""));
     }
     if (moved || interval !== this.#interval) {
@@ -91,11 +95,13 @@ export class Desk {
     }
   }
 
-  /** @param {Event} event */
-  onEvent(event) {
-    if (event.instrument !== this.name) return;
+  /** @param {Client} client @param {Event} event */
+  onEvent(client, event) {
+    if (!this.name || event.instrument !== this.name) return;
     if (event.type === "book") {
-      if (document.hidden) this.#setTitle(event.state); // nothing is drawn in a background tab
+      // Nothing is drawn in a background tab.
+      if (document.hidden)
+        this.#setTitle(event.state !== "stale" && client.feed(this.name)?.endedAt ? "ended" : event.state);
     } else if (event.type === "bar") {
       if (event.interval === this.#interval) this.#candles.add(event);
     } else if (event.type !== "notice") {
@@ -111,8 +117,8 @@ export class Desk {
     const picture = book.state === "stale" ? book.lastLive : book;
     const { price, size } = this.#columns;
 
-    this.#drawState(book, picture);
     const feed = this.name ? client.feed(this.name) : null;
+    this.#drawState(book, picture, ending(feed, picture));
     const source = feed?.source ?? listing?.source ?? "";
     byId("source").dataset.source = source;
     byId("phase").dataset.phase = book.phase ?? "";
@@ -127,15 +133,22 @@ export class Desk {
     this.#putOffVeil(book);
   }
 
-  /** @param {Book} book @param {Book | null} picture */
-  #drawState(book, picture) {
+  #refit() {
+    this.#tape.refit();
+    this.#ladder.refit();
+    this.#drawn = undefined;
+    this.#redraw();
+  }
+
+  /** @param {Book} book @param {Book | null} picture @param {string} end what to say if its feed is over */
+  #drawState(book, picture, end) {
     const loading = !picture && performance.now() - this.#chosenMs < LOADING_MS;
-    const state = loading ? "loading" : book.state;
+    const state = loading ? "loading" : end && book.state !== "stale" ? "ended" : book.state;
     byId("market").dataset.state = state;
     setText(byId("state"), state === "live" ? "current" : state);
     setText(byId("warning-state"), picture ? state : "No book");
-    setText(byId("reason"), book.reason ?? "");
-    setText(byId("age"), picture && picture.age < Infinity ? `age ${duration(picture.age)}` : "");
+    setText(byId("reason"), [book.reason, end].filter(Boolean).join(". "));
+    setText(byId("age"), picture && picture.age < Infinity && !end ? `age ${duration(picture.age)}` : "");
     this.#setTitle(state);
   }
 
@@ -150,7 +163,9 @@ export class Desk {
 
   /** @param {string} state */
   #setTitle(state) {
-    const title = [state === "stale" && "STALE", this.name, "Bookcast"].filter(Boolean).join(" · ");
+    const title = [["stale", "ended"].includes(state) && state.toUpperCase(), this.name, "Bookcast"]
+      .filter(Boolean)
+      .join(" · ");
     if (document.title !== title) document.title = title;
   }
 
@@ -165,7 +180,8 @@ export class Desk {
     setText(byId("bid"), price.show(book?.bestBid?.[0]));
     setText(byId("ask"), price.show(book?.bestAsk?.[0]));
     setText(byId("volume"), size.show(book?.volume));
-    drawLadder(book, this.#columns, DEPTH);
+    setText(byId("changed"), book?.tsEvent ? moment(book.tsEvent, 0) : "–");
+    this.#ladder.draw(book, this.#columns, DEPTH);
     this.#depth.draw(book, this.#columns, DEPTH);
     this.#drawn = book;
   }
@@ -182,4 +198,12 @@ export class Desk {
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
   }
+}
+
+/** What to say of a feed that is over. @param {ReturnType<Client["feed"]>} feed @param {Book | null} book */
+function ending(feed, book) {
+  if (!feed?.endedAt) return "";
+  const what = feed.source === "sim" ? "simulation" : "recording";
+  const at = book && book.tsEvent > feed.endedAt ? book.tsEvent : feed.endedAt; // the recorder's clock may have been slow
+  return `The ${what} ended at ${moment(at, 0)} UTC, and this is how it left the book`;
 }

@@ -21,7 +21,7 @@ export function setText(target, text) {
 /** `venue:SYMBOL`, with the venue dimmed. @param {string} name */
 export function instrumentLabel(name) {
   const cut = name.indexOf(":") + 1;
-  return [element("span", "dim", name.slice(0, cut)), name.slice(cut)];
+  return [element("span", "dim", name.slice(0, cut)), element("span", "", name.slice(cut))];
 }
 
 /** A colour from the style sheet, for a canvas. @param {string} name */

@@ -23,10 +23,20 @@ export class Column {
 
 /** @typedef {{price: Column, size: Column}} Columns */
 
-/** The time of day in UTC, to the millisecond. @param {bigint} ns since 1970 */
-export function timeOfDay(ns) {
-  const day = 86_400_000n;
-  return new Date(Number((((ns / 1_000_000n) % day) + day) % day)).toISOString().slice(11, 23);
+/** In nanoseconds since 1970. */
+export function now() {
+  return BigInt(Date.now()) * 1_000_000n;
+}
+
+/** The date in UTC. */
+export function today() {
+  return new Date().toISOString().slice(0, 10);
+}
+
+/** The time in UTC, after its date unless that is today's. @param {bigint} ns since 1970 @param {0 | 3} places */
+export function moment(ns, places = 3) {
+  const [date, time] = (new Date(Number(ns / 1_000_000n)).toJSON() ?? "?T?").split("T");
+  return `${date === today() ? "" : `${date} `}${time.slice(0, places ? 12 : 8)}`;
 }
 
 /** @param {number} seconds */

@@ -2,6 +2,7 @@
 
 import { Decimal } from "../client/index.js";
 import { byId, element, setText } from "./dom.js";
+import { Fit } from "./fit.js";
 
 /** @import { Book, Level } from "../client/index.js" */
 /** @import { Columns } from "./figures.js" */
@@ -15,9 +16,29 @@ export function cumulative(levels) {
   return levels.map(([price, size]) => ({ price, size, total: (total = total.add(size)) }));
 }
 
-/** @param {Book | null} book @param {Columns} columns @param {number} depth the most levels that a book can have */
-export function drawLadder(book, columns, depth) {
-  const rows = Math.min(depth, Math.max(1, Math.floor((byId("ladder").clientHeight - FIXED_PIXELS) / ROW_PIXELS / 2)));
+export class Ladder {
+  #box = byId("ladder");
+  #fit = new Fit(this.#box, "--ladder-width");
+
+  refit() {
+    this.#fit.reset();
+  }
+
+  /** @param {Book | null} book @param {Columns} columns @param {number} depth the most levels that a book can have */
+  draw(book, columns, depth) {
+    const box = this.#box;
+    drawMiddle(book, columns);
+    let rows = Math.min(depth, Math.max(1, Math.floor((box.clientHeight - FIXED_PIXELS) / ROW_PIXELS / 2)));
+    // Rows are taller where figures have to wrap, and then fewer fit.
+    do {
+      drawLevels(book, columns, rows);
+      this.#fit.adjust();
+    } while (box.scrollHeight > box.clientHeight && --rows);
+  }
+}
+
+/** @param {Book | null} book @param {Columns} columns @param {number} rows on each side */
+function drawLevels(book, columns, rows) {
   const [bids, asks] = [book?.bids, book?.asks].map((levels) => cumulative(levels?.slice(0, rows) ?? []));
   const most = Math.max(...[bids, asks].map((side) => side.at(-1)?.total.toNumber() ?? 0));
   for (const [body, side] of /** @type {const} */ ([
@@ -35,6 +56,10 @@ export function drawLadder(book, columns, depth) {
       row.style.setProperty("--fill", `${level ? (100 * level.total.toNumber()) / most : 0}%`);
     });
   }
+}
+
+/** @param {Book | null} book @param {Columns} columns */
+function drawMiddle(book, columns) {
   const { mid, spread } = book ?? {};
   const points =
     mid && spread && mid.mantissa > 0n ? ` · ${((1e4 * spread.toNumber()) / mid.toNumber()).toFixed(2)} bp` : "";

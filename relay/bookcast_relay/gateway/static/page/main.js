@@ -2,13 +2,16 @@
 
 import { Client, Refused } from "../client/index.js";
 import { checkPattern, fold } from "../client/names.js";
+import { Access } from "./access.js";
+import { go, place, settle } from "./address.js";
 import { Desk } from "./desk.js";
+import { Directory } from "./directory.js";
 import { byId, element, setText } from "./dom.js";
+import { moment, now } from "./figures.js";
+import { NetworkView } from "./network.js";
 import { Search } from "./search.js";
-import { Token } from "./token.js";
-import { drawTree } from "./tree.js";
 
-/** @import { Instrument, Notice } from "../client/index.js" */
+/** @import { Notice } from "../client/index.js" */
 
 const INTERVALS = new Map([
   ["1s", 1],
@@ -18,39 +21,25 @@ const INTERVALS = new Map([
   ["1h", 3600],
 ]);
 const TICK_MS = 100;
-const SURVEY_MS = 1000;
-const SURVEY_TIMEOUT_MS = 4000;
-const RELIST_MS = 2000;
 const LINK_LOST = ["disconnected", "unreachable", "silence", "session_gap", "malformed"];
-const LISTING_MAY_DIFFER = ["connected", "epoch_change", "feed_recovered"];
+const LISTING_MAY_DIFFER = ["connected", "epoch_change"];
+// The footer shows it, so that a trader can tell an operator which session is theirs.
+const SESSION = `page-${crypto.getRandomValues(new Uint32Array(1))[0].toString(16).padStart(8, "0").slice(2)}`;
 
-const token = new Token(connect);
+const access = new Access(onToken, onGrant);
+const network = new NetworkView(access, redraw);
 const search = new Search((name) => go("instrument", name), redraw);
 const desk = new Desk(redraw);
 /** @type {Client} */
 let client;
-/** By folded name. @type {Map<string, Instrument>} */
-let directory = new Map();
-let [listingDue, listing, listedMs] = [true, false, -Infinity];
-/** Why there may be nothing to show. */
-let trouble = "";
+/** @type {Directory} */
+let directory;
+/** Why the gateway may have nothing to show, and why the address may name nothing. */
+let [trouble, misnamed] = ["", ""];
 /** @type {Refused | null} */
 let refusal = null;
+let notice = { at: 0n, message: "" };
 let [connected, drawDue, drawnMs] = [false, false, 0];
-/** Shown when the address names no instrument. @type {string | undefined} */
-let first;
-let [surveying, surveyRefused] = [false, false];
-
-function place() {
-  return new URLSearchParams(location.hash.slice(1));
-}
-
-/** @param {string} key @param {string} value */
-function go(key, value) {
-  const next = place();
-  next.set(key, value);
-  location.hash = next.toString().replaceAll("%3A", ":");
-}
 
 /** Show what the address bar says. */
 function route() {
@@ -61,93 +50,111 @@ function route() {
     byId(each).hidden = each !== view;
     byId(`show-${each}`).ariaPressed = String(each === view);
   }
+  if (view !== "network") network.clear();
   for (const button of byId("intervals").children) button.ariaPressed = String(button.textContent === candles);
-  first ??= directory.values().next().value?.name;
-  const asked = wanted.get("instrument") || first;
-  let name = null;
-  try {
-    // Only a listed name is subscribed to, so a link cannot make the page follow a glob.
-    name = asked ? directory.get(fold(checkPattern(asked)))?.name : null;
-    if (asked && !name && directory.size) trouble = `no instrument is named ${asked}`;
-    if (asked === desk.name) name ??= asked;
-  } catch (error) {
-    trouble = /** @type {Error} */ (error).message;
-  }
-  desk.show(client, refusal ? null : (name ?? null), INTERVALS.get(candles) ?? 1);
-  if (view === "market" && refusal?.reason === "unauthorized") token.ask(refusal.message);
+  const first = directory.instruments.values().next().value;
+  if (first && !wanted.get("instrument")) settle("instrument", first.name);
+  desk.show(client, refusal ? null : resolve(place().get("instrument")), INTERVALS.get(candles) ?? 1);
   redraw();
+}
+
+/** Only a listed name is subscribed to, so a link cannot make the page follow a glob. @param {string | null} asked */
+function resolve(asked) {
+  misnamed = "";
+  if (!asked) return null;
+  try {
+    // A link made by a form's rules has a plus for each space.
+    const listed = directory.find(checkPattern(asked)) ?? directory.find(asked.replaceAll("+", " "));
+    if (listed) return listed.name;
+    misnamed = access.exclusion(asked) ?? "";
+    if (!misnamed && fold(asked) === fold(desk.name ?? "")) return desk.name; // its book says why it has gone
+    if (directory.version) misnamed ||= `no instrument is named ${asked}`;
+  } catch (error) {
+    misnamed = /** @type {Error} */ (error).message;
+  }
+  return null;
 }
 
 async function connect() {
   if (client) desk.show(client, null, 0);
   client?.close();
-  const own = (client = new Client(new URL(".", location.href).href, { name: "page", token: token.value }));
-  [directory, listingDue, refusal, surveyRefused, trouble] = [new Map(), true, null, false, "connecting"];
-  [connected, first] = [false, undefined];
+  const own = (client = new Client(new URL(".", location.href).href, { name: SESSION, token: access.token }));
+  [directory, refusal, trouble, connected] = [new Directory(own), null, "connecting", false];
   search.reset();
   route();
+  const epochs = new Map();
   try {
     for await (const event of own) {
+      // A client gives no trade or bar twice, so a recording that is played again needs a new one.
+      if (event.type === "book" && isPlayedAgain(event.instrument, epochs)) return void connect();
       if (event.type === "notice") onNotice(event);
-      desk.onEvent(event);
+      desk.onEvent(own, event);
       // The book sets the pace, and the rest is drawn with it or at the next tick.
       if (event.type === "book" && event.instrument === desk.name) redraw();
     }
   } catch (error) {
+    if (!(error instanceof Refused)) throw error;
     onRefusal(error);
   }
 }
 
-/** The client is closed, so that it does not go on knocking. @param {unknown} error */
+/** @param {string} instrument @param {Map<string, string>} epochs the first that this client met of each feed */
+function isPlayedAgain(instrument, epochs) {
+  const feed = client.feed(instrument);
+  if (feed?.source !== "replay") return false;
+  if (!epochs.has(feed.name)) epochs.set(feed.name, feed.epoch);
+  return epochs.get(feed.name) !== feed.epoch;
+}
+
+function onToken() {
+  notice = { at: 0n, message: "" };
+  network.clear();
+  connect();
+}
+
+function onGrant() {
+  if (!access.grant?.admin) network.clear();
+  if (refusal?.reason === "unauthorized" && access.grant?.instruments.length) connect();
+  else route();
+}
+
+/** The client is closed, so that it does not go on knocking. @param {Refused} error */
 function onRefusal(error) {
-  if (!(error instanceof Refused)) throw error;
-  [refusal, trouble, directory, connected] = [error, error.message, new Map(), false];
+  [refusal, trouble, directory, connected] = [error, error.message, new Directory(client), false];
   search.reset();
   route();
   client.close();
+  if (error.reason === "unauthorized" && !access.token) access.ask(error.message);
 }
 
 /** @param {Notice} notice */
 function onNotice({ kind, message }) {
   if (kind === "connected" || LINK_LOST.includes(kind)) connected = kind === "connected";
-  if (kind === "connected") trouble = "the gateway lists no instrument";
+  if (kind === "connected") {
+    trouble = "";
+    access.refresh(); // a change of rights closes the session, so they may be new
+  }
   if (kind === "no_feed" || LINK_LOST.includes(kind)) trouble = message;
-  listingDue ||= LISTING_MAY_DIFFER.includes(kind);
-  setText(byId("notice"), `${new Date().toISOString().slice(11, 19)} ${message}`);
+  if (LISTING_MAY_DIFFER.includes(kind)) directory.hurry();
+  notice = { at: now(), message };
 }
 
 async function relist() {
-  // A long directory costs the gateway more, so it is asked for less often.
-  const rested = performance.now() - listedMs > RELIST_MS + directory.size;
-  if (!(listingDue || !desk.name) || !connected || listing || !rested) return;
-  const own = client;
-  [listingDue, listing] = [false, true];
-  const instruments = await own.instruments().catch((error) => (error instanceof Refused ? onRefusal(error) : null));
-  [listing, listedMs] = [false, performance.now()];
-  listingDue ||= !instruments;
-  if (!instruments || own !== client) return;
-  directory = new Map(instruments.map((instrument) => [fold(instrument.name), instrument]));
-  search.list(instruments);
+  const own = directory;
+  const changed = await own.refreshIfDue().catch((error) => {
+    if (error instanceof Refused && own === directory) onRefusal(error);
+  });
+  if (!changed || own !== directory) return;
+  trouble = own.instruments.size ? "" : "the gateway lists no instrument";
+  search.list([...own.instruments.values()]);
   route();
 }
 
-async function survey() {
-  if (surveying || surveyRefused || byId("network").hidden || document.hidden) return;
-  surveying = true;
-  try {
-    const headers = token.value ? { Authorization: `Bearer ${token.value}` } : undefined;
-    const response = await fetch("tree", { headers, signal: AbortSignal.timeout(SURVEY_TIMEOUT_MS) });
-    const { nodes, error } = await response.json();
-    surveyRefused = [401, 403].includes(response.status);
-    if (surveyRefused) token.ask(error);
-    if (!response.ok) throw new Error(error);
-    drawTree(nodes);
-    byId("network").dataset.state = "live";
-  } catch (error) {
-    byId("network").dataset.state = "stale";
-    setText(byId("network-error"), /** @type {Error} */ (error).message);
-  }
-  surveying = false;
+function tick() {
+  if (performance.now() - drawnMs > TICK_MS) redraw();
+  if (connected) relist();
+  if (refusal?.reason === "unauthorized") access.refreshIfDue();
+  if (!byId("network").hidden && !document.hidden) network.surveyIfDue();
 }
 
 function redraw() {
@@ -159,24 +166,19 @@ function redraw() {
 function draw() {
   [drawDue, drawnMs] = [false, performance.now()];
   byId("link").classList.toggle("up", connected);
-  setText(byId("clock"), `${new Date().toISOString().slice(11, 19)} UTC`);
+  setText(byId("clock"), `${moment(now(), 0)} UTC`);
+  setText(byId("notice"), notice.message && `${moment(notice.at, 0)} ${notice.message}`);
   search.draw(client, desk.name);
-  desk.draw(client, directory.get(fold(desk.name ?? "")), trouble);
+  desk.draw(client, directory.find(desk.name ?? ""), trouble || misnamed || "loading the instruments");
+  network.draw();
 }
 
 for (const label of INTERVALS.keys()) {
   byId("intervals").appendChild(element("button", "", label)).onclick = () => go("candles", label);
 }
 for (const view of ["market", "network"]) byId(`show-${view}`).onclick = () => go("view", view);
-byId("search").onfocus = () => (listingDue = true);
 setText(byId("link"), location.host);
-addEventListener("hashchange", () => {
-  route();
-  survey();
-});
-setInterval(() => {
-  if (performance.now() - drawnMs > TICK_MS) redraw();
-  relist();
-}, TICK_MS);
-setInterval(survey, SURVEY_MS);
+setText(byId("session"), SESSION);
+addEventListener("hashchange", route);
+setInterval(tick, TICK_MS);
 connect();

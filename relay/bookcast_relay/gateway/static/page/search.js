@@ -2,21 +2,18 @@
 
 import { byId, element, instrumentLabel, setText } from "./dom.js";
 import { Column } from "./figures.js";
+import { entryOf, match } from "./matching.js";
 
 /** @import { Client, Instrument, Subscription } from "../client/index.js" */
 
 const ROW_PIXELS = 28;
 const SETTLE_MS = 150;
-
-/** So that `btc/usd` finds BTC-USD. @param {string} text */
-function letters(text) {
-  return text.toLowerCase().replace(/[^\p{L}\p{N}]/gu, "");
-}
+const PRICE_CHARACTERS_MAX = 18;
 
 export class Search {
   #input = /** @type {HTMLInputElement} */ (byId("search"));
   #scroller = byId("match-scroller");
-  /** @type {{instrument: Instrument, whole: string, symbol: string}[]} */
+  /** @type {import("./matching.js").Entry[]} */
   #all = [];
   /** @type {Instrument[]} */
   #matches = [];
@@ -35,6 +32,10 @@ export class Search {
     this.#choose = choose;
     this.#scroller.onscroll = redraw;
     this.#input.oninput = () => this.#filter(true);
+    byId("clear-search").onclick = () => {
+      this.#clear();
+      this.#input.focus();
+    };
     this.#input.onkeydown = (event) => this.#onKey(event);
     document.addEventListener("keydown", (event) => {
       if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target instanceof HTMLInputElement) return;
@@ -46,10 +47,7 @@ export class Search {
 
   /** @param {Instrument[]} instruments */
   list(instruments) {
-    this.#all = instruments.map((instrument) => {
-      const { name } = instrument;
-      return { instrument, whole: letters(name), symbol: letters(name.slice(name.indexOf(":") + 1)) };
-    });
+    this.#all = instruments.map(entryOf);
     this.#filter(false);
   }
 
@@ -79,8 +77,11 @@ export class Search {
       row.classList.toggle("current", instrument.name === current);
       const stale = book.state === "stale";
       column.widen(book.lastPrice);
-      setText(price, stale ? (book.epoch ? "stale" : "–") : column.show(book.lastPrice));
-      price.className = stale ? (book.epoch ? "bad" : "dim") : "";
+      const figure = column.show(book.lastPrice);
+      // Part of a price is worse than none, and the instrument's own view has room for all of it.
+      const last = figure.length > PRICE_CHARACTERS_MAX ? "too long" : figure;
+      setText(price, stale ? (book.epoch ? "stale" : "–") : last);
+      price.className = stale && book.epoch ? "bad" : stale || client.feed(instrument.name)?.endedAt ? "dim" : "";
     });
     this.#input.setAttribute("aria-activedescendant", `match-${this.#active}`);
     if (performance.now() - this.#movedMs > SETTLE_MS)
@@ -110,19 +111,18 @@ export class Search {
     return { row, price, column };
   }
 
-  /** Every word must be found. The symbol itself comes first, and then those that start with it. @param {boolean} typed */
+  #clear() {
+    this.#input.value = "";
+    this.#filter(true);
+  }
+
+  /** @param {boolean} typed */
   #filter(typed) {
-    const words = this.#input.value.split(/\s+/).map(letters).filter(Boolean);
-    const [wanted, before] = [words.join(""), this.#matches.at(this.#active)?.name];
-    /** @type {Instrument[][]} */
-    const ranks = [[], [], []];
-    for (const { instrument, whole, symbol } of this.#all) {
-      if (!words.every((word) => whole.includes(word))) continue;
-      ranks[symbol === wanted || whole === wanted ? 0 : symbol.startsWith(wanted) ? 1 : 2].push(instrument);
-    }
-    this.#matches = ranks.flat();
+    const [query, before] = [this.#input.value, this.#matches.at(this.#active)?.name];
+    this.#matches = match(this.#all, query);
+    byId("clear-search").hidden = !query;
     const [found, all] = [this.#matches.length, this.#all.length].map((count) => count.toLocaleString("en"));
-    setText(byId("match-count"), words.length ? `${found} of ${all}` : `${all} instrument${all === "1" ? "" : "s"}`);
+    setText(byId("match-count"), query.trim() ? `${found} of ${all}` : `${all} instrument${all === "1" ? "" : "s"}`);
     byId("matches").style.height = `${this.#matches.length * ROW_PIXELS}px`;
     if (typed) this.#scroller.scrollTop = 0;
     this.#active = typed
@@ -148,8 +148,7 @@ export class Search {
     } else if (event.key === "Enter" && !event.isComposing && this.#matches.length) {
       this.#pick(this.#matches[this.#active]);
     } else if (event.key === "Escape") {
-      this.#input.value = "";
-      this.#filter(true);
+      this.#clear();
       this.#input.blur();
     }
   }

@@ -1,7 +1,8 @@
 // The tape, newest first, with its gaps, breaks and phases in their places.
 
 import { byId, element, setText } from "./dom.js";
-import { timeOfDay } from "./figures.js";
+import { moment, today } from "./figures.js";
+import { Fit } from "./fit.js";
 
 /** @import { Phase, Trade, TradeBreak, TradeGap } from "../client/index.js" */
 /** @import { Columns } from "./figures.js" */
@@ -18,9 +19,16 @@ export class Tape {
   #layout = "";
   /** A gap is still counted after its row has scrolled away. */
   #gaps = 0;
+  #fit = new Fit(byId("tape-scroller"), "--tape-width");
 
   clear() {
-    [this.#prints, this.#gaps, this.#changed] = [[], 0, true];
+    [this.#prints, this.#gaps] = [[], 0];
+    this.refit();
+  }
+
+  refit() {
+    this.#fit.reset();
+    this.#changed = true;
   }
 
   /** The stream may have been read while the history was being asked for. @param {Trade[]} history */
@@ -47,7 +55,7 @@ export class Tape {
       columns.price.widen(print.price);
       columns.size.widen(print.size);
     }
-    const layout = `${columns.price.places} ${columns.size.places}`;
+    const layout = `${columns.price.places} ${columns.size.places} ${today()}`;
     if (!this.#changed && layout === this.#layout) return;
     const kept = new Set(layout === this.#layout ? this.#prints : []);
     for (const [print, row] of this.#rows) if (!kept.has(print) && this.#rows.delete(print)) row.remove();
@@ -61,6 +69,7 @@ export class Tape {
       byId("tape").prepend(row);
     }
     [this.#changed, this.#layout] = [false, layout];
+    this.#fit.adjust();
     setText(byId("tape-note"), this.#gaps ? `${this.#gaps} ${this.#gaps === 1 ? "gap" : "gaps"}` : "");
   }
 }
@@ -70,7 +79,7 @@ function tradeRow({ id, tsEvent, price, size, side, late }, columns) {
   const row = element(
     "tr",
     "",
-    element("td", late ? "text caution" : "text dim", timeOfDay(tsEvent)),
+    element("td", late ? "text caution" : "text dim", moment(tsEvent)),
     element("td", side ?? "", columns.price.show(price)),
     element("td", "", columns.size.show(size)),
   );
@@ -87,7 +96,7 @@ function remarkRow(print) {
   if (print.type === "trade_gap") cell.append(element("b", "", "Gap: "), print.reason);
   else if (print.type === "trade_break")
     cell.append(element("b", "", "Break: "), `the venue cancelled trade ${print.id}`);
-  else cell.append(element("b", "", "Phase: "), `${print.phase} at ${timeOfDay(print.tsEvent)}`);
+  else cell.append(element("b", "", "Phase: "), `${print.phase} at ${moment(print.tsEvent)}`);
   cell.setAttribute("colspan", "3");
   return element("tr", "remark", cell);
 }

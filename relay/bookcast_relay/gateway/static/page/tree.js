@@ -1,20 +1,20 @@
-// The relay tree, from the same report as `bookcast top`.
+// The relay tree. The gateway judges the nodes, just as `bookcast top` and `bookcast check` do.
 
 import { byId, element, setText } from "./dom.js";
 import { duration } from "./figures.js";
 
-/** @typedef {{name: string, source: string, lag_ms: number, fault: string | null, instruments: number, stale: number, upstream?: string}} Feed */
+/** @typedef {{name: string, source: string, lag_ms: number, ended_at?: number | null, instruments: number, stale: number, upstream?: string}} Feed */
 /**
  * A node that is `down` has only the fields that are not optional.
  * @typedef {object} Report
- * @property {string} role
+ * @property {string} name its role and its address
+ * @property {boolean} standby
  * @property {string} address
  * @property {string | null} down
  * @property {Feed[]} feeds
  * @property {string[]} upstreams
  * @property {string[]} followers
- * @property {string[]} alerts
- * @property {{name: string, sdk: string, lag_ms: number, queued_bytes: number, conflated_updates: number}[]} sessions
+ * @property {{name: string, key: string, sdk: string, lag_ms: number, queued_bytes: number, conflated_updates: number}[]} sessions
  * @property {string} [reached_at]
  * @property {boolean} [draining]
  * @property {number} [session_count]
@@ -23,52 +23,39 @@ import { duration } from "./figures.js";
  * @property {{updates?: number}} [rates]
  * @property {{ago_s: number, level: string, message: string}[]} [history]
  */
+/** @typedef {{severity: string, state: string, text: string, places: {address: string, feed: string | null}[]}} Problem */
+/** @typedef {{nodes: Report[], problems: Problem[]}} Overview */
 
-const POINTS = 60;
+export const POINTS = 60;
 const ROWS = 50;
-// As `bookcast check` has them.
-const [WARN_LAG_MS, CRITICAL_LAG_MS] = [500, 2000];
 const SVG = "http://www.w3.org/2000/svg";
 
-/** The last minute's lags, by node and feed. @type {Map<string, number[]>} */
-let lags = new Map();
-
-/** @param {Report[]} nodes */
-export function drawTree(nodes) {
-  const before = lags;
-  lags = new Map();
+/** @param {Overview | null} overview @param {Map<string, number[]>} lags by node and feed @param {boolean} current */
+export function drawTree(overview, lags, current) {
+  const { nodes, problems } = overview ?? { nodes: [], problems: [] };
   const rows = arrange(nodes).flatMap(({ node, guides }) =>
     (node.feeds.length ? node.feeds : [null]).map((feed, index) => {
-      const key = `${node.address} ${feed?.name}`;
-      if (feed) lags.set(key, [...(before.get(key) ?? []), feed.lag_ms].slice(-POINTS));
-      return nodeRow(node, feed, guides, index === 0, lags.get(key) ?? []);
+      const verdict = current ? judge(node, feed, problems) : ["unknown", "dim"];
+      return nodeRow(node, feed, verdict, guides, index === 0, lags.get(`${node.address} ${feed?.name}`) ?? []);
     }),
   );
-  byId("tree").replaceChildren(...rows);
+  fill("tree", rows);
+  byId("problems").replaceChildren(...problems.map((problem) => element("li", toneOf(problem), problem.text)));
+  const unwell = new Set(problems.flatMap(({ places }) => places.map(({ address }) => address)));
+  const summary = `${nodes.length - unwell.size} of ${nodes.length} nodes well`;
+  setText(byId("tree-summary"), overview && current ? summary : "");
 
-  const faults = nodes.flatMap((node) => [
-    node.down && `${roleOf(node)} ${node.address} ${node.down}`,
-    ...node.feeds.map((feed) => feed.fault),
-  ]);
-  const alerts = nodes.flatMap((node) => node.alerts.map((alert) => `${node.address}: ${alert}`));
-  byId("problems").replaceChildren(
-    ...[...new Set(faults)].flatMap((fault) => (fault ? element("li", "bad", fault) : [])),
-    ...alerts.map((alert) => element("li", "caution", alert)),
-  );
-  const well = nodes.filter((node) =>
-    (node.feeds.length ? node.feeds : [null]).every((feed) => judge(node, feed)[1] === "buy"),
-  );
-  setText(byId("tree-summary"), `${well.length} of ${nodes.length} nodes well`);
-
-  const sessions = nodes.flatMap(({ address, sessions }) => sessions.map((session) => ({ ...session, address })));
-  byId("sessions").replaceChildren(
-    ...sessions
+  const sessions = nodes.flatMap(({ name, sessions }) => sessions.map((session) => ({ ...session, node: name })));
+  fill(
+    "sessions",
+    sessions
       .sort((one, other) => other.lag_ms - one.lag_ms)
       .slice(0, ROWS)
       .map((each) =>
         row(
           ["text", each.name],
-          ["text dim", each.address],
+          ["text", each.key],
+          ["text dim", each.node],
           ["text dim", each.sdk],
           ["", figure(each.lag_ms)],
           ["", figure(each.queued_bytes)],
@@ -76,13 +63,13 @@ export function drawTree(nodes) {
         ),
       ),
   );
-  const events = nodes.flatMap(({ address, history = [] }) => history.map((event) => ({ ...event, address })));
+  const events = nodes.flatMap(({ name, history = [] }) => history.map((event) => ({ ...event, name })));
   byId("lately").replaceChildren(
     ...events
       .sort((one, other) => one.ago_s - other.ago_s)
       .slice(0, ROWS)
-      .map(({ ago_s, address, level, message }) =>
-        row(["dim", duration(ago_s)], ["text dim", address], [level === "info" ? "text" : "text caution", message]),
+      .map(({ ago_s, name, level, message }) =>
+        row(["dim", duration(ago_s)], ["text dim", name], [level === "info" ? "text" : "text caution", message]),
       ),
   );
 }
@@ -124,44 +111,55 @@ function continued(guides) {
   return guides.map((guide) => (guide === "fork" || guide === "through" ? "through" : ""));
 }
 
-/** A word, and its colour. @param {Report} node @param {Feed | null} feed */
-function judge(node, feed) {
-  if (node.down || !feed) return [node.down ? "down" : "no feed", "bad"];
-  if (feed.fault) return ["fault", "bad"];
-  if (feed.lag_ms >= WARN_LAG_MS) return ["lagging", feed.lag_ms >= CRITICAL_LAG_MS ? "bad" : "caution"];
-  if (feed.stale) return ["stale books", feed.stale === feed.instruments ? "bad" : "caution"];
-  return node.draining ? ["draining", "caution"] : ["well", "buy"];
+/** @param {Problem} problem */
+function toneOf({ severity }) {
+  return severity === "warning" ? "caution" : "bad";
 }
 
-/** @param {Report} node @param {Feed | null} feed @param {string[]} guides @param {boolean} first of its node's rows @param {number[]} history */
-function nodeRow(node, feed, guides, first, history) {
-  const [word, tone] = judge(node, feed);
+/** A word, and its colour. The worst problem is the first. @param {Report} node @param {Feed | null} feed @param {Problem[]} problems */
+function judge(node, feed, problems) {
+  const worst = problems.find(({ places }) =>
+    places.some((place) => place.address === node.address && [null, feed?.name].includes(place.feed)),
+  );
+  if (worst) return [worst.state, node.down ? "bad" : toneOf(worst)];
+  if (node.draining) return ["draining", "caution"];
+  return feed?.ended_at ? ["ended", "dim"] : ["well", "buy"];
+}
+
+/** @param {Report} node @param {Feed | null} feed @param {string[]} verdict @param {string[]} guides
+ * @param {boolean} first of its node's rows @param {number[]} history */
+function nodeRow(node, feed, [word, tone], guides, first, history) {
   const lines = (first ? guides : continued(guides)).map((guide) => element("i", guide));
-  const name = first ? [element("b", "", roleOf(node)), element("span", "dim", node.address)] : [];
+  const [role, ...where] = node.name.split(" ");
+  const name = [
+    element("b", "", node.standby ? `standby ${role}` : role),
+    " ",
+    element("span", "dim", where.join(" ")),
+  ];
   const own = first && !node.down ? node : null;
-  return row(
-    ["text", element("div", "node", ...lines, ...name)],
+  const made = row(
+    ["text", element("div", "node", ...lines, element("span", "", ...(first ? name : [])))],
+    ["text", element("span", `badge ${tone}`, word)],
     ["text", feed ? feed.name + (["live", feed.name].includes(feed.source) ? "" : ` (${feed.source})`) : ""],
     [tone === "buy" ? "" : tone, figure(feed?.lag_ms, 1)],
     [`text ${tone}`, sparkline(history)],
-    ["text", element("span", `badge ${tone}`, word)],
     ["text dim", feed?.upstream ?? ""],
     ["", figure(own?.rates?.updates)],
-    ["", feed ? `${liveBooks(feed)} / ${figure(feed.instruments)}` : ""],
+    ["", feed ? `${figure(feed.instruments - feed.stale)} / ${figure(feed.instruments)}` : ""],
     ["", figure(own?.session_count)],
     ["", own ? `${figure(own.cpu_percent)}%` : ""],
     ["", figure(own?.memory_bytes && own.memory_bytes / 1e6)],
   );
+  if (role === "gateway") made.title = `Its control port is ${node.address}`;
+  return made;
 }
 
-/** A node counts the books that its handler called live, however long ago that was. @param {Feed} feed */
-function liveBooks(feed) {
-  return figure(feed.lag_ms >= CRITICAL_LAG_MS ? 0 : feed.instruments - feed.stale);
-}
-
-/** @param {Report} node */
-function roleOf(node) {
-  return node.role === "unknown" ? "node" : node.role;
+/** On a narrow screen a row is a card, and each figure shows its column's heading. @param {string} id @param {HTMLElement[]} rows */
+function fill(id, rows) {
+  const headings = [...(byId(id).parentElement?.querySelectorAll("th") ?? [])];
+  for (const { children } of rows)
+    headings.forEach((heading, column) => children[column].setAttribute("data-heading", heading.textContent ?? ""));
+  byId(id).replaceChildren(...rows);
 }
 
 /** @param {number[]} values */

@@ -1,0 +1,49 @@
+// The gateway's instruments, fetched again whenever it says that they have changed.
+
+import { fold } from "../client/names.js";
+
+/** @import { Client, Instrument } from "../client/index.js" */
+
+const REST_MS = 2000;
+
+export class Directory {
+  /** By folded name. @type {Map<string, Instrument>} */
+  instruments = new Map();
+  /** Null until the first list has come. @type {string | null} */
+  version = null;
+  #dueMs = 0;
+  #client;
+
+  /** @param {Client} client */
+  constructor(client) {
+    this.#client = client;
+  }
+
+  /** @param {string} name */
+  find(name) {
+    return this.instruments.get(fold(name));
+  }
+
+  /** For when a change is likely. */
+  hurry() {
+    if (this.#dueMs < Infinity) this.#dueMs = 0;
+  }
+
+  /** True if there is a new list. */
+  async refreshIfDue() {
+    if (performance.now() < this.#dueMs) return false;
+    let restMs = REST_MS;
+    this.#dueMs = Infinity;
+    try {
+      const version = await this.#client.directoryVersion();
+      if (version === this.version) return false;
+      const instruments = await this.#client.instruments();
+      this.instruments = new Map(instruments.map((instrument) => [fold(instrument.name), instrument]));
+      this.version = version;
+      restMs += instruments.length; // a long list costs the gateway more, so one that keeps growing is fetched less often
+      return true;
+    } finally {
+      this.#dueMs = performance.now() + restMs;
+    }
+  }
+}

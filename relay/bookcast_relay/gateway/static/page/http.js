@@ -1,0 +1,26 @@
+// Questions to the gateway that are not part of the session. A failure says what happened in a person's words.
+
+const TIMEOUT_MS = 4000;
+// A header can hold nothing else, and no token has anything else.
+const NOT_ASCII = /[^ -~]/g;
+
+export class HttpError extends Error {
+  /** @param {string} message @param {number} status 0 if there was no answer */
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** @param {string} path @param {string | null} token @returns {Promise<any>} */
+export async function getJson(path, token) {
+  const gateway = `gateway ${location.host}`;
+  const headers = token ? { Authorization: `Bearer ${token.replace(NOT_ASCII, "?")}` } : undefined;
+  const response = await fetch(path, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) }).catch((error) => {
+    throw new HttpError(`${gateway} ${error.name === "TimeoutError" ? "does not answer" : "is unreachable"}`, 0);
+  });
+  const body = await response.json().catch(() => null);
+  if (response.ok && body) return body;
+  // A proxy answers for a gateway that is down, and not in JSON.
+  throw new HttpError(body?.error ?? `${gateway} gave no usable answer (HTTP ${response.status})`, response.status);
+}

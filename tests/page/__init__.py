@@ -1,0 +1,1 @@
+"""The page in headless Chromium, against real processes."""
