@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from bookcast._book import Book, Fill, Levels
+from bookcast._books.book import Book, Fill, Levels
 from bookcast._client import Client
 from bookcast._engine import Event, Subscription
 from bookcast._events import Bar, Instrument, Notice, Phase, Refused, Trade, TradeBreak, TradeGap
 from bookcast._replay import Replay, replay
 from bookcast_core import __version__
-from bookcast_core.wire import CloseReason
+from bookcast_core.protocol.wire import CloseReason
 
 if TYPE_CHECKING:
     from bookcast._aio import AsyncClient, AsyncSubscription

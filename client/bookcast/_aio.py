@@ -5,11 +5,11 @@ from collections.abc import Coroutine, Generator
 from typing import Any, Final, Self, TypeVar
 
 from bookcast._base import BaseClient
-from bookcast._book import Book
+from bookcast._books.book import Book
+from bookcast._calls.waits import Waits
+from bookcast._connection.queries import Operation
 from bookcast._engine import Event, Subscription
 from bookcast._events import Bar, Instrument, Trade
-from bookcast._queries import Operation
-from bookcast._waits import Waits
 from bookcast_core.freshness import MS
 
 _TURN_NS: Final = MS

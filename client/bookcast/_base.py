@@ -7,14 +7,14 @@ from pathlib import Path
 from threading import get_ident
 from typing import Final, Generic, TypeVar
 
-from bookcast._calls import Calls, Mark
+from bookcast._calls.calls import Calls, Mark
+from bookcast._calls.undo import undo
+from bookcast._calls.wakeup import Wakeup
 from bookcast._engine import Engine, Subscription
 from bookcast._orders import Order
 from bookcast._subscriptions import Intervals
-from bookcast._undo import undo
-from bookcast._wakeup import Wakeup
-from bookcast_core.credentials import Credentials
-from bookcast_core.sockets import SocketNetwork
+from bookcast_core.auth.credentials import Credentials
+from bookcast_core.transport.sockets import SocketNetwork
 
 S = TypeVar("S", bound=Subscription)
 

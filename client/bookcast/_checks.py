@@ -7,12 +7,13 @@ the record fails a check that depends on nothing else. The check runs after the 
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
-from bookcast_core import events, kinds
-from bookcast_core.bars import Built, Closed, Rules
-from bookcast_core.book import Replica, updates_of
-from bookcast_core.events import TradeMark
-from bookcast_core.subscription import Want
-from bookcast_core.wire import BAD_RECORD, Malformed, Record, optional, required, unpack_one
+from bookcast_core.book.replica import Replica, updates_of
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import BAD_RECORD, Malformed, Record, optional, required, unpack_one
+from bookcast_core.tape import events
+from bookcast_core.tape.bars import Built, Closed, Rules
+from bookcast_core.tape.events import TradeMark
 
 ABOUT_INSTRUMENT: Final = frozenset((kinds.DIGEST, kinds.SYNC, kinds.TAPE, kinds.EXPIRED, kinds.CLOSED, kinds.RECENT))
 

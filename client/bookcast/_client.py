@@ -3,11 +3,11 @@
 from typing import Self, TypeVar
 
 from bookcast._base import BaseClient
-from bookcast._bell import Bell
-from bookcast._book import Book
+from bookcast._books.book import Book
+from bookcast._calls.bell import Bell
+from bookcast._connection.queries import Operation
 from bookcast._engine import Event, Subscription
 from bookcast._events import Bar, Instrument, Trade
-from bookcast._queries import Operation
 
 T = TypeVar("T")
 

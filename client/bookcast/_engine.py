@@ -8,23 +8,23 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Self, TypeVar
 
-from bookcast._book import Book
-from bookcast._connection import Connection
-from bookcast._dispatcher import Dispatcher
+from bookcast._books.book import Book
+from bookcast._books.staleness import AWAY_NS, GRACE_NS, Staleness
+from bookcast._books.tracked import stale_book
+from bookcast._connection.connection import Connection
+from bookcast._connection.dispatcher import Dispatcher
+from bookcast._connection.queries import Operation, Queries
+from bookcast._connection.scout import Scout
 from bookcast._mailbox import Event as Event
 from bookcast._mailbox import Mailbox
 from bookcast._orders import Order, Orders
-from bookcast._queries import Operation, Queries
 from bookcast._receiver import Receiver
-from bookcast._scout import Scout
-from bookcast._staleness import AWAY_NS, GRACE_NS, Staleness
 from bookcast._subscriptions import Intervals, Patterns, checked_want, nanoseconds, sendable
-from bookcast._tracked import stale_book
-from bookcast_core.address import RELAY_DEFAULT, Address
 from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_core.ports import Network
-from bookcast_core.repeats import Repeats
-from bookcast_core.subscription import check_pattern, fold
+from bookcast_core.protocol.subscription import check_pattern, fold
+from bookcast_core.tape.repeats import Repeats
+from bookcast_core.transport.address import RELAY_DEFAULT, Address
+from bookcast_core.transport.ports import Network
 
 _READ_EVERY_NS: Final = 20 * MS
 _TURN_NS: Final = 10 * MS  # for one step, and again for taking a list of events

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 
-from bookcast_core.numbers import to_decimal
-from bookcast_core.wire import CloseReason, Record
+from bookcast_core.book.numbers import to_decimal
+from bookcast_core.protocol.wire import CloseReason, Record
 
 
 @dataclass(slots=True)

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from bookcast._book import Book
+from bookcast._books.book import Book
+from bookcast._books.tracked import Tracked
+from bookcast._calls.undo import NO_JOURNAL
 from bookcast._events import Bar, Notice, Phase, Trade, TradeBreak, TradeGap
-from bookcast._tracked import Tracked
-from bookcast._undo import NO_JOURNAL
-from bookcast_core.events import PHASES_LOST
 from bookcast_core.freshness import SECOND
-from bookcast_core.wire import CloseReason
+from bookcast_core.protocol.wire import CloseReason
+from bookcast_core.tape.events import PHASES_LOST
 
 Event = Book | Trade | Bar | TradeGap | TradeBreak | Phase | Notice
 

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bookcast._queries import Queries
+from bookcast._connection.queries import Queries
 from bookcast._receiver import Receiver
 from bookcast._subscriptions import Pattern, Patterns
-from bookcast_core.subscription import Want, fold, merge
+from bookcast_core.protocol.subscription import Want, fold, merge
 
 
 @dataclass(eq=False, slots=True)

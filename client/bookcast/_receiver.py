@@ -9,21 +9,21 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, Final
 
-from bookcast._book import Proof
+from bookcast._books.book import Proof
+from bookcast._books.tracked import Saved, Stream, Tracked
+from bookcast._calls.undo import Derived, undo
 from bookcast._checks import ABOUT_INSTRUMENT, BadMessage, blame, check_record, parse_feed, parse_opening
 from bookcast._mailbox import Mailbox
-from bookcast._tapes import Tapes
-from bookcast._tracked import Saved, Stream, Tracked
-from bookcast._undo import Derived, undo
-from bookcast_core import kinds
-from bookcast_core.book import OutOfStep, updates_of
+from bookcast._tape.tapes import Tapes
+from bookcast_core.book.replica import OutOfStep, updates_of
 from bookcast_core.freshness import SECOND
-from bookcast_core.garbage import collect_young
 from bookcast_core.log import NEVER
-from bookcast_core.patterns import NameIndex
-from bookcast_core.repeats import Repeats
-from bookcast_core.subscription import Want, fold
-from bookcast_core.wire import BAD_RECORD, CloseReason, Record
+from bookcast_core.metering.garbage import collect_young
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.patterns import NameIndex
+from bookcast_core.protocol.subscription import Want, fold
+from bookcast_core.protocol.wire import BAD_RECORD, CloseReason, Record
+from bookcast_core.tape.repeats import Repeats
 
 _OPENINGS_PER_COLLECTION: Final = 256
 _NOTHING: Final = Want(books=False, trades=False)

@@ -5,23 +5,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from bookcast._book import Book
+from bookcast._books.book import Book
+from bookcast._books.tracked import stale_book
+from bookcast._connection.queries import bars_question, final_bars, instrument_of
 from bookcast._engine import Subscription
 from bookcast._events import Bar, Instrument
 from bookcast._mailbox import Event, Mailbox
-from bookcast._queries import bars_question, final_bars, instrument_of
 from bookcast._receiver import Receiver
 from bookcast._subscriptions import Intervals, Patterns, checked_want
-from bookcast._tracked import stale_book
-from bookcast_core import kinds
 from bookcast_core.archive.ordering import TORN
 from bookcast_core.archive.reader import READY, Archive, Item, Track
-from bookcast_core.bars import HISTORY_BARS_MAX, Closed
 from bookcast_core.freshness import FAR_FUTURE
-from bookcast_core.patterns import select
-from bookcast_core.subscription import Want, check_pattern, fold, suggest
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.patterns import select
+from bookcast_core.protocol.subscription import Want, check_pattern, fold, suggest
+from bookcast_core.protocol.wire import Record
+from bookcast_core.tape.bars import HISTORY_BARS_MAX, Closed
 from bookcast_core.times import Time
-from bookcast_core.wire import Record
 
 
 def replay(path: str | os.PathLike[str], *, start: Time | None = None, end: Time | None = None) -> "Replay":

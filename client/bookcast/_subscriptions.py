@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from bookcast._undo import Derived
-from bookcast_core import kinds
-from bookcast_core.bars import check_intervals
+from bookcast._calls.undo import Derived
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.patterns import PatternIndex
-from bookcast_core.subscription import Want, check_bars, check_pattern, fold, merge
-from bookcast_core.wire import Record
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.patterns import PatternIndex
+from bookcast_core.protocol.subscription import Want, check_bars, check_pattern, fold, merge
+from bookcast_core.protocol.wire import Record
+from bookcast_core.tape.bars import check_intervals
 
 Intervals = float | Iterable[float] | None
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Final, Generic, TypeVar
 
-from bookcast_core import kinds
-from bookcast_core.bars import BarHistory, Closed
-from bookcast_core.book import BookState
-from bookcast_core.events import LoggedPhase
+from bookcast_core.book.replica import BookState
 from bookcast_core.log import NEVER, Log, LogPool
-from bookcast_core.wire import pack
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import pack
+from bookcast_core.tape.bars import BarHistory, Closed
+from bookcast_core.tape.events import LoggedPhase
 
 INSTRUMENTS_MAX: Final = 100_000
 NAME_CHARACTERS_MAX: Final = 200

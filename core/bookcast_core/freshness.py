@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from bookcast_core.wire import Malformed
+from bookcast_core.protocol.wire import Malformed
 
 MS: Final = 1_000_000
 SECOND: Final = 1_000_000_000

@@ -9,24 +9,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final, Self
 
-from bookcast_core.address import HANDLER_DEFAULT, Address
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.listening import Door, SocketListener
-from bookcast_core.sockets import SocketNetwork, now_ns
-from bookcast_core.subscription import fold, suggest
+from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.wire import describe
 from bookcast_core.times import Time
-from bookcast_core.wire import describe
-from bookcast_handler.arguments import Exact as Exact
-from bookcast_handler.arguments import Levels as Levels
-from bookcast_handler.arguments import event_time, level_texts, number_text, symbol_text, trade_texts
-from bookcast_handler.bell import Bell
-from bookcast_handler.calls import Calls
-from bookcast_handler.conversion import TextLevels, amended, copied, draft, finer_scale
-from bookcast_handler.market import Symbol
-from bookcast_handler.node import REQUEST_BYTES_MAX, Handler
+from bookcast_core.transport.address import HANDLER_DEFAULT, Address
+from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.sockets import SocketNetwork, now_ns
+from bookcast_handler.publish.arguments import Exact as Exact
+from bookcast_handler.publish.arguments import Levels as Levels
+from bookcast_handler.publish.arguments import event_time, level_texts, number_text, symbol_text, trade_texts
+from bookcast_handler.publish.bell import Bell
+from bookcast_handler.publish.calls import Calls
+from bookcast_handler.publish.conversion import TextLevels, amended, copied, draft, finer_scale
+from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
+from bookcast_handler.publish.writer import Side
 from bookcast_handler.venue import Print, Update
-from bookcast_handler.writer import Side
+from bookcast_handler.websocket.market import Symbol
 
 # What is unsent is counted by the most that it can come to: a level of the longest numbers is about 128 bytes.
 _UNSENT_BYTES_MAX: Final = 2 << 20

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, Final
 
+from bookcast_core.book.numbers import ASK, BID, to_decimal
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.numbers import ASK, BID, to_decimal
-from bookcast_handler.market import Market
-from bookcast_handler.publication import Publication
+from bookcast_handler.publish.publication import Publication
 from bookcast_handler.venue import Alignment, Increment, Message, Print, Restart, Sequencing, Snapshot, Unit, Update
+from bookcast_handler.websocket.market import Market
 
 SYMBOLS: Final = ("BTCUSD", "ETHUSD", "SOLUSD", "XRPUSD", "DOGEUSD", "ADAUSD", "LINKUSD", "LTCUSD")
 RATE_DEFAULT: Final = 1000.0

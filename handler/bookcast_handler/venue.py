@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import ClassVar, Final, Literal, NamedTuple
 
-from bookcast_core.book import BookState
-from bookcast_handler.conversion import TextLevels
-from bookcast_handler.writer import Side
+from bookcast_core.book.replica import BookState
+from bookcast_handler.publish.conversion import TextLevels
+from bookcast_handler.publish.writer import Side
 
 
 class Unit(Enum):

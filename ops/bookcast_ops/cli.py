@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from bookcast_core import __version__
-from bookcast_core.credentials import BadFile
-from bookcast_core.listening import ListenError
-from bookcast_ops import Failure, commands, settings
+from bookcast_core.auth.credentials import BadFile
+from bookcast_core.transport.listening import ListenError
+from bookcast_ops import Failure, commands
+from bookcast_ops.runtime import settings
 
 
 class _Commands(click.Group):

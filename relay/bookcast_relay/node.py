@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Final
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_core.ports import Listener, Network
-from bookcast_core.trunk.feeds import Feeds, Slot
+from bookcast_core.protocol.wire import CloseReason, requests
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.ports import Listener, Network
+from bookcast_core.trunk.failover import Feeds, Slot
 from bookcast_core.trunk.follower import Outlet
 from bookcast_core.trunk.server import REQUESTS, TrunkServer
-from bookcast_core.wire import CloseReason, requests
 from bookcast_relay.chores import STEP_COST, Budget
+from bookcast_relay.fanout.pace import Pace
+from bookcast_relay.fanout.proof import proof_of, proved
+from bookcast_relay.fanout.sweep import Sweep
 from bookcast_relay.limits import Limits
-from bookcast_relay.pace import Pace
-from bookcast_relay.proof import proof_of, proved
-from bookcast_relay.reporting import report_sessions
-from bookcast_relay.session import Close
-from bookcast_relay.sessions import Sessions
-from bookcast_relay.sweep import Sweep
+from bookcast_relay.session.registry import Sessions
+from bookcast_relay.session.reporting import report_sessions
+from bookcast_relay.session.state import Close
 
 _TICK_NS: Final = 100 * MS
 _REQUESTS_NS: Final = 8 * MS

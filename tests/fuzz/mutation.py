@@ -6,7 +6,7 @@ It goes through msgpack, JSON, the binaries that hold more msgpack, and the base
 import base64
 import json
 
-from bookcast_core import wire
+from bookcast_core.protocol import wire
 from fuzz import inputs
 
 _INTEGERS = [

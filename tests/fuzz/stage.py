@@ -3,8 +3,8 @@
 import logging
 from contextlib import contextmanager
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import MS
+from bookcast_core.transport.address import Address
 from fuzz.inputs import Step
 from simulator.network import Listener
 from simulator.world import World

@@ -14,12 +14,11 @@ from pathlib import Path
 from click.testing import CliRunner
 
 import bookcast
-from archives import start_recorder, stop_recorder
-from bookcast_core import kinds, wire
 from bookcast_core.archive import segments
+from bookcast_core.protocol import kinds, wire
 from bookcast_ops import Failure
 from bookcast_ops.commands import export
-from bookcast_relay.session import Close
+from bookcast_relay.session.state import Close
 from fuzz import inputs
 from fuzz.inputs import Step
 from fuzz.stage import (
@@ -34,7 +33,8 @@ from fuzz.stage import (
     record_requests,
     trade_for,
 )
-from gateway_rig import Gateway, Script
+from support.archives import start_recorder, stop_recorder
+from support.gateway_rig import Gateway, Script
 
 _INPUTS_PER_NETWORK = 200
 

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bookcast_handler.publisher import Publisher
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.runtime.processes import NodeProcess
 
 FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from playwright.sync_api import expect
 
-from realtime import wait_for
+from support.realtime import wait_for
 
 MARKUP = "<img/src=x/onerror=alert(1)><b>&amp;"
 READ_LADDER = """() => {

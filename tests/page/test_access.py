@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.runtime.processes import NodeProcess
 from page.reading import expect_state
-from realtime import bookcast
+from support.realtime import bookcast
 
 REFUSALS = "status of 40[13]"
 

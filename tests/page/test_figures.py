@@ -5,9 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.runtime.processes import NodeProcess
 from page.reading import clipped, expect_state, ladder, tape, wait_for_ladder
-from realtime import wait_for
+from support.realtime import wait_for
 
 WIDTHS = 360, 700, 1000, 1280
 

@@ -3,9 +3,9 @@
 from playwright.sync_api import expect
 
 from bookcast_handler.publisher import Publisher
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.runtime.processes import NodeProcess
 from page.reading import expect_state
-from realtime import free_address, wait_for
+from support.realtime import free_address, wait_for
 
 NAMES = "#matches > div > :first-child"
 

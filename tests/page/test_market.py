@@ -5,12 +5,11 @@ import re
 import signal
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 from playwright.sync_api import expect
 
 from bookcast import Book, Client
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.runtime.processes import NodeProcess
 from page.reading import (
     MARKUP,
     WATCH_FRAMES,
@@ -22,7 +21,8 @@ from page.reading import (
     tape,
     wait_for_ladder,
 )
-from realtime import first, free_address, wait_for
+from support.paths import ROOT
+from support.realtime import first, free_address, wait_for
 
 
 def test_the_book_on_the_screen_is_the_sdks_at_the_same_sequence(market, visit):
@@ -90,7 +90,7 @@ def test_a_book_is_stale_the_moment_that_the_machine_wakes(market, visit):
 
 def test_the_manuals_example_runs(market, visit):
     gateway = market[2]
-    manual = (Path(__file__).parents[2] / "docs/browser.md").read_text("utf-8")
+    manual = (ROOT / "docs/browser.md").read_text("utf-8")
     source = re.search(r"(?s)```js\n(.*?)```", manual)[1].replace("127.0.0.1:7500", gateway.address)
     page = visit(gateway)
     page.route("**/example.js", lambda route: route.fulfill(body=source, content_type="text/javascript"))

@@ -5,8 +5,8 @@ import signal
 
 from playwright.sync_api import expect
 
-from bookcast_ops.processes import NodeProcess
-from realtime import bookcast, wait_for
+from bookcast_ops.runtime.processes import NodeProcess
+from support.realtime import bookcast, wait_for
 
 
 def test_a_standby_is_labelled_and_its_problems_are_checks(handler, visit):

@@ -4,10 +4,10 @@ import re
 
 from playwright.sync_api import expect
 
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.runtime.processes import NodeProcess
 from page.reading import expect_state, tape
-from realtime import free_address, wait_for
-from recordings import read_lines, write_capture
+from support.realtime import free_address, wait_for
+from support.recordings import read_lines, write_capture
 
 DATED = r"20\d\d-\d\d-\d\d\s\d\d:\d\d:\d\d"
 

@@ -6,9 +6,9 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
-from bookcast_core.address import Address
+from bookcast_core.auth.grants import EVERYTHING
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.grants import EVERYTHING
+from bookcast_core.transport.address import Address
 
 CLOSED = object()
 

@@ -7,9 +7,9 @@ from operator import itemgetter
 
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler import sim
-from bookcast_handler.market import Market
-from bookcast_handler.publication import SignOfLife
+from bookcast_handler.publish.publication import SignOfLife
 from bookcast_handler.venue import Print, Snapshot, Update
+from bookcast_handler.websocket.market import Market
 from simulator.vendors import IDS, STAMPS
 
 

@@ -8,9 +8,9 @@ from operator import itemgetter
 
 from bookcast import Bar, Book, Notice, Trade, TradeGap
 from bookcast._engine import Engine
-from bookcast_core.address import Address
 from bookcast_core.freshness import MS, SECOND
-from bookcast_handler.node import Handler
+from bookcast_core.transport.address import Address
+from bookcast_handler.publish.node import Handler
 from bookcast_relay.limits import Limits
 from bookcast_relay.node import Relay
 from simulator.network import Clockwork, Host, Listener

@@ -17,9 +17,9 @@ import pytest
 
 from bookcast import Book, Instrument, Refused
 from bookcast._engine import Engine
-from bookcast_core import kinds
-from bookcast_core.numbers import EXACT
-from bookcast_core.wire import unpack
+from bookcast_core.book.numbers import EXACT
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import unpack
 
 BOOK_FIELDS = "instrument state reason epoch seq updates ts_event ts_recv bids asks mid spread phase last_price volume"
 

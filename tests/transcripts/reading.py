@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from bookcast_core import kinds
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.wire import pack
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import pack
 
 NAMES = sorted(path.stem for path in Path(__file__).parent.glob("*.jsonl"))
 START_NS = 100 * SECOND

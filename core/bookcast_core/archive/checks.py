@@ -2,13 +2,14 @@
 
 from typing import Any, Final
 
-from bookcast_core import events, kinds
-from bookcast_core.bars import INTERVALS_MAX, Built, Rules
+from bookcast_core.book.numbers import to_decimal
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import FAR_FUTURE
-from bookcast_core.numbers import to_decimal
-from bookcast_core.subscription import fold
-from bookcast_core.wire import BAD_RECORD, SEQ_MAX, Malformed, Record, required, unpack_one
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.wire import BAD_RECORD, SEQ_MAX, Malformed, Record, required, unpack_one
+from bookcast_core.tape import events
+from bookcast_core.tape.bars import INTERVALS_MAX, Built, Rules
 
 DAMAGE: Final = (*BAD_RECORD, RecursionError)
 

@@ -11,13 +11,13 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, Final
 
-from bookcast_core import kinds
 from bookcast_core.archive.checks import DAMAGE, check_definition, check_event, check_seq, check_stamp, check_update
 from bookcast_core.archive.segments import MARK, SEGMENT, TIME, ArchiveError, Torn, read_blocks
-from bookcast_core.bars import Closed
-from bookcast_core.book import updates_of
+from bookcast_core.book.replica import updates_of
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.wire import Malformed, Record, required
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import Malformed, Record, required
+from bookcast_core.tape.bars import Closed
 
 # Records that are told to the reader, and are in no file.
 TORN: Final = -1  # [TORN, message]

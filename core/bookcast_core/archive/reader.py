@@ -7,15 +7,15 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Final
 
-from bookcast_core import kinds
 from bookcast_core.archive import segments
 from bookcast_core.archive.checks import open_bars
 from bookcast_core.archive.ordering import ENDED, PASSED, TORN, FeedReader, Step
 from bookcast_core.archive.segments import ArchiveError
 from bookcast_core.archive.tracks import Track as Track
-from bookcast_core.repeats import Repeats
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import Record
+from bookcast_core.tape.repeats import Repeats
 from bookcast_core.times import NUMBER_NS_MIN, Time, format_time, read_time
-from bookcast_core.wire import Record
 
 TICK: Final = -2
 READY: Final = -3  # the instruments are known, and nothing has happened to them yet

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final
 from urllib.parse import quote
 
-from bookcast_core.wire import BAD_RECORD, Malformed, Record, pack, unpack_stream
+from bookcast_core.protocol.wire import BAD_RECORD, Malformed, Record, pack, unpack_stream
 
 VERSION: Final = 1
 MAGIC: Final = b"BOOKCAST"

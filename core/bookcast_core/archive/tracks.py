@@ -2,13 +2,13 @@
 
 from typing import Any, Final
 
-from bookcast_core import kinds
 from bookcast_core.archive.checks import DAMAGE
 from bookcast_core.archive.ordering import MALFORMED, MOVING, NEW_EPOCH
-from bookcast_core.bars import BarHistory, Rules
-from bookcast_core.book import OutOfStep, Replica
-from bookcast_core.repeats import REPEATED, Repeats
-from bookcast_core.wire import Record, pack, unpack_one
+from bookcast_core.book.replica import OutOfStep, Replica
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import Record, pack, unpack_one
+from bookcast_core.tape.bars import BarHistory, Rules
+from bookcast_core.tape.repeats import REPEATED, Repeats
 
 _NO_BOOK: Final = "archive: waiting for a snapshot"
 

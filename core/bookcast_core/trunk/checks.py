@@ -11,12 +11,11 @@ from typing import Annotated, Any, Final
 import msgpack
 import msgspec
 
-from bookcast_core import events, kinds
-from bookcast_core.bars import Built, Rules
-from bookcast_core.book import check_fields
+from bookcast_core.book.numbers import DIGITS_MAX, Scale, check_exponent, check_number
+from bookcast_core.book.replica import check_fields
 from bookcast_core.feed import NAME_CHARACTERS_MAX
-from bookcast_core.numbers import DIGITS_MAX, Scale, check_exponent, check_number
-from bookcast_core.wire import (
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import (
     BAD_RECORD,
     Malformed,
     Record,
@@ -30,6 +29,8 @@ from bookcast_core.wire import (
     unpack_flat,
     unpack_one,
 )
+from bookcast_core.tape import events
+from bookcast_core.tape.bars import Built, Rules
 
 FIELDS_MAX: Final = 256  # of a book
 

@@ -7,15 +7,15 @@ several times as much as the update. So short runs wait, checked but still encod
 from collections.abc import Iterable
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.book import OutOfStep, Replica
-from bookcast_core.events import LoggedPhase
+from bookcast_core.book.replica import OutOfStep, Replica
 from bookcast_core.feed import Instrument
 from bookcast_core.log import Log
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import Malformed, Record
+from bookcast_core.tape.events import LoggedPhase
 from bookcast_core.trunk.checks import FIELDS_MAX
 from bookcast_core.trunk.runs import Run, decode_runs
 from bookcast_core.trunk.work import BYTES_PER_COST
-from bookcast_core.wire import Malformed, Record
 
 _LONG_RUN_LEVELS: Final = 40  # from here on, decoding it again would cost more than fetching the book
 _ENTRY_BYTES: Final = 4096

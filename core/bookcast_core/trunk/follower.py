@@ -11,23 +11,23 @@ import logging
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from bookcast_core import kinds
-from bookcast_core.book import Replica
+from bookcast_core.book.joiner import Joiner, Verdict
+from bookcast_core.book.replica import Replica
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.joiner import Joiner, Verdict
 from bookcast_core.log import NEVER
-from bookcast_core.meters import Latencies
-from bookcast_core.ports import Link, Network
-from bookcast_core.trunk.asker import Asker
+from bookcast_core.metering.meters import Latencies
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import SEQ_MAX, Malformed
+from bookcast_core.transport.ports import Link, Network
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.loader import Loader
 from bookcast_core.trunk.mirror import BATCH_COST, INTERNAL_ERROR, RECORD_COST, Mirror
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
+from bookcast_core.trunk.requester import Asker
 from bookcast_core.trunk.stream import StreamMessage, parse_stream
 from bookcast_core.trunk.upstream import Reply, Upstream
 from bookcast_core.trunk.work import PART_BYTES, Job, Steps
-from bookcast_core.wire import SEQ_MAX, Malformed
 
 _MESSAGES_AT_ONCE: Final = 16
 _READS_PER_ROUND: Final = 16

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
+from bookcast_core.protocol.wire import Malformed, optional
+from bookcast_core.transport.address import Address
 from bookcast_core.trunk.offer import FEEDS_MAX, ID_CHARACTERS_MAX
-from bookcast_core.wire import Malformed, optional
 
 _REMEMBERED_NS: Final = 2 * SECOND
 _MISSED_FOR_NS: Final = 3600 * SECOND

@@ -6,15 +6,15 @@ One that cannot be loaded is set aside: it stays withheld and is tried again eac
 from itertools import islice
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.book import OutOfStep, Replica
+from bookcast_core.book.replica import OutOfStep, Replica
 from bookcast_core.freshness import SECOND, check_time
 from bookcast_core.log import NEVER
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import SEQ_MAX, Malformed, Record, pack
 from bookcast_core.trunk import checks
 from bookcast_core.trunk.copy import Copy
 from bookcast_core.trunk.mirror import RECORD_COST, Mirror
 from bookcast_core.trunk.work import BYTES_PER_COST, Steps
-from bookcast_core.wire import SEQ_MAX, Malformed, Record, pack
 
 _FETCH_INSTRUMENTS: Final = 512
 _RETRY_NS: Final = SECOND

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Final, cast
 
-from bookcast_core import kinds
-from bookcast_core.bars import Closed
-from bookcast_core.book import OutOfStep, Replica
+from bookcast_core.book.replica import OutOfStep, Replica
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
 from bookcast_core.log import NEVER
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import BAD_RECORD, SEQ_MAX, Malformed, Record
+from bookcast_core.tape.bars import Closed
 from bookcast_core.trunk import checks
 from bookcast_core.trunk.copy import Copy
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.runs import decode_run, encode, join_runs
 from bookcast_core.trunk.work import BYTES_PER_COST, PART_BYTES, Steps, parts
-from bookcast_core.wire import BAD_RECORD, SEQ_MAX, Malformed, Record
 
 BATCH_COST: Final = 10
 RECORD_COST: Final = 8

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from bookcast_core.book import LIVE, PARTIAL, REMOVED, BookState
+from bookcast_core.book.replica import LIVE, PARTIAL, REMOVED, BookState
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import MS, SECOND, STALE_AFTER_NS
 from bookcast_core.log import NEVER
-from bookcast_core.meters import Latencies, Rates
-from bookcast_core.subscription import fold
+from bookcast_core.metering.meters import Latencies, Rates
+from bookcast_core.protocol.subscription import fold
 
 BEAT_NS: Final = 200 * MS
 

@@ -2,11 +2,11 @@
 
 from typing import Any, Final, NamedTuple
 
-from bookcast_core.book import BookState
+from bookcast_core.book.replica import BookState
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
 from bookcast_core.freshness import SECOND, check_time, optional_time
 from bookcast_core.log import NEVER
-from bookcast_core.wire import Malformed, optional, required
+from bookcast_core.protocol.wire import Malformed, optional, required
 
 LAGGING_NS: Final = SECOND
 TEXT_CHARACTERS_MAX: Final = 1000

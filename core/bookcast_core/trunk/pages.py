@@ -2,13 +2,13 @@
 
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.book import BookState
+from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import Page
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import Malformed, pack
 from bookcast_core.trunk.counters import ServerCounters
-from bookcast_core.wire import Malformed, pack
 
 UNSERVABLE: Final = "an upstream hit an internal error while serving it"
 

@@ -5,8 +5,8 @@ from typing import Annotated, Final
 
 import msgspec
 
-from bookcast_core import kinds
-from bookcast_core.wire import SEQ_MAX, as_array
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import SEQ_MAX, as_array
 
 _Time = Annotated[int, msgspec.Meta(gt=-(1 << 62), lt=1 << 62)]
 

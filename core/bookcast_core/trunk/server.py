@@ -4,17 +4,27 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Final, Literal
 
-from bookcast_core import __version__, kinds
-from bookcast_core.book import BookState
+from bookcast_core import __version__
+from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed
 from bookcast_core.log import NEVER
-from bookcast_core.ports import Listener
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import (
+    PAGE_BYTES,
+    VERSION,
+    CloseReason,
+    Malformed,
+    Record,
+    close_record,
+    pack,
+    version_refusal,
+)
+from bookcast_core.transport.ports import Listener
 from bookcast_core.trunk import pages
 from bookcast_core.trunk.counters import ServerCounters
 from bookcast_core.trunk.followers import Followers
 from bookcast_core.trunk.monitor import Monitor
 from bookcast_core.trunk.offer import Offer
-from bookcast_core.wire import PAGE_BYTES, VERSION, CloseReason, Malformed, Record, close_record, pack, version_refusal
 
 REQUESTS: Final = (kinds.POLL, kinds.REPLAY, kinds.FETCH, kinds.DRAIN, kinds.INSPECT)
 REVOKED: Final = "the key has been revoked"

@@ -4,9 +4,9 @@ from operator import countOf
 
 import msgspec
 
-from bookcast_core import kinds
 from bookcast_core.freshness import check_time, optional_time
-from bookcast_core.wire import BAD_RECORD, SEQ_MAX, Malformed, unpack
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import BAD_RECORD, SEQ_MAX, Malformed, unpack
 
 
 class StreamMessage(msgspec.Struct, gc=False):

@@ -3,14 +3,14 @@
 import logging
 from typing import Any, Final, NamedTuple
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
 from bookcast_core.freshness import MS, SECOND, ClockBound, check_time
 from bookcast_core.log import NEVER
-from bookcast_core.ports import Link, Network
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import VERSION, Malformed, Record, optional, pack, required, split
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.ports import Link, Network
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.offer import FEEDS_MAX, TEXT_CHARACTERS_MAX, Offer, check_id
-from bookcast_core.wire import VERSION, Malformed, Record, optional, pack, required, split
 
 POLL_NS: Final = 100 * MS
 SILENT_NS: Final = 400 * MS

@@ -7,9 +7,9 @@ import logging
 from collections import deque
 from typing import Final
 
+from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.joiner import Joiner, Verdict
-from bookcast_handler.multicast.board import Board
+from bookcast_handler.multicast.directory import Board
 from bookcast_handler.multicast.protocol import FeedProtocol, Session
 from bookcast_handler.multicast.services import Conversation, Services
 from bookcast_handler.venue import Alignment

@@ -11,14 +11,14 @@ from dataclasses import asdict
 from typing import Any, Final, NamedTuple
 
 from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_handler.multicast.board import Board
 from bookcast_handler.multicast.books import Books
+from bookcast_handler.multicast.directory import Board
 from bookcast_handler.multicast.lines import HEARTBEAT_NS, SILENCE_NS, Line, Lines
 from bookcast_handler.multicast.protocol import END_OF_SESSION, FeedProtocol, Session
 from bookcast_handler.multicast.reorder import Hole, ReorderBuffer, Run
 from bookcast_handler.multicast.services import Patience, Services
 from bookcast_handler.multicast.spread import Spread
-from bookcast_handler.publication import JITTER_NS, SignOfLife
+from bookcast_handler.publish.publication import JITTER_NS, SignOfLife
 from bookcast_handler.venue import Restart
 
 HISTORY_MESSAGES_MAX: Final = 1000  # a handler that starts later than this into a session starts from a snapshot

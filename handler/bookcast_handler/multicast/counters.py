@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bookcast_handler.counters import VenueCounters
+from bookcast_handler.websocket.counters import VenueCounters
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import struct
 from typing import Final
 
-from bookcast_core.book import LIVE
+from bookcast_core.book.replica import LIVE
 from bookcast_handler.multicast.fold import AUCTIONS, Fold, Stock
 
 START: Final = struct.Struct("<BBq8s")  # type, flags, time, symbol

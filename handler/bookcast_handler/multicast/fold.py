@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Final
 
-from bookcast_handler.multicast.board import Board, Listed
+from bookcast_handler.multicast.directory import Board, Listed
 
 # Both venues use the same system event codes, but for the start of regular hours.
 _HOURS: Final = {

@@ -5,10 +5,10 @@ from datetime import date, datetime, time
 from typing import Final
 from zoneinfo import ZoneInfo
 
-from bookcast_core.book import LIVE
+from bookcast_core.book.replica import LIVE
 from bookcast_core.freshness import SECOND
 from bookcast_handler.multicast.fold import AUCTIONS, Fold, Stock
-from bookcast_handler.times import epoch_ns
+from bookcast_handler.websocket.times import epoch_ns
 
 # Every message starts with its type, a locate code, and eight bytes: a tracking number, then the time of day.
 START: Final = struct.Struct(">cHQ")

@@ -13,8 +13,8 @@ from contextlib import ExitStack, suppress
 from operator import itemgetter
 from typing import Final, NamedTuple
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
+from bookcast_core.transport.address import Address
 from bookcast_handler.multicast.services import Services
 from bookcast_handler.multicast.source import Arrivals, Datagram
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple, Protocol
 
 from bookcast_core.freshness import SECOND
-from bookcast_handler.multicast.board import Board, check_symbols
 from bookcast_handler.multicast.channel import Channel
 from bookcast_handler.multicast.counters import ChannelCounters
+from bookcast_handler.multicast.directory import Board, check_symbols
 from bookcast_handler.multicast.lines import SILENCE_NS
 from bookcast_handler.multicast.protocol import FeedProtocol
 from bookcast_handler.multicast.services import Patience, Services
-from bookcast_handler.publication import Publication
+from bookcast_handler.publish.publication import Publication
 
 _DROP_ALERT_NS: Final = 60 * SECOND
 

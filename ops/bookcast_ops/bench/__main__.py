@@ -11,7 +11,7 @@ from bookcast_ops import Failure
 from bookcast_ops.bench import report
 from bookcast_ops.bench.parts import Outcome
 from bookcast_ops.bench.suite import PARTS, WHOLE_SUITE
-from bookcast_ops.runner import exit_on_sigterm
+from bookcast_ops.runtime.runner import exit_on_sigterm
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

@@ -16,13 +16,13 @@ from typing import Final, NamedTuple
 
 import zmq
 
-from bookcast_core.address import Address
+from bookcast_core.transport.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.bench import zmtp
 from bookcast_ops.bench.driver import LOOPBACK
 from bookcast_ops.bench.sinks import dial
-from bookcast_ops.processes import child
-from bookcast_ops.runner import tune_process
+from bookcast_ops.runtime.processes import child
+from bookcast_ops.runtime.runner import tune_process
 
 _START_SECONDS: Final = 30
 _CLIENTS_MAX: Final = 25_000

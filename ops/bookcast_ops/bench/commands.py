@@ -10,7 +10,7 @@ from typing import Final
 from bookcast import Client
 from bookcast_ops import Failure
 from bookcast_ops.bench.handler import cpu_seconds
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.runtime.processes import NodeProcess
 
 WATCHED: Final = {  # how many symbols the sim market has, and its rate
     "small": (2, 200),

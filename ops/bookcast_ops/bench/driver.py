@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Final, Protocol, TypeVar
 
-from bookcast_core.address import Address
-from bookcast_core.subscription import Want
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.transport.address import Address
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.sinks import Sink
 

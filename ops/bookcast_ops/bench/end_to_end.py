@@ -7,15 +7,15 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 from bookcast import Book, Client, Trade
-from bookcast_core.address import Address
+from bookcast_core.transport.address import Address
 from bookcast_handler.venue import Print, Snapshot, Update
 from bookcast_ops import Failure
 from bookcast_ops.bench.results import Latencies
-from bookcast_ops.processes import NodeProcess, child
-from bookcast_ops.venue.dialects import DIALECTS
-from bookcast_ops.venue.exchange import Exchange, Faults
-from bookcast_ops.venue.scripts import Simulation
-from bookcast_ops.venue.server import Server
+from bookcast_ops.runtime.processes import NodeProcess, child
+from bookcast_ops.standin.websocket.dialects import DIALECTS
+from bookcast_ops.standin.websocket.exchange import Exchange, Faults
+from bookcast_ops.standin.websocket.scripts import Simulation
+from bookcast_ops.standin.websocket.server import Server
 
 _VENUE = "coinbase"  # its stamps have microseconds
 _START_SECONDS = 30

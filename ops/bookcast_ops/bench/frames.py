@@ -12,15 +12,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Final
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
-from bookcast_core.listening import Door, SocketListener
-from bookcast_core.sockets import SocketNetwork
-from bookcast_handler.capture import Capture, Entry
-from bookcast_handler.node import REQUEST_BYTES_MAX, Handler
-from bookcast_handler.replay import Replay
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.sockets import SocketNetwork
+from bookcast_handler.files.capture import Capture, Entry
+from bookcast_handler.files.capture_replay import Replay
+from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
 from bookcast_ops import Failure
-from bookcast_ops.runner import new_id, tune_process
+from bookcast_ops.runtime.runner import new_id, tune_process
 
 Sides = list[list[tuple[Decimal, Decimal]]]  # bids and asks, best first
 

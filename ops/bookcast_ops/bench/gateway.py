@@ -11,22 +11,22 @@ from typing import Any, Final, Literal, NamedTuple
 
 import psutil
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
-from bookcast_core.book import Replica, updates_of
+from bookcast_core.book.numbers import Scale
+from bookcast_core.book.replica import Replica, updates_of
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.numbers import Scale
-from bookcast_core.sockets import now_ns
-from bookcast_core.subscription import Want
-from bookcast_core.wire import VERSION, new_packer, unpack, unpack_one
-from bookcast_ops import probe
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import VERSION, new_packer, unpack, unpack_one
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import now_ns
 from bookcast_ops.bench import websocket
 from bookcast_ops.bench.driver import Cores
 from bookcast_ops.bench.publisher import publish
 from bookcast_ops.bench.results import Latencies
 from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Ticks, Workload
-from bookcast_ops.processes import NodeProcess, child
-from bookcast_ops.runner import raise_descriptor_limit
+from bookcast_ops.monitor import probe
+from bookcast_ops.runtime.processes import NodeProcess, child
+from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 Form = Literal["msgpack", "json"]
 

@@ -12,16 +12,17 @@ from itertools import cycle
 from pathlib import Path
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
-from bookcast_core.sockets import SocketNetwork, now_ns
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import VERSION, pack
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import SocketNetwork, now_ns
 from bookcast_core.trunk.upstream import POLL_NS
-from bookcast_core.wire import VERSION, pack
-from bookcast_ops import Failure, probe
+from bookcast_ops import Failure
 from bookcast_ops.bench.frames import Loaded, run_handler
-from bookcast_ops.processes import NodeProcess
-from bookcast_ops.runner import new_id
+from bookcast_ops.monitor import probe
+from bookcast_ops.runtime.processes import NodeProcess
+from bookcast_ops.runtime.runner import new_id
 
 CAPTURES: Final = {
     "spot": "binance/btcusdt.jsonl.gz",

@@ -4,20 +4,21 @@ import time
 from contextlib import ExitStack, closing
 from typing import Final
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
-from bookcast_core.listening import Door, SocketListener
-from bookcast_core.sockets import SocketNetwork
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_handler.multicast.feeds import FEEDS
 from bookcast_handler.multicast.services import Patience
 from bookcast_handler.multicast.sockets import LineAddress, SocketReceiver
 from bookcast_handler.multicast.source import Multicast
-from bookcast_handler.node import REQUEST_BYTES_MAX, Handler
-from bookcast_ops import Failure, runner
-from bookcast_ops.multicast_venue.dialects import MULTICAST_DIALECTS
-from bookcast_ops.multicast_venue.exchange import Exchange, LineFaults
-from bookcast_ops.multicast_venue.market import OrderFlow
-from bookcast_ops.multicast_venue.server import line_sender, wall_ns
+from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
+from bookcast_ops import Failure
+from bookcast_ops.runtime import runner
+from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
+from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
+from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.server import line_sender, wall_ns
 
 _LOOPBACK: Final = Address("127.0.0.1", 0)
 _BURST_MESSAGES: Final = 7000  # about what one turn reads when a handler is at its limit

@@ -7,9 +7,9 @@ import time
 from multiprocessing.connection import Connection
 from typing import Final
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
-from bookcast_core.sockets import now_ns
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import now_ns
 from bookcast_ops.bench.brokers import Broker, Redis
 from bookcast_ops.bench.results import Latencies
 from bookcast_ops.bench.workload import TICK_NS

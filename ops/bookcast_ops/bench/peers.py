@@ -8,12 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Final
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
-from bookcast_core.book import updates_of
-from bookcast_core.sockets import now_ns
-from bookcast_core.subscription import Want
-from bookcast_core.wire import new_packer, unpack_one
+from bookcast_core.book.replica import updates_of
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import new_packer, unpack_one
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import now_ns
 from bookcast_ops import Failure
 from bookcast_ops.bench.brokers import BROKERS, Broker
 from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
@@ -21,7 +21,7 @@ from bookcast_ops.bench.peer_publisher import publish, trusting
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.sinks import Sink
 from bookcast_ops.bench.workload import Workload, record_tape
-from bookcast_ops.processes import child
+from bookcast_ops.runtime.processes import child
 
 _pack: Final = new_packer()
 

@@ -5,15 +5,15 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.listening import Door, SocketListener
-from bookcast_core.sockets import SocketNetwork
-from bookcast_handler.node import REQUEST_BYTES_MAX, Handler
-from bookcast_handler.publication import Publication
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.sockets import SocketNetwork
+from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
+from bookcast_handler.publish.publication import Publication
 from bookcast_ops.bench.results import Latencies
 from bookcast_ops.bench.workload import TICK_NS, Spans, Ticks, Workload
-from bookcast_ops.runner import new_id
+from bookcast_ops.runtime.runner import new_id
 
 
 class Prepared:

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.book import OutOfStep, Replica, updates_of
-from bookcast_core.wire import Record, unpack
+from bookcast_core.book.replica import OutOfStep, Replica, updates_of
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import Record, unpack
 from bookcast_ops import Failure
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, Tape

@@ -4,14 +4,14 @@ from typing import Final
 
 import zmq
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
-from bookcast_core.credentials import Credentials
+from bookcast_core.auth.credentials import Credentials
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
-from bookcast_core.sockets import DONTWAIT, Socket, is_readable, now_ns
-from bookcast_core.subscription import Want
-from bookcast_core.wire import BEHIND, CATCH_UP, NO_REPLY, PAGE_BYTES, VERSION, new_packer, split, unpack
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import BEHIND, CATCH_UP, NO_REPLY, PAGE_BYTES, VERSION, new_packer, split, unpack
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import DONTWAIT, Socket, is_readable, now_ns
 from bookcast_ops import Failure
 from bookcast_ops.bench import zmtp
 from bookcast_ops.bench.sinks import Sink, dial

@@ -8,12 +8,11 @@ from typing import Any
 
 import zmq
 
-from bookcast_core.address import Address
-from bookcast_core.credentials import Credentials
-from bookcast_core.listening import Door
-from bookcast_core.sockets import Socket
-from bookcast_core.subscription import Want
-from bookcast_ops import probe
+from bookcast_core.auth.credentials import Credentials
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.listening import Door
+from bookcast_core.transport.sockets import Socket
 from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
 from bookcast_ops.bench.publisher import play
 from bookcast_ops.bench.relay_check import RelayCheck
@@ -21,7 +20,8 @@ from bookcast_ops.bench.relay_sinks import CurveSink, RelaySink
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.workload import Workload, record_tape
 from bookcast_ops.commands import keys
-from bookcast_ops.processes import NodeProcess, child
+from bookcast_ops.monitor import probe
+from bookcast_ops.runtime.processes import NodeProcess, child
 
 
 class Relays:

@@ -10,10 +10,10 @@ from typing import Any, Final
 
 import psutil
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.sockets import SocketNetwork, now_ns
-from bookcast_core.subscription import Want
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import SocketNetwork, now_ns
 from bookcast_ops import Failure
 from bookcast_ops.bench.driver import Cores, Driver, Server
 from bookcast_ops.bench.peers import Peer
@@ -23,9 +23,9 @@ from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.sinks import Sink, Sinks
 from bookcast_ops.bench.terminals import watch
 from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Workload, record_tape
-from bookcast_ops.processes import child
-from bookcast_ops.runner import raise_descriptor_limit
-from bookcast_ops.tree import survey
+from bookcast_ops.monitor.tree import survey
+from bookcast_ops.runtime.processes import child
+from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 BOOKCAST: Final = Server()
 

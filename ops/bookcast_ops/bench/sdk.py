@@ -15,25 +15,26 @@ from typing import Any, Final
 import msgpack
 
 from bookcast import AsyncClient, Book, Client, Event, Trade
-from bookcast_core import kinds
-from bookcast_core.address import Address
-from bookcast_core.book import BookState, updates_of
+from bookcast_core.book.replica import BookState, updates_of
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.listening import Door
-from bookcast_core.sockets import now_ns
-from bookcast_core.subscription import Want
-from bookcast_core.wire import Record, pack, unpack_one
-from bookcast_handler.publication import Publication
-from bookcast_ops import Failure, probe
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import Record, pack, unpack_one
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.listening import Door
+from bookcast_core.transport.sockets import now_ns
+from bookcast_handler.publish.publication import Publication
+from bookcast_ops import Failure
 from bookcast_ops.bench.brokers import Nats
 from bookcast_ops.bench.driver import LOOPBACK
 from bookcast_ops.bench.publisher import play
 from bookcast_ops.bench.relay_sinks import RelaySink
 from bookcast_ops.bench.sinks import Sinks
 from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Spans, Ticks, Workload
-from bookcast_ops.processes import NodeProcess, child
-from bookcast_ops.runner import raise_descriptor_limit
+from bookcast_ops.monitor import probe
+from bookcast_ops.runtime.processes import NodeProcess, child
+from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 _INSTRUMENTS: Final = 500
 _NATS: Final = Nats()

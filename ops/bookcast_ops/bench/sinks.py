@@ -8,9 +8,9 @@ import ssl
 from collections.abc import Callable
 from typing import Final
 
-from bookcast_core.address import Address
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.sockets import now_ns
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import now_ns
 
 _BUFFER: Final = memoryview(bytearray(4 << 20))
 _CONNECT_SECONDS: Final = 30

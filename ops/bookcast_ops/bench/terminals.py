@@ -7,9 +7,9 @@ from multiprocessing.connection import Connection
 from typing import Final
 
 from bookcast import Book, Client, Notice
-from bookcast_core.address import Address
 from bookcast_core.freshness import SECOND
-from bookcast_core.sockets import now_ns
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import now_ns
 
 KINDS: Final = ("sleeping", "slow-link", "far-link")
 

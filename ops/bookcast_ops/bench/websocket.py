@@ -4,7 +4,7 @@ import socket
 import struct
 from typing import Final
 
-from bookcast_core.address import Address
+from bookcast_core.transport.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.bench.sinks import dial
 

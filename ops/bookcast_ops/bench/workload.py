@@ -6,14 +6,14 @@ from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Final, NamedTuple
 
-from bookcast_core import kinds
-from bookcast_core.book import LIVE, BookState
+from bookcast_core.book.replica import LIVE, BookState
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import Record, pack_flat, unpack_flat, unpack_one
 from bookcast_core.trunk.monitor import BEAT_NS
-from bookcast_core.wire import Record, pack_flat, unpack_flat, unpack_one
-from bookcast_handler.publication import Publication
-from bookcast_handler.writer import Writer
+from bookcast_handler.publish.publication import Publication
+from bookcast_handler.publish.writer import Writer
 
 TICK_NS: Final = MS
 WARM_UP_TICKS: Final = 1000

@@ -9,8 +9,8 @@ from bookcast_ops.bench.driver import Server
 from bookcast_ops.bench.run import Crowd, run
 from bookcast_ops.bench.terminals import KINDS
 from bookcast_ops.bench.workload import BURST_TICKS, LEVELS, WEIGHTS, Workload
-from bookcast_ops.options import Finite
-from bookcast_ops.runner import exit_on_sigterm
+from bookcast_ops.commands.options import Finite
+from bookcast_ops.runtime.runner import exit_on_sigterm
 
 _LEVELS_MAX = 100_000_000
 _PEER_LEVELS_MAX = 20_000_000

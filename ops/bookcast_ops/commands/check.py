@@ -2,10 +2,10 @@ from typing import Any
 
 import click
 
-from bookcast_core.credentials import BadFile
-from bookcast_ops.logs import printable
-from bookcast_ops.options import Finite, Survey, tree_options
-from bookcast_ops.problems import Severity, Thresholds, problems
+from bookcast_core.auth.credentials import BadFile
+from bookcast_ops.commands.options import Finite, Survey, tree_options
+from bookcast_ops.monitor.problems import Severity, Thresholds, problems
+from bookcast_ops.runtime.logs import printable
 
 _SHOWN = 5
 _DEFAULTS = Thresholds()

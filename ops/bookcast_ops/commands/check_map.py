@@ -3,15 +3,16 @@ from decimal import Decimal
 
 import click
 
-from bookcast_core.address import Address
-from bookcast_core.book import Replica
+from bookcast_core.book.numbers import to_decimal
+from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Feed, Instrument
-from bookcast_core.numbers import to_decimal
-from bookcast_core.subscription import fold
-from bookcast_ops import Failure, probe
-from bookcast_ops.logs import printable
-from bookcast_ops.options import ADDRESS, Finite, key_option
-from bookcast_ops.problems import describe_stale
+from bookcast_core.protocol.subscription import fold
+from bookcast_core.transport.address import Address
+from bookcast_ops import Failure
+from bookcast_ops.commands.options import ADDRESS, Finite, key_option
+from bookcast_ops.monitor import probe
+from bookcast_ops.monitor.problems import describe_stale
+from bookcast_ops.runtime.logs import printable
 
 
 @click.command("check-map")

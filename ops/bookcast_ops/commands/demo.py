@@ -8,11 +8,11 @@ import click
 
 from bookcast_handler.sim import SYMBOLS
 from bookcast_ops import Failure
-from bookcast_ops.options import Finite
-from bookcast_ops.processes import NodeProcess
+from bookcast_ops.commands.options import Finite
 from bookcast_ops.rehearsal.audience import Audience, Seat, audience_of, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
-from bookcast_ops.runner import exit_on_sigterm
+from bookcast_ops.runtime.processes import NodeProcess
+from bookcast_ops.runtime.runner import exit_on_sigterm
 
 _START_SECONDS = 2
 _INSTRUMENTS = [f"sim:{symbol}" for symbol in SYMBOLS]

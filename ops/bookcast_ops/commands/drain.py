@@ -2,11 +2,12 @@ import time
 
 import click
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
-from bookcast_core.wire import VERSION
-from bookcast_ops import Failure, probe
-from bookcast_ops.options import ADDRESS, key_option
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import VERSION
+from bookcast_core.transport.address import Address
+from bookcast_ops import Failure
+from bookcast_ops.commands.options import ADDRESS, key_option
+from bookcast_ops.monitor import probe
 
 _WAIT_SECONDS = 30
 

@@ -7,10 +7,10 @@ import click
 import psutil
 
 from bookcast_ops import Failure
-from bookcast_ops.options import Finite
+from bookcast_ops.commands.options import Finite
 from bookcast_ops.rehearsal.audience import Audience, Seat, audience_of, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
-from bookcast_ops.runner import exit_on_sigterm
+from bookcast_ops.runtime.runner import exit_on_sigterm
 
 _SYMBOLS = [f"S{number}" for number in range(100)]
 _WATCHED = 4

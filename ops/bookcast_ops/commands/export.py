@@ -8,10 +8,11 @@ from rich.progress import Progress
 
 from bookcast_core.archive.reader import Archive
 from bookcast_core.freshness import SECOND
-from bookcast_core.subscription import check_pattern
-from bookcast_ops import Failure, runner
-from bookcast_ops.export import files, tables
-from bookcast_ops.options import FILE, Finite
+from bookcast_core.protocol.subscription import check_pattern
+from bookcast_ops import Failure
+from bookcast_ops.commands.options import FILE, Finite
+from bookcast_ops.record.export import files, tables
+from bookcast_ops.runtime import runner
 
 _WRITERS: Final = {".csv": files.write_csv, ".parquet": files.write_parquet}
 

@@ -8,14 +8,15 @@ from pathlib import Path
 import click
 from yarl import URL
 
-from bookcast_core.address import GATEWAY_DEFAULT, Address
-from bookcast_core.credentials import BadFile
+from bookcast_core.auth.credentials import BadFile
 from bookcast_core.freshness import SECOND
-from bookcast_core.sockets import SocketNetwork, flush_and_close_all
-from bookcast_ops import runner, tree
-from bookcast_ops.metrics import Exporter
-from bookcast_ops.options import ADDRESS, FILE, limit_options, node_options, upstream_option
-from bookcast_ops.problems import overview
+from bookcast_core.transport.address import GATEWAY_DEFAULT, Address
+from bookcast_core.transport.sockets import SocketNetwork, flush_and_close_all
+from bookcast_ops.commands.options import ADDRESS, FILE, limit_options, node_options, upstream_option
+from bookcast_ops.monitor import tree
+from bookcast_ops.monitor.metrics import Exporter
+from bookcast_ops.monitor.problems import overview
+from bookcast_ops.runtime import runner
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.origins import parse_origin
 from bookcast_relay.gateway.server import Front, Gateway

@@ -6,26 +6,26 @@ from typing import Any
 import click
 from yarl import URL
 
-from bookcast_core.address import HANDLER_DEFAULT
 from bookcast_core.archive.segments import is_archive
 from bookcast_core.feed import LOG_BYTES_DEFAULT
 from bookcast_core.freshness import SECOND
-from bookcast_core.listening import SocketListener
-from bookcast_core.sockets import SocketNetwork
-from bookcast_core.subscription import fold
+from bookcast_core.protocol.subscription import fold
+from bookcast_core.transport.address import HANDLER_DEFAULT
+from bookcast_core.transport.listening import SocketListener
+from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_handler import sim
-from bookcast_handler.capture import CaptureError
-from bookcast_handler.live.source import Live, split_symbols
+from bookcast_handler.files.capture import CaptureError
+from bookcast_handler.files.packets import is_packet_file
 from bookcast_handler.multicast.feeds import FEEDS
-from bookcast_handler.multicast.files import is_packet_file
-from bookcast_handler.node import REQUEST_BYTES_MAX, Adjustable, Handler, Source
-from bookcast_handler.symbol_map import read_symbol_map
-from bookcast_handler.venues import find_venue
-from bookcast_ops import runner, settings
-from bookcast_ops.multicast_options import multicast_handler_options, multicast_source, refuse_given
-from bookcast_ops.options import SECONDS, Finite, node_options
-from bookcast_ops.recording_options import Recording, recording_options
-from bookcast_ops.venue.options import speed_option
+from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Adjustable, Handler, Source
+from bookcast_handler.publish.symbol_map import read_symbol_map
+from bookcast_handler.websocket.live.source import Live, split_symbols
+from bookcast_handler.websocket.venues import find_venue
+from bookcast_ops.commands.multicast_options import multicast_handler_options, multicast_source, refuse_given
+from bookcast_ops.commands.options import SECONDS, Finite, node_options
+from bookcast_ops.commands.recording_options import Recording, recording_options
+from bookcast_ops.runtime import runner, settings
+from bookcast_ops.standin.websocket.options import speed_option
 
 
 def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -121,7 +121,7 @@ def command(
         elif venue and adapter:
             if not symbols:
                 raise click.UsageError(f"give the symbols to follow, in {venue}'s own spelling")
-            from bookcast_handler.live.reader import Reader  # aiohttp takes a third of the time to start
+            from bookcast_handler.websocket.live.reader import Reader  # aiohttp takes a third of the time to start
 
             reader = cleanup.enter_context(closing(Reader()))
             bells.append(reader.fileno())

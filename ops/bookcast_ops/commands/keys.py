@@ -9,13 +9,13 @@ import click
 import tomlkit
 import zmq
 
-from bookcast_core.credentials import Credentials, is_key
-from bookcast_core.grants import Entry, grants_text, hash_token, parse_grants
-from bookcast_core.regrant import covers
-from bookcast_core.subscription import check_pattern, fold
+from bookcast_core.auth.credentials import Credentials, is_key
+from bookcast_core.auth.grants import Entry, grants_text, hash_token, parse_grants
+from bookcast_core.auth.reloading import covers
+from bookcast_core.protocol.subscription import check_pattern, fold
 from bookcast_ops import Failure
-from bookcast_ops.grants_editor import editing
-from bookcast_ops.logs import printable
+from bookcast_ops.commands.grants_editor import editing
+from bookcast_ops.runtime.logs import printable
 
 _NETWORK = "network"
 _GRANTS = "grants.toml"

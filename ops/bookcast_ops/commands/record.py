@@ -3,12 +3,14 @@ from pathlib import Path
 
 import click
 
-from bookcast_core.address import HANDLER_DEFAULT, Address
 from bookcast_core.freshness import SECOND
-from bookcast_core.sockets import SocketNetwork
-from bookcast_ops import Failure, probe, runner
-from bookcast_ops.options import ADDRESS, FILE, Finite, key_option
-from bookcast_ops.recorder import Recorder, Rotation
+from bookcast_core.transport.address import HANDLER_DEFAULT, Address
+from bookcast_core.transport.sockets import SocketNetwork
+from bookcast_ops import Failure
+from bookcast_ops.commands.options import ADDRESS, FILE, Finite, key_option
+from bookcast_ops.monitor import probe
+from bookcast_ops.record.recorder import Recorder, Rotation
+from bookcast_ops.runtime import runner
 
 
 @click.command("record")

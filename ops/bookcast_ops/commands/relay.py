@@ -1,8 +1,8 @@
 import click
 
-from bookcast_core.address import RELAY_DEFAULT, Address
-from bookcast_ops import runner
-from bookcast_ops.options import limit_options, node_options, upstream_option
+from bookcast_core.transport.address import RELAY_DEFAULT, Address
+from bookcast_ops.commands.options import limit_options, node_options, upstream_option
+from bookcast_ops.runtime import runner
 from bookcast_relay.limits import Limits
 from bookcast_relay.node import Relay
 

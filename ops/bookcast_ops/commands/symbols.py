@@ -3,13 +3,14 @@ from typing import Any
 
 import click
 
-from bookcast_core import kinds
-from bookcast_core.address import HANDLER_DEFAULT, Address
-from bookcast_core.subscription import fold
-from bookcast_core.wire import VERSION
-from bookcast_handler.live.source import split_symbols
-from bookcast_ops import Failure, probe
-from bookcast_ops.options import ADDRESS, key_option
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.wire import VERSION
+from bookcast_core.transport.address import HANDLER_DEFAULT, Address
+from bookcast_handler.websocket.live.source import split_symbols
+from bookcast_ops import Failure
+from bookcast_ops.commands.options import ADDRESS, key_option
+from bookcast_ops.monitor import probe
 
 _WAIT_SECONDS = 30
 

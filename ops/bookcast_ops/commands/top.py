@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.live import Live
 
 from bookcast_ops import Failure
-from bookcast_ops.options import Survey, tree_options
-from bookcast_ops.problems import overview
-from bookcast_ops.runner import StopFlag
-from bookcast_ops.top import render
-from bookcast_ops.tree import SESSIONS_SHOWN
+from bookcast_ops.commands.options import Survey, tree_options
+from bookcast_ops.monitor.problems import overview
+from bookcast_ops.monitor.top import render
+from bookcast_ops.monitor.tree import SESSIONS_SHOWN
+from bookcast_ops.runtime.runner import StopFlag
 
 _REFRESH_SECONDS = 1
 

@@ -5,19 +5,19 @@ from typing import Any
 
 import click
 
-from bookcast_core.address import Address
-from bookcast_core.subscription import fold, suggest
-from bookcast_handler.capture import Capture, CaptureError
-from bookcast_handler.live.source import split_symbols
+from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.transport.address import Address
+from bookcast_handler.files.capture import Capture, CaptureError
+from bookcast_handler.websocket.live.source import split_symbols
 from bookcast_ops import Failure
-from bookcast_ops.multicast_options import multicast_venue_options, refuse_given, serve_multicast
-from bookcast_ops.multicast_venue.dialects import MULTICAST_DIALECTS
-from bookcast_ops.options import ADDRESS, SECONDS, Finite
-from bookcast_ops.venue.dialects import DIALECTS
-from bookcast_ops.venue.exchange import Exchange, Faults
-from bookcast_ops.venue.options import speed_option
-from bookcast_ops.venue.scripts import Recording, Script, Simulation
-from bookcast_ops.venue.server import serve
+from bookcast_ops.commands.multicast_options import multicast_venue_options, refuse_given, serve_multicast
+from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite
+from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
+from bookcast_ops.standin.websocket.dialects import DIALECTS
+from bookcast_ops.standin.websocket.exchange import Exchange, Faults
+from bookcast_ops.standin.websocket.options import speed_option
+from bookcast_ops.standin.websocket.scripts import Recording, Script, Simulation
+from bookcast_ops.standin.websocket.server import serve
 
 _COUNT = click.IntRange(0)
 

@@ -1,11 +1,11 @@
 import click
 
-from bookcast_core.address import Address
+from bookcast_core.transport.address import Address
 from bookcast_ops import Failure
-from bookcast_ops.logs import printable
-from bookcast_ops.options import Survey, tree_options
-from bookcast_ops.problems import describe_stale
-from bookcast_ops.verify import compare
+from bookcast_ops.commands.options import Survey, tree_options
+from bookcast_ops.monitor.problems import describe_stale
+from bookcast_ops.monitor.verify import compare
+from bookcast_ops.runtime.logs import printable
 
 
 @click.command("verify")

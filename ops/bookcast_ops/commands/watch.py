@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 from bookcast import Client, Refused
-from bookcast_core.address import RELAY_DEFAULT, Address
-from bookcast_ops.options import ADDRESS, FILE, SECONDS
-from bookcast_ops.runner import StopFlag
-from bookcast_ops.watch import JsonLines, Output, Screen
+from bookcast_core.transport.address import RELAY_DEFAULT, Address
+from bookcast_ops.commands.options import ADDRESS, FILE, SECONDS
+from bookcast_ops.monitor.watch import JsonLines, Output, Screen
+from bookcast_ops.runtime.runner import StopFlag
 
 _POLL_SECONDS = 0.1
 

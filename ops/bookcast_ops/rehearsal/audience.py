@@ -9,13 +9,13 @@ from multiprocessing.connection import Connection
 from typing import Any, Final, NamedTuple
 
 from bookcast import Book, Client, Trade, TradeGap
-from bookcast._book import Level
-from bookcast_core.book import Replica
-from bookcast_core.events import last_trade
+from bookcast._books.book import Level
+from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Feed
+from bookcast_core.tape.events import last_trade
 from bookcast_ops import Failure
-from bookcast_ops.processes import child
-from bookcast_ops.runner import raise_descriptor_limit
+from bookcast_ops.runtime.processes import child
+from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 _ROUND_SECONDS: Final = 0.04
 _PATIENCE_SECONDS: Final = 30

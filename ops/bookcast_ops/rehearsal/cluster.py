@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import psutil
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
-from bookcast_core.book import Replica
+from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Feed
-from bookcast_core.wire import VERSION
-from bookcast_ops import Failure, probe
-from bookcast_ops.processes import NodeProcess
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import VERSION
+from bookcast_core.transport.address import Address
+from bookcast_ops import Failure
+from bookcast_ops.monitor import probe
+from bookcast_ops.runtime.processes import NodeProcess
 
 HANDLERS = ("handler-a", "handler-b")
 RELAYS = ("relay-a", "relay-b")

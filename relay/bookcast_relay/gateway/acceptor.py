@@ -14,10 +14,10 @@ from typing import Any, Final
 
 from aiohttp import web
 
-from bookcast_core.wire import CloseReason
+from bookcast_core.protocol.wire import CloseReason
 from bookcast_relay.gateway.connection import GOODBYE_SECONDS
-from bookcast_relay.gateway.strangers import Strangers
-from bookcast_relay.session import Close
+from bookcast_relay.gateway.pending import Strangers
+from bookcast_relay.session.state import Close
 
 _ACCEPTS_PER_PASS: Final = 16  # a TLS handshake takes about a millisecond
 _RETRY_SECONDS: Final = 0.1

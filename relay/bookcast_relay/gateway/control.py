@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.listening import Door, ListenError, SocketListener
-from bookcast_core.sockets import SocketNetwork
-from bookcast_core.wire import CloseReason, Malformed, close_record, requests
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import CloseReason, Malformed, close_record, requests
+from bookcast_core.transport.listening import Door, ListenError, SocketListener
+from bookcast_core.transport.sockets import SocketNetwork
 
 _REQUEST_BYTES_MAX: Final = 64 << 10
 _REFUSAL: Final = close_record(CloseReason.WRONG_ROLE, "that is a gateway, which serves only WebSockets: use a relay")

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Final, Protocol
 
-from bookcast_core import kinds
-from bookcast_core.wire import CloseReason, Malformed, optional, requests
-from bookcast_relay.session import Close
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import CloseReason, Malformed, optional, requests
+from bookcast_relay.session.state import Close
 
 _TRUNK_KINDS: Final = {bytes([kind]) for kind in range(kinds.POLL, kinds.REPORT + 1)}
 _RESTATING_KINDS: Final = {bytes([kinds.CURSOR]), bytes([kinds.SUBSCRIBE])}

@@ -9,17 +9,17 @@ from typing import Any, Final
 
 from aiohttp import WSMsgType, web
 
-from bookcast_core import kinds
-from bookcast_core.grants import EVERYTHING, Grant, hash_token
-from bookcast_core.sockets import now_ns
-from bookcast_core.wire import CloseReason, Malformed, pack, unpack_one
+from bookcast_core.auth.grants import EVERYTHING, Grant, hash_token
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import CloseReason, Malformed, pack, unpack_one
+from bookcast_core.transport.sockets import now_ns
 from bookcast_relay.gateway.connection import Connection, Traffic
 from bookcast_relay.gateway.control import Control
 from bookcast_relay.gateway.forms import BinaryForm
-from bookcast_relay.gateway.json_form import JsonForm
-from bookcast_relay.gateway.json_records import Translator
+from bookcast_relay.gateway.json.form import JsonForm
+from bookcast_relay.gateway.json.translation import Translator
 from bookcast_relay.gateway.limits import GatewayLimits
-from bookcast_relay.session import Close
+from bookcast_relay.session.state import Close
 
 NO_TOKEN: Final = "this gateway needs a token: ask its operator for one"
 BAD_TOKEN: Final = "the token is not in the grants, or has been revoked"

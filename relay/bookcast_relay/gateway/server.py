@@ -17,22 +17,22 @@ from aiohttp import WSMsgType, web
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from bookcast_core.address import Address
-from bookcast_core.credentials import BadFile, read_text
+from bookcast_core.auth.credentials import BadFile, read_text
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.listening import Door, ListenError, resolve
-from bookcast_core.sockets import Socket, SocketNetwork, now_ns
-from bookcast_core.wire import CloseReason
+from bookcast_core.protocol.wire import CloseReason
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.listening import Door, ListenError, resolve
+from bookcast_core.transport.sockets import Socket, SocketNetwork, now_ns
 from bookcast_relay.gateway.acceptor import Acceptor
 from bookcast_relay.gateway.connection import OUR_BUG, Connection
 from bookcast_relay.gateway.control import Control
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
+from bookcast_relay.gateway.pending import Strangers
 from bookcast_relay.gateway.site import Site, Survey
-from bookcast_relay.gateway.strangers import Strangers
 from bookcast_relay.node import Relay
-from bookcast_relay.session import Close
+from bookcast_relay.session.state import Close
 
 _TICK_NS: Final = 100 * MS
 _SENDING_NS: Final = 4 * MS  # writing those messages and reading their acknowledgements takes four times as long again

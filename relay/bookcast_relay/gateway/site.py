@@ -13,16 +13,16 @@ from typing import Any, Final
 from aiohttp import WebSocketError, WSCloseCode, WSMsgType, hdrs, web
 from aiohttp.typedefs import Handler
 
+from bookcast_core.auth.grants import Grant
 from bookcast_core.freshness import SECOND
-from bookcast_core.grants import Grant
-from bookcast_core.sockets import now_ns
-from bookcast_core.wire import CloseReason
+from bookcast_core.protocol.wire import CloseReason
+from bookcast_core.transport.sockets import now_ns
 from bookcast_relay.gateway.connection import GOODBYE_SECONDS, Connection
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
-from bookcast_relay.gateway.strangers import Strangers
-from bookcast_relay.session import Close
+from bookcast_relay.gateway.pending import Strangers
+from bookcast_relay.session.state import Close
 
 STATIC: Final = Path(__file__).with_name("static")
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Final
 
 from bookcast import Book, Client, Refused, Trade, TradeGap
-from bookcast_core import kinds
-from bookcast_core.address import Address
-from bookcast_core.sockets import now_ns
-from bookcast_core.subscription import Want
-from bookcast_core.turns import TurnMeter
-from bookcast_core.wire import NO_REPLY, VERSION, Record, pack, unpack
+from bookcast_core.metering.turns import TurnMeter
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import NO_REPLY, VERSION, Record, pack, unpack
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import now_ns
 from bookcast_ops.bench import websocket, zmtp
 from bookcast_ops.bench.sinks import Sink, dial
 

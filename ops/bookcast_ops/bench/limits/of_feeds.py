@@ -3,10 +3,10 @@
 import time
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.book import LEVELS_MAX
+from bookcast_core.book.replica import LEVELS_MAX
 from bookcast_core.feed import INSTRUMENTS_MAX, LOG_BYTES_DEFAULT, NAME_CHARACTERS_MAX
-from bookcast_core.subscription import Want
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
 from bookcast_handler.publisher import Publisher
 from bookcast_ops.bench.limits import source
 from bookcast_ops.bench.limits.clients import Session

@@ -3,16 +3,16 @@
 import json
 from typing import Any, Final
 
-from bookcast_core import kinds
-from bookcast_core.subscription import Want
-from bookcast_core.wire import REQUEST_ITEMS_MAX
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import REQUEST_ITEMS_MAX
 from bookcast_ops.bench.limits import source
 from bookcast_ops.bench.limits.clients import Script, WebSession
 from bookcast_ops.bench.limits.of_sessions import ALL, leave
 from bookcast_ops.bench.limits.rig import Rig
 from bookcast_ops.bench.limits.source import name
 from bookcast_ops.bench.websocket import TEXT, frame
-from bookcast_relay.gateway.json_resume import Since, Tape, encode
+from bookcast_relay.gateway.json.resume_entries import Since, Tape, encode
 
 _BURST_SECONDS: Final = 10
 _GLOBS_MAX: Final = 64

@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from typing import Final
 
-from bookcast_core import kinds
-from bookcast_core.cursor import Cursor
-from bookcast_core.events import TradeMark
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.sockets import now_ns
-from bookcast_core.subscription import Want
-from bookcast_core.wire import Record
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import Record
+from bookcast_core.tape.cursor import Cursor
+from bookcast_core.tape.events import TradeMark
+from bookcast_core.transport.sockets import now_ns
 from bookcast_ops import Failure
 from bookcast_ops.bench.limits import source
 from bookcast_ops.bench.limits.clients import Session, subscription

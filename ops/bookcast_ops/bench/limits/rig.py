@@ -10,18 +10,19 @@ from typing import Any, Final, NamedTuple, TypeVar, cast
 
 import psutil
 
-from bookcast_core import kinds
-from bookcast_core.address import Address
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.sockets import now_ns
-from bookcast_core.turns import TurnMeter
-from bookcast_core.wire import VERSION
-from bookcast_ops import Failure, probe, tree
+from bookcast_core.metering.turns import TurnMeter
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import VERSION
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import now_ns
+from bookcast_ops import Failure
 from bookcast_ops.bench.limits import bystander, source
 from bookcast_ops.bench.limits.bystander import CALM, LOADED, Harm
 from bookcast_ops.bench.limits.clients import Driver, Reader, Session, WebSession
 from bookcast_ops.bench.sinks import Sinks
-from bookcast_ops.processes import NodeProcess, child
+from bookcast_ops.monitor import probe, tree
+from bookcast_ops.runtime.processes import NodeProcess, child
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.limits import Limits
 

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Final
 
 from bookcast_core.freshness import SECOND
-from bookcast_core.sockets import now_ns
+from bookcast_core.transport.sockets import now_ns
 from bookcast_ops import Failure
 from bookcast_ops.bench.limits import of_feeds, of_gateways, of_sessions, source
 from bookcast_ops.bench.limits.rig import Rig
 from bookcast_ops.bench.search import Figures
-from bookcast_ops.runner import raise_descriptor_limit
+from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 TURN_MS_MAX: Final = 50
 REFUSAL_MS_MAX: Final = 1000

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Final
 
 from bookcast_core.freshness import MS, SECOND
-from bookcast_core.turns import TurnMeter
+from bookcast_core.metering.turns import TurnMeter
 from bookcast_handler.publisher import Publisher
 
 FEED: Final = "x"

@@ -1,0 +1,296 @@
+"""One instrument inside the client: its copy of the book, its place in the tape, and whether it can be shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple
+
+from bookcast._books.book import Book, Currency, Proof
+from bookcast._tape.series import Series
+from bookcast_core.book.levels import Levels, Picture
+from bookcast_core.book.numbers import Scale
+from bookcast_core.book.replica import LIVE, PARTIAL, STALE, OutOfStep, Replica, State
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.wire import Record
+from bookcast_core.tape.cursor import Cursor
+from bookcast_core.tape.events import ID_CHARACTERS_MAX, PhaseMark, TradeMark
+
+_EPOCHS_REMEMBERED: Final = 8
+_SHOWN_STATES: Final = (LIVE, PARTIAL)
+_NO_LEVELS: Final = Levels().picture(None)
+
+# A whole book: its levels, `ts_event`, `ts_recv`, scale and fields.
+_Copy = tuple[Picture, int, int, Scale, dict[str, Any]]
+# What `Tracked.restore` needs: plain attributes, the series with their states, and the book if it was kept.
+Saved = tuple[tuple[Any, ...], list[tuple[Series, dict[str, Any]]] | None, _Copy | None]
+
+
+class LastPhase(NamedTuple):
+    epoch: str
+    seq: int
+    mark: PhaseMark
+
+
+@dataclass(eq=False)
+class Stream:
+    """One epoch of one feed, over one connection. Its proof stops moving when either ends."""
+
+    name: str
+    epoch: str
+    source: str
+    proof: Proof
+    by_id: dict[int, "Tracked"] = field(default_factory=dict)
+    fault: str | None = None  # what the relay says is wrong upstream
+    ended: str | None = None
+    severed: bool = False  # it was a lost connection that ended it
+    barred: bool = False  # a replay or a simulation, where there was a live feed
+    condemned: bool = False  # its relay went silent: stale now, whatever its age
+    expired: str | None = None  # why its books are stale, while they are
+
+
+def stale_book(
+    instrument: str, reason: str, clock: Callable[[], int], like: Book | None, last_live: Book | None
+) -> Book:
+    currency = last_live._currency if last_live else Currency(Proof(clock))
+    if like is None:
+        return Book(instrument, STALE, reason, None, 0, 0, 0, 0, last_live, _NO_LEVELS, Scale(), {}, currency)
+    place = like.epoch, like.seq, 0, like.ts_event, like.ts_recv
+    return Book(instrument, STALE, reason, *place, last_live, _NO_LEVELS, like._scale, like._fields, currency)
+
+
+class Tracked:
+    __slots__ = (
+        "_clock",
+        "_held_depth",
+        "_left_at",
+        "_picture",
+        "_shown_seq",
+        "asked",
+        "bad_kinds",
+        "book_epoch",
+        "event_epoch",
+        "event_seq",
+        "flaw",
+        "in_gap",
+        "last_live",
+        "name",
+        "phase",
+        "queued",
+        "replica",
+        "series",
+        "shown",
+        "sorting",
+        "stream",
+        "tape_has_trades",
+        "tape_left_seq",
+        "trade",
+        "updates_dropped",
+        "updates_posted",
+        "updates_taken",
+        "want",
+        "wire_id",
+        "withheld",
+    )
+
+    def __init__(self, name: str, asked: Want, clock: Callable[[], int]) -> None:
+        self.name = name
+        self.asked = asked  # by the application, now
+        self.want = asked  # what the relay says that it sends
+        self.wire_id = -1
+        self.replica = Replica(0)
+        self.book_epoch: str | None = None
+        self.stream: Stream | None = None  # whose proof covers the book
+        self.withheld: str | None = None
+        self.flaw: str | None = None  # of a record that keeps the book from being built
+        self.bad_kinds: tuple[int, ...] = ()  # of the malformed records that it has had
+        self.sorting = False  # if this outlives a call, the levels may be half sorted
+        self.event_epoch: str | None = None
+        self.event_seq = 0
+        self.tape_has_trades = False
+        self.tape_left_seq = 0  # the last event before the relay stopped sending this epoch's trades
+        self.trade: tuple[Any, ...] | None = None  # the last one, as the fields of a TradeMark
+        self.in_gap = False  # one has been posted since that trade
+        self.phase: LastPhase | None = None
+        self.series: dict[int, Series] = {}  # by interval
+        self.queued = False  # a Book is due in the stream
+        # every_update Books are numbered as they enter the stream. These are the last posted, taken and made void.
+        self.updates_posted = self.updates_taken = self.updates_dropped = 0
+        self.shown: Book | None = None
+        self.last_live: Book | None = None
+        self._clock = clock
+        self._held_depth: int | None = None  # of the view that the replica holds; None for a full book
+        self._picture: Book | None = None
+        self._left_at: dict[str | None, int] = {}  # by epoch
+        self._shown_seq = 0  # where this epoch was left, if it has been
+
+    def ask(self, asked: Want) -> None:
+        self.asked = asked
+        self.series = {interval_ns: each for interval_ns, each in self.series.items() if interval_ns in asked.bars}
+
+    def touch(self) -> None:
+        """The book has changed, or what vouches for it has."""
+        if self._picture is not None:
+            currency = self._picture._currency
+            currency.last_ns, currency.last_quiet_ns = currency.proof.proved_ns, currency.proof.quiet_ns
+            self._picture = None
+
+    def drop_updates(self) -> None:
+        """Those waiting in the stream were built on a book that has turned out to be wrong, or some were shed."""
+        self.updates_dropped = self.updates_posted = self.updates_posted + 1
+
+    def has_updates_waiting(self) -> bool:
+        return self.updates_taken < self.updates_posted > self.updates_dropped
+
+    def save(self) -> Saved:
+        """Only every_update pays to keep the book, as any other reader is content with a new snapshot."""
+        replica, book = self.replica, None
+        if self.want.every_update and replica.joiner.seq is not None:
+            levels = self._picture._picture if self._picture and not self.want.depth else self._levels(None)
+            book = levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields
+        tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq
+        last = self.trade, self.in_gap, self.phase
+        place = self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld
+        series = [(each, each.save()) for each in self.series.values()] if self.series else None
+        return (tape, last, place, replica.seq, self.updates_posted), series, book
+
+    def restore(self, saved: Saved) -> None:
+        (tape, last, place, seq, updates_posted), series, book = saved
+        self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq = tape
+        self.trade, self.in_gap, self.phase = last
+        self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld = place
+        self.series = {each.interval_ns: each for each, _ in series or ()}
+        for each, state in series or ():
+            each.restore(state)
+        trusted = self.updates_dropped <= updates_posted
+        self.updates_posted = updates_posted if trusted else self.updates_dropped
+        self._replace_book(seq, book if trusted else None)
+
+    def discard_book(self) -> None:
+        """It may be half changed. The relay will send a snapshot that is no older."""
+        self._replace_book(self.replica.seq, None)
+
+    def _replace_book(self, seq: int, book: _Copy | None) -> None:
+        replica = Replica(0)
+        replica.seq = seq
+        if book:
+            levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields = book
+            for keys, sizes in levels.whole():
+                replica.levels.pending.update(zip(keys, sizes))
+            replica.levels.sides()
+            replica.joiner.seq = seq
+        self.touch()
+        self.replica, self.sorting = replica, False
+
+    def _levels(self, depth: int | None) -> Picture:
+        levels = self.replica.levels
+        self.sorting = len(levels.pending) > 0
+        picture = levels.picture(depth)
+        self.sorting = False
+        return picture
+
+    def rebuild(self, record: Record, epoch: str) -> bool:
+        """Take a snapshot or a view. True if it shows anything new."""
+        depth = self.want.view_depth if record[0] == kinds.VIEW else None
+        if epoch != self.book_epoch:
+            # A failover can come back to an epoch by way of a relay that is behind what was shown of it.
+            left = self._left_at | {self.book_epoch: max(self.replica.seq, self._shown_seq)}
+            self._left_at = dict(list(left.items())[-_EPOCHS_REMEMBERED:])
+            self.replica, self.book_epoch, self._shown_seq = Replica(0), epoch, self._left_at.get(epoch, 0)
+        replica = self.replica
+        comparable = replica.joiner.seq is not None and depth == self._held_depth
+        if comparable and record[2] < replica.seq:
+            return False  # part of a replayed stretch of the log that we already have
+        seq, before = replica.seq, (replica.levels, replica.fields, replica.scale)
+        if replica.join(record) is None:
+            replica.joiner.leave()
+            raise OutOfStep("instrument_gap", "the relay's book is older than ours")
+        self._held_depth, self.flaw = depth, None
+        was_behind = seq < self._shown_seq
+        if not comparable or was_behind or (depth is None and replica.seq > seq):
+            return True
+        same_levels = before[0].sides() == replica.levels.sides() and before[2] == replica.scale
+        if replica.seq == seq and not same_levels:
+            replica.joiner.leave()
+            raise OutOfStep("digest_mismatch", f"the book at sequence {seq} differs from the relay's")
+        return not same_levels or before[1] != replica.fields
+
+    def cursor(self) -> Cursor | None:
+        epoch = (self.book_epoch if self.want.books else None) or self.event_epoch
+        if epoch is None:
+            return None
+        replica = self.replica
+        state_seq = replica.seq if self.book_epoch == epoch else None
+        whole = replica.joiner.seq is not None and self._held_depth is None
+        proved_ns = self.stream.proof.proved_ns if self.stream else self._clock()
+        event_seq = self.event_seq if self.event_epoch == epoch else None
+        mark = TradeMark(*self.trade) if self.trade else None
+        if mark and len(mark.id) > ID_CHARACTERS_MAX:
+            mark = mark._replace(id="")
+        phase = self.phase.mark if self.phase else PhaseMark.of(replica.fields.get("phase"))
+        return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, mark, proved_ns, phase)
+
+    def picture(self) -> Book:
+        """The book as it stands, whatever its age."""
+        if self._picture is None:
+            replica, want = self.replica, self.want
+            fields = replica.fields
+            state: State = fields["state"] if fields["state"] in _SHOWN_STATES else STALE
+            proof = self.stream.proof if self.stream else Proof(self._clock)
+            self._picture = Book(
+                self.name,
+                state,
+                fields.get("reason"),
+                self.book_epoch,
+                replica.seq,
+                0,
+                replica.ts_event,
+                replica.ts_recv,
+                None,
+                self._levels(want.depth),
+                replica.scale,
+                fields,
+                Currency(proof, want.interval_ns),
+            )
+        return self._picture
+
+    def unsound(self) -> str | None:
+        """Why the copy cannot be shown at any age."""
+        if self.withheld or self.flaw:
+            return self.withheld or self.flaw
+        shallow = self._held_depth is not None and self._held_depth != self.want.view_depth
+        if self.stream is None or self.replica.joiner.seq is None or shallow or self.book_epoch != self.stream.epoch:
+            return "client: waiting for the relay's snapshot"
+        if self.replica.seq < self._shown_seq:
+            return "client: the relay is behind what was already shown of this epoch"
+        return None
+
+    def judge(self, picture: Book, too_old: str | None) -> Book:
+        if picture.state == STALE:
+            reason = too_old or picture.reason or "handler: the book is in a state that this client does not know"
+            return stale_book(self.name, reason, self._clock, picture, self.last_live)
+        self.last_live = picture
+        return stale_book(self.name, too_old, self._clock, picture, picture) if too_old else picture
+
+    def book(self) -> Book:
+        expired = self.stream.expired if self.stream else None
+        if reason := self.unsound():
+            return stale_book(self.name, expired or reason, self._clock, self.last_live, self.last_live)
+        return self.judge(self.picture(), expired)
+
+    def unshow(self, shown: Book | None, updates_taken: int) -> None:
+        """The application never got what was taken for it."""
+        self.shown, self.updates_taken = shown, updates_taken
+
+    def show(self, book: Book) -> Book | None:
+        """None if the application knows all this already."""
+        shown, self.shown = self.shown, book
+        if shown is None:
+            return book
+        if shown.state == STALE == book.state and (shown.reason, shown.phase) == (book.reason, book.phase):
+            return None
+        if shown.epoch == book.epoch and shown.state != STALE != book.state:
+            if shown.seq == book.seq and shown._picture.lengths == book._picture.lengths:
+                self.shown, shown._currency = shown, book._currency  # the application's copy stays proved
+                return None
+            book.updates = book.seq - shown.seq
+        return book

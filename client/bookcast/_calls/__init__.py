@@ -1,0 +1,1 @@
+"""How the application's calls wait, are woken, and survive an exception."""

@@ -1,0 +1,1 @@
+"""The session with a relay: dialling, requests, acknowledgements and queries."""

@@ -1,0 +1,1 @@
+"""Trades, phases and bars, each handed over once and in order."""

@@ -1,0 +1,1 @@
+"""Keys, grants, and the check of each connection against them."""

@@ -1,0 +1,171 @@
+"""What a session wants of an instrument, and how patterns name instruments."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from functools import cache
+from heapq import nsmallest
+from itertools import pairwise
+from typing import Any, Final, NamedTuple
+
+from bookcast_core.feed import NAME_CHARACTERS_MAX
+from bookcast_core.freshness import MS
+from bookcast_core.protocol.globs import is_glob as is_glob
+from bookcast_core.protocol.wire import describe, optional
+from bookcast_core.tape.bars import INTERVALS_MAX, check_intervals
+
+VIEW_DEPTH_MAX: Final = 50
+INTERVAL_NS_MIN: Final = 10 * MS
+INTERVAL_NS_MAX: Final = 3_600_000 * MS
+DEPTH_MAX: Final = 1 << 31
+
+_FOLDED_CHARACTERS_MAX: Final = 3  # that one character can fold to
+# These bound the cost of a suggestion, whatever the names.
+_SEARCHED_CHARACTERS: Final = 3_000_000
+_SHORTLIST_NAMES: Final = 300
+_COMPARED_NAMES: Final = 12
+_COMPARED_CHARACTERS: Final = 48
+
+
+class Want(NamedTuple):
+    books: bool = True
+    trades: bool = True
+    depth: int | None = None
+    interval_ns: int = 0
+    every_update: bool = False
+    bars: tuple[int, ...] = ()  # intervals, in nanoseconds
+
+    def as_served(self) -> "Want":
+        """Final bars travel among the trades and open ones with the book, so bars need a little of both."""
+        return self._replace(books=True, trades=True, depth=self.depth if self.books else 1) if self.bars else self
+
+    def to_fields(self) -> dict[str, Any]:
+        fields = self._asdict()
+        bars = fields.pop("bars")
+        return fields | {"bars": list(bars)} if bars else fields
+
+    @property
+    def view_depth(self) -> int | None:
+        """The depth that the relay cuts to. A deeper book is sent whole and cut by the client."""
+        shallow = self.depth is not None and self.depth <= VIEW_DEPTH_MAX
+        return self.depth if shallow and not self.every_update else None
+
+    def checked(self) -> "Want":
+        if not (self.books or self.trades or self.bars):
+            raise ValueError("a subscription needs books, trades or bars")
+        if self.depth is not None and not (type(self.depth) is int and 1 <= self.depth <= DEPTH_MAX):
+            given = describe(self.depth)
+            raise ValueError(f"depth must be a whole number from 1 up, or None for the full book, not {given}")
+        if self.interval_ns and not INTERVAL_NS_MIN <= self.interval_ns <= INTERVAL_NS_MAX:
+            raise ValueError("interval must be from 0.01 to 3600 seconds, or None")
+        if self.every_update and self.interval_ns:
+            raise ValueError("every_update and interval contradict each other: choose one")
+        return self
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Want":
+        return cls(
+            optional(fields, "books", bool) is not False,
+            optional(fields, "trades", bool) is not False,
+            optional(fields, "depth", int),
+            optional(fields, "interval_ns", int) or 0,
+            bool(optional(fields, "every_update", bool)),
+            check_intervals(optional(fields, "bars", list) or ()),
+        ).checked()
+
+
+def check_bars(want: Want) -> Want:
+    """For one subscription. Several may add up to more."""
+    if len(want.bars) > INTERVALS_MAX:
+        raise ValueError(f"a subscription may have bars of at most {INTERVALS_MAX} intervals")
+    return want
+
+
+def merge(wants: Iterable[Want]) -> Want:
+    """The deepest and fastest of overlapping subscriptions."""
+    distinct = set(wants)
+    if len(distinct) == 1:
+        return distinct.pop()
+    books = [want for want in distinct if want.books]
+    depths = [want.depth or DEPTH_MAX + 1 for want in books]
+    return Want(
+        books=bool(books),
+        trades=any(want.trades for want in distinct),
+        depth=max(depths) if books and max(depths) <= DEPTH_MAX else None,
+        interval_ns=min((want.interval_ns for want in books), default=0),
+        every_update=any(want.every_update for want in books),
+        bars=tuple(sorted({interval_ns for want in distinct for interval_ns in want.bars})),
+    )
+
+
+def fold(name: str) -> str:
+    """The form in which names and patterns are compared."""
+    return name.lstrip("\ufeff").strip().casefold()
+
+
+def check_pattern(pattern: object) -> str:
+    """The limit counts characters as written. Folding can lengthen a name, and its folded form is accepted too."""
+    if isinstance(pattern, str):
+        text = pattern.lstrip("\ufeff").strip()
+        if text and (len(text) <= NAME_CHARACTERS_MAX or _is_folded_name(text)):
+            return pattern
+    raise ValueError(
+        f"a pattern is text of 1 to {NAME_CHARACTERS_MAX} characters, such as 'binance:BTC*', not {describe(pattern)}"
+    )
+
+
+def _is_folded_name(text: str) -> bool:
+    """Whether some text within the limit folds to this, as "ß" does to "ss"."""
+    if len(text) > NAME_CHARACTERS_MAX * _FOLDED_CHARACTERS_MAX or text != text.casefold():
+        return False
+    expansions = _expansions()
+    fewest = [0]  # characters that fold to each prefix of the text
+    for end in range(1, len(text) + 1):
+        best = fewest[end - 1]
+        for start in range(max(end - _FOLDED_CHARACTERS_MAX, 0), end - 1):
+            if text[start:end] in expansions:
+                best = min(best, fewest[start])
+        fewest.append(best + 1)
+    return fewest[-1] <= NAME_CHARACTERS_MAX
+
+
+@cache
+def _expansions() -> frozenset[str]:
+    """What single characters fold to, where that is several. All such characters are in the first plane."""
+    return frozenset(folded for folded in map(str.casefold, map(chr, range(1 << 16))) if len(folded) > 1)
+
+
+def suggest(word: str, known: Sequence[str]) -> str:
+    """The end of a message about an unknown name. A symbol typed without its venue is found too."""
+    if not known:
+        return "none is listed yet"
+    typed = fold(word[:NAME_CHARACTERS_MAX]).strip("*")
+    forms: dict[str, list[str]] = {}
+    for name in _shortlist(typed, known):
+        form = fold(name) if ":" in typed else fold(name).rpartition(":")[2]
+        forms.setdefault(form[-_COMPARED_CHARACTERS:], []).append(name)
+    typed = typed[-_COMPARED_CHARACTERS:]
+    pairs = set(pairwise(f" {typed} "))
+    likeliest = nsmallest(_COMPARED_NAMES, forms, key=lambda form: len(pairs ^ set(pairwise(f" {form} "))))
+    if close := difflib.get_close_matches(typed, likeliest, cutoff=0.7):
+        return f"did you mean {' or '.join([name for form in close for name in forms[form]][:3])}?"
+    return f"the choices are {', '.join(known[:8])}{' and more' if len(known) > 8 else ''}"
+
+
+def _shortlist(typed: str, known: Sequence[str]) -> Sequence[str]:
+    """A few hundred names at most. A slip leaves the start or the end of a symbol intact, so those are searched for."""
+    if len(known) <= _SHORTLIST_NAMES:
+        return known
+    text = "\n".join(known)[:_SEARCHED_CHARACTERS].casefold() + "\n"
+    symbol = typed.rpartition(":")[2] + "\n"
+    sizes = [max(len(symbol) * quarters // 4, 1) for quarters in (4, 3, 2, 1)]
+    pieces = dict.fromkeys(piece for size in sizes for piece in (symbol[:size], symbol[-size:]))
+    lines: dict[int, None] = {}
+    for piece in pieces:
+        line = position = 0
+        for _ in range(_SHORTLIST_NAMES // len(pieces)):
+            if (found := text.find(piece, position)) < 0:
+                break
+            line += text.count("\n", position, found)
+            lines[line] = None
+            line, position = line + 1, text.index("\n", found) + 1
+    return [known[line] for line in lines if line < len(known)]

@@ -1,0 +1,1 @@
+"""Trades and other events, bars, and how a reader's place among them is found in another epoch."""

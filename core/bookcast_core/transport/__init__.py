@@ -1,0 +1,1 @@
+"""The interfaces by which logic reaches the outside, and ZeroMQ behind them."""

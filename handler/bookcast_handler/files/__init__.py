@@ -1,0 +1,1 @@
+"""Captures, packet files and archives, and the sources that play them."""

@@ -1,0 +1,1 @@
+"""From any source's books and trades to batches on the trunk."""

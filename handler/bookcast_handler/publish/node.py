@@ -1,0 +1,203 @@
+"""The handler's turn: read the source, publish one batch, answer followers."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Final, Protocol, runtime_checkable
+
+from bookcast_core.book.replica import STALE, BookState
+from bookcast_core.feed import LOG_BYTES_DEFAULT, Feed
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
+from bookcast_core.log import NEVER
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.wire import (
+    BAD_RECORD,
+    VERSION,
+    CloseReason,
+    Malformed,
+    close_record,
+    pack,
+    requests,
+    version_refusal,
+)
+from bookcast_core.tape.bars import Rules
+from bookcast_core.transport.ports import Listener, Network
+from bookcast_core.trunk.monitor import BEAT_NS
+from bookcast_core.trunk.server import REQUESTS, TrunkServer
+from bookcast_handler.publish.publication import JITTER_NS, Publication
+
+REQUEST_BYTES_MAX: Final = 1 << 20
+
+_REQUESTS_PER_TURN: Final = 64
+_SURVEY_PAUSE_NS: Final = 5000  # for each book, between looks at whether all are stale
+_ALERT_NS: Final = 60 * SECOND
+
+log = logging.getLogger("bookcast.handler")
+
+
+class Source(Protocol):
+    """Where a feed comes from."""
+
+    name: str  # the feed's, unless the operator gives another
+    kind: str  # live, replay or sim
+
+    def start(self, publication: Publication, now_ns: int) -> None: ...
+
+    def step(self, now_ns: int) -> int:
+        """Process a bounded amount of input. Returns when the next is due: in the past, if some is waiting."""
+        ...
+
+    def status(self) -> dict[str, Any]:
+        """Counters, for operators."""
+        ...
+
+
+@runtime_checkable
+class Adjustable(Protocol):
+    """A source whose symbols can change while it runs."""
+
+    def set_symbols(self, symbols: Iterable[str]) -> None: ...
+
+    def symbols(self) -> dict[str, str | None]: ...
+
+
+@dataclass(slots=True)
+class HandlerCounters:
+    malformed: int = 0  # requests that were refused
+    sessions_refused: int = 0  # clients that took this handler for a relay
+
+
+class Handler:
+    def __init__(
+        self,
+        network: Network,
+        listener: Listener,
+        source: Source,
+        epoch: str,
+        *,
+        feed_name: str | None = None,
+        names: Mapping[str, str] | None = None,
+        log_bytes: int = LOG_BYTES_DEFAULT,
+        bars: Rules | None = None,
+    ) -> None:
+        """`epoch` must never have been used before. `names` is a symbol map."""
+        now_ns = network.now_ns()
+        self.finished = False
+        self.counters = HandlerCounters()
+        self.feed: Feed[BookState] = Feed(feed_name or source.name, source.kind, epoch, now_ns, log_bytes)
+        self.feed.path = [epoch]
+        self.publication = Publication(self.feed, names, bars)
+        self._network = network
+        self._listener = listener
+        self._source = source
+        self._trunk = TrunkServer(listener, self._identify, self.report)
+        self._trunk.monitor.latencies = self.publication.latencies
+        self._trunk.feeds[epoch] = self.feed
+        self._beat_ns = self._survey_ns = now_ns
+        source.start(self.publication, now_ns)
+
+    def turn(self) -> int:
+        feed, outbox = self.feed, self.publication.outbox
+        now_ns = outbox.stamp = self._network.now_ns()
+        due_ns = self._source.step(now_ns)
+        if self.publication.sweep.is_pending():
+            self.publication.sweep.work()
+        read_ns = min(now_ns, due_ns, self.publication.waiting_since_ns, self.publication.sweep.doubt_since_ns)
+        as_of_ns, review_ns = self._prove(read_ns)
+        beating = now_ns >= self._beat_ns
+        self.publication.write_digests(now_ns, beating=beating)
+        if beating:
+            self._beat_ns = now_ns + BEAT_NS
+            self._trunk.monitor.tick([feed], {}, now_ns)
+        feed.as_of_ns, feed.arrival_age_ns = as_of_ns, now_ns - as_of_ns
+        if records := outbox.take():
+            sent_ns = self._network.now_ns()
+            self._trunk.publish(feed, records, as_of_ns, sent_ns)
+            self.publication.latencies["processing"].add(sent_ns - read_ns)
+        elif beating:
+            self._trunk.beat(feed)
+        received = self._listener.receive(_REQUESTS_PER_TURN)
+        now_ns = self._network.now_ns()
+        if received and now_ns >= self._survey_ns:
+            self._survey_ns = now_ns + len(feed.instruments) * _SURVEY_PAUSE_NS
+            feed.cut_off = all(instrument.book.fields["state"] == STALE for instrument in feed.instruments)
+        for peer, message in received:
+            self._serve(peer, message, now_ns)
+        self.finished = self._trunk.followers.have_left(self._trunk.feeds, now_ns)
+        return now_ns if self.publication.has_work() else min(due_ns, review_ns, self._beat_ns)
+
+    def report(self, sessions: int) -> dict[str, Any]:
+        now_ns = self._network.now_ns()
+        report, status = self._trunk.report(now_ns), self._source.status()
+        report["alerts"] += status.pop("alerts", [])
+        report["counters"] |= asdict(self.counters) | {"late_trades": self.publication.clock.late_trades} | status
+        latency_ns, seen_ns = self.publication.negative_latency or (0, NEVER)
+        if self.feed.source == "live" and now_ns - seen_ns < _ALERT_NS:
+            report["alerts"].append(
+                f"negative feed latency ({latency_ns / MS:.1f} ms): this clock is behind the venue's"
+            )
+        return report
+
+    def stop(self) -> None:
+        self._trunk.followers.request_drain(self._trunk.feeds, self._network.now_ns(), force=True)
+
+    def _prove(self, read_ns: int) -> tuple[int, int]:
+        """Up to when the books are current, given input processed up to `read_ns`, and when to judge that again."""
+        feed, sign = self.feed, self.publication.sign_of_life
+        if sign is None:
+            feed.heard_ns = feed.fault = None
+            return max(feed.as_of_ns, read_ns), FAR_FUTURE
+        as_of_ns = max(feed.as_of_ns, min(read_ns, sign.heard_ns + sign.heartbeat_ns))
+        overdue_ns = sign.heard_ns + sign.heartbeat_ns + JITTER_NS
+        feed.heard_ns = sign.heard_ns if sign.heard_ns < as_of_ns else None
+        feed.fault = f"handler: {sign.fault}" if read_ns >= overdue_ns else None
+        return as_of_ns, overdue_ns if overdue_ns > self.publication.outbox.stamp else FAR_FUTURE
+
+    def _serve(self, peer: bytes, message: bytes, now_ns: int) -> None:
+        if len(message) > REQUEST_BYTES_MAX:
+            self.counters.malformed += 1
+            detail = f"a request may have {REQUEST_BYTES_MAX:,} bytes"
+            self._listener.send(peer, [close_record(CloseReason.LIMIT_EXCEEDED, detail)])
+            return
+        try:
+            match next(requests(message)):
+                case [kinds.HELLO, *_]:
+                    self.counters.sessions_refused += 1
+                    address = self._listener.address
+                    detail = (
+                        f"this is a handler, and clients connect to a relay: run `bookcast relay --upstream {address}`"
+                    )
+                    self._listener.send(peer, [close_record(CloseReason.WRONG_ROLE, detail)])
+                case [kinds.SYMBOLS, int(version), *_] if version != VERSION:
+                    self._listener.send(peer, [close_record(CloseReason.VERSION_MISMATCH, version_refusal(version))])
+                case [kinds.SYMBOLS, _, list(added), list(removed), *_]:
+                    if self._trunk.permits(peer, "admin"):
+                        self._listener.send(peer, [self._change_symbols(added, removed)])
+                case request if request[0] in REQUESTS:
+                    self._trunk.serve(peer, request, now_ns)
+        except BAD_RECORD as error:
+            if not self.counters.malformed:
+                log.warning("refused a malformed request (%s); any more are only counted", error)
+            self.counters.malformed += 1
+            self._listener.send(peer, [close_record(CloseReason.PROTOCOL_ERROR, str(error)[:200])])
+
+    def _change_symbols(self, added: list[Any], removed: list[Any]) -> bytes:
+        source = self._source
+        if not all(isinstance(symbol, str) for symbol in (*added, *removed)):
+            raise Malformed("a symbol must be text")
+        if not isinstance(source, Adjustable):
+            return pack([kinds.FOLLOWING, {}, "only a live venue's symbols can be listed or changed"])
+        refusal, present = None, {fold(symbol): symbol for symbol in source.symbols()}
+        leaving = set(map(fold, removed))
+        if unknown := next((symbol for symbol in removed if fold(symbol) not in present), None):
+            refusal = f"it does not follow {unknown!r:.60}; {suggest(unknown[:200], [*present.values()])}"
+        elif added or removed:
+            try:
+                source.set_symbols([*(symbol for key, symbol in present.items() if key not in leaving), *added])
+            except ValueError as error:
+                refusal = str(error)
+        return pack([kinds.FOLLOWING, source.symbols(), refusal])
+
+    def _identify(self) -> dict[str, Any]:
+        return {"role": "handler", "node": self.feed.epoch}

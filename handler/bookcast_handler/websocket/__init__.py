@@ -1,0 +1,1 @@
+"""Venues that stream over WebSockets: their adapters, and the recovery that keeps their books in step."""

@@ -1,0 +1,348 @@
+"""One place on the venue's stream, kept filled: dialled, subscribed, watched, and replaced when it fails or ages."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from typing import Final
+
+from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
+from bookcast_core.protocol.subscription import fold
+from bookcast_handler.publish.writer import as_reason
+from bookcast_handler.venue import (
+    Channel,
+    Decoded,
+    Farewell,
+    Heartbeat,
+    Print,
+    Refusal,
+    Restart,
+    Signal,
+    Update,
+)
+from bookcast_handler.websocket.live.context import Context
+from bookcast_handler.websocket.live.followed import Followed, Task
+from bookcast_handler.websocket.live.liveness import LATE_NS, RATE_WINDOW_NS, Pulse, RateHistory
+from bookcast_handler.websocket.live.ports import Input, Kind
+
+WATCHDOG_NS: Final = 15 * SECOND
+
+_STEADY_NS: Final = 60 * SECOND  # a socket that lasts this long clears the backoff
+_SETTLE_NS: Final = 300 * MS
+_RETRIES_MAX: Final = 3  # after refusals; then the alert stays
+_UNANSWERED_PROBES_MAX: Final = 3  # a venue that stalls reads them all at once, and takes more for a flood
+_OVERLAP_NS: Final = 3 * SECOND
+_BACKLOG_BYTES_MAX: Final = 64 << 20
+
+log = logging.getLogger("bookcast.handler")
+
+
+class _Socket:
+    def __init__(self, socket_id: int) -> None:
+        self.id = socket_id
+        self.pulse: Pulse | None = None  # until it opens
+        self.outbox: deque[str] = deque()
+        self.opened_ns = self.written_ns = self.probed_ns = 0
+        self.probes = 0  # in a row, with no frame between them
+        self.retire_ns = FAR_FUTURE
+        self.backlog: list[tuple[Decoded, Input]] = []  # what a successor hears before it takes over
+        self.backlog_bytes = 0
+
+    def settled(self, for_ns: int) -> bool:
+        """A heartbeat has followed all that was asked, so the subscriptions are in force."""
+        return self.pulse is not None and not self.outbox and self.pulse.beat_ns >= self.written_ns + for_ns
+
+
+class Connection:
+    def __init__(self, context: Context, name: str, url: str, channels: Sequence[Channel]) -> None:
+        self.name = name
+        self.channels = channels
+        self.symbols: dict[str, Followed] = {}  # by folded symbol
+        self.fault: str | None = None
+        self.last_pulse: Pulse | None = None  # of the socket in use, or else of the last that was
+        self._context = context
+        self._url = url
+        self._socket: _Socket | None = None
+        self._successor: _Socket | None = None
+        self._dial = Task()
+        self._refusal: str | None = None
+        self._retry = Task()  # of subscriptions, after a refusal
+        self._rate = RateHistory()
+        self._window_ns = FAR_FUTURE
+
+    @property
+    def healthy(self) -> bool:
+        return self.pulse is not None and not self.fault
+
+    @property
+    def pulse(self) -> Pulse | None:
+        return self._socket.pulse if self._socket else None
+
+    @property
+    def asking(self) -> bool:
+        return bool(self._socket and self._socket.outbox)
+
+    @property
+    def written_ns(self) -> int:
+        return self._socket.written_ns if self._socket else 0
+
+    @property
+    def settled(self) -> bool:
+        return self._socket is not None and self._socket.settled(_SETTLE_NS)
+
+    def add(self, symbols: Sequence[Followed]) -> None:
+        self.symbols.update({fold(each.name): each for each in symbols})
+        self._rate = RateHistory()
+        self._declare(self._sockets())
+        self._doubt(self.fault, symbols)
+        self._renew(symbols, self.channels)
+        self._ask(self._sockets(), symbols, self.channels, wanted=True)
+
+    def remove(self, symbols: Sequence[Followed]) -> None:
+        for each in symbols:
+            del self.symbols[fold(each.name)]
+        self._rate = RateHistory()
+        self._declare(self._sockets())
+        self._ask(self._sockets(), symbols, self.channels, wanted=False)
+        if not self.symbols:
+            for socket in self._sockets():
+                self._close(socket)
+            self._socket = self._successor = self.fault = self._refusal = self.last_pulse = None
+
+    def resubscribe_books(self, symbols: Sequence[Followed]) -> None:
+        self._context.counters.resubscriptions += len(symbols)
+        self._renew(symbols, ["book"])
+        for wanted in (False, True):
+            self._ask(self._sockets(), symbols, ["book"], wanted=wanted)
+
+    def tick(self) -> None:
+        context, socket = self._context, self._socket
+        if socket and socket.pulse:
+            self._watch(socket, socket.pulse)
+        if self._successor:
+            self._hand_over(self._successor)
+        socket = self._socket
+        wanted = self.symbols and not self._successor and (socket is None or context.now_ns >= socket.retire_ns)
+        if wanted and context.now_ns >= self._dial.due_ns and context.connections.spend(1, context.now_ns):
+            new = _Socket(context.expect(self._on_input))
+            self._declare([new])
+            self._socket, self._successor = (socket, new) if socket else (new, None)
+            context.transport.connect(new.id, self._url)
+        for each in self._sockets():
+            self._write(each)
+
+    def alerts(self) -> list[str]:
+        pulse = self.pulse
+        late = "the newest event was over a second late" if pulse and pulse.lag_ns > LATE_NS else None
+        return [f"{self.name}: {alert}" for alert in (self.fault, late, self._rate.alert, self._refusal) if alert]
+
+    def _sockets(self) -> list[_Socket]:
+        return [socket for socket in (self._socket, self._successor) if socket]
+
+    def _declare(self, sockets: Sequence[_Socket]) -> None:
+        for socket in sockets:
+            self._context.desk.socket(socket.id, self.symbols, "book" in self.channels, self._context.wall_ns)
+
+    def _on_input(self, item: Input) -> None:
+        context = self._context
+        socket = self._socket if self._socket and self._socket.id == item.id else self._successor
+        assert socket
+        if item.kind is Kind.OPENED:
+            self._on_open(socket, item)
+        elif item.kind is Kind.CLOSED:
+            context.counters.rate_limited += context.connections.heed(item)
+            self._lose(socket, item.data)
+        elif socket.pulse and item.kind is Kind.PING:
+            socket.pulse.hear(item.arrived_ns, item.ts_recv)
+        elif socket.pulse:
+            context.counters.frames += 1
+            messages = context.desk.read(socket.id, item.data, item.ts_recv)
+            self._listen(socket, socket.pulse, messages, item)
+            if socket is not self._socket:
+                context.desk.hold(socket.id, item.data, messages, item.ts_recv)
+                socket.backlog.append((messages, item))
+                socket.backlog_bytes += len(item.data)
+            elif (fault := socket.pulse.fault(item.arrived_ns)) == self.fault:
+                self._note(messages, item)
+                context.desk.take(socket.id, item.data, messages, item.ts_recv)
+            else:
+                context.desk.hold(socket.id, item.data, messages, item.ts_recv)
+                self._set_fault(fault)  # first, so that late data is never live
+                self._note(messages, item)
+                context.desk.release(socket.id, item.ts_recv)
+
+    def _on_open(self, socket: _Socket, item: Input) -> None:
+        context, access = self._context, self._context.access
+        log.info("%s is open to %s", self.name, self._url)
+        socket.pulse = Pulse(access.heartbeat_ns, item.arrived_ns, item.ts_recv, context.quickest)
+        socket.opened_ns = item.arrived_ns
+        if access.lifetime_ns:
+            socket.retire_ns = item.arrived_ns + access.lifetime_ns * 23 // 24
+        socket.outbox.extend(access.greeting)
+        symbols = list(self.symbols.values())
+        self._ask([socket], symbols, self.channels, wanted=True)
+        if socket is self._socket:
+            self.last_pulse = socket.pulse
+            self._renew(symbols, self.channels)
+            self._set_fault(None)
+            self._retry, self._refusal = Task(), None
+            self._rate.count, self._window_ns = 0, item.arrived_ns + RATE_WINDOW_NS
+        self._write(socket)
+
+    def _listen(self, socket: _Socket, pulse: Pulse, messages: Decoded, item: Input) -> None:
+        context = self._context
+        pulse.hear(item.arrived_ns, item.ts_recv)
+        for message in messages:
+            if isinstance(message, Update) or (isinstance(message, Print) and "book" not in self.channels):
+                if message.ts_event and pulse.observe(message.ts_event, item.ts_recv, item.arrived_ns):
+                    context.counters.late += 1
+            elif isinstance(message, Heartbeat):
+                pulse.beat_ns = item.arrived_ns
+            elif isinstance(message, Farewell):
+                socket.retire_ns = 0
+            elif isinstance(message, Refusal):
+                context.counters.refusals += 1
+                self._refusal = f"the venue refused a request: {message.reason[:200]!r}"
+                if not self._retry.pending and self._retry.failures < _RETRIES_MAX:
+                    self._retry.pending, self._retry.due_ns = True, context.retry_at(self._retry.failures + 4)
+
+    def _note(self, messages: Decoded, item: Input) -> None:
+        for message in messages:
+            if not isinstance(message, Signal) and (followed := self.symbols.get(fold(message.symbol))):
+                self._rate.count += 1
+                followed.note(message, item.ts_recv, item.arrived_ns)
+
+    def _watch(self, socket: _Socket, pulse: Pulse) -> None:
+        context = self._context
+        self._set_fault(pulse.fault(context.read_ns))
+        if pulse.failing_since_ns is not None and context.read_ns - pulse.failing_since_ns >= WATCHDOG_NS:
+            self._lose(socket, self.fault or "")
+        elif context.read_ns >= self._window_ns:
+            self._window_ns = context.read_ns + RATE_WINDOW_NS
+            if self.fault:
+                self._rate.count = 0
+            elif self._rate.close_window(context.wall_ns):
+                self._lose(socket, "the venue's data has stopped, though its heartbeats go on")
+        elif self._retry.pending and context.now_ns >= self._retry.due_ns:
+            self._ask_again_for_trades(socket)
+
+    def _ask_again_for_trades(self, socket: _Socket) -> None:
+        """A refused book shows, and is asked for again. Refused trades would only be silent.
+
+        A refusal need not name its symbol, and one bad symbol can fail a whole request: so each in doubt goes alone.
+        """
+        context = self._context
+        self._retry.pending, self._retry.failures, self._refusal = False, self._retry.failures + 1, None
+        unheard = {key: each for key, each in self.symbols.items() if "trades" in self.channels and not each.trading}
+        context.desk.interrupt("", context.wall_ns, unheard, ["trades"])
+        for each in unheard.values():
+            self._renew([each], ["trades"])
+            self._ask([socket], [each], ["trades"], wanted=True)
+
+    def _hand_over(self, successor: _Socket) -> None:
+        """Once the two have overlapped, the successor's backlog repeats or continues what the old socket brought."""
+        context, old = self._context, self._socket
+        assert old
+        if successor.pulse is None:
+            return
+        if successor.pulse.fault(context.read_ns) or successor.backlog_bytes > _BACKLOG_BYTES_MAX:
+            self._lose(successor, "it did not settle")
+        elif context.adapter.sequencing.restart is not Restart.NEVER:
+            self._lose(old, "it was due to be closed")
+        elif successor.settled(_OVERLAP_NS) and self._has_passed(old, successor.written_ns + _OVERLAP_NS):
+            self._close(old)
+            self._promote(successor)
+            context.counters.handovers += 1
+            log.info("%s has moved to a new socket", self.name)
+
+    def _has_passed(self, socket: _Socket, moment_ns: int) -> bool:
+        return socket.pulse is not None and socket.pulse.beat_ns - socket.pulse.lag_ns >= moment_ns
+
+    def _promote(self, successor: _Socket) -> None:
+        self._socket, self._successor = successor, None
+        self.last_pulse = successor.pulse or self.last_pulse
+        backlog, successor.backlog = successor.backlog, []
+        self._context.desk.release(successor.id, self._context.wall_ns)
+        for messages, item in backlog:
+            self._note(messages, item)
+
+    def _lose(self, socket: _Socket, cause: str) -> None:
+        context = self._context
+        self._close(socket)
+        context.counters.reconnects += 1
+        steady = socket.pulse and context.now_ns - socket.opened_ns >= _STEADY_NS
+        self._dial.failures = 0 if steady else self._dial.failures + 1
+        self._dial.due_ns = context.retry_at(self._dial.failures)
+        reason = (
+            f"the connection to the venue {'was lost' if socket.pulse else 'cannot be made'} ({as_reason(cause):.200})"
+        )
+        log.warning("%s: %s", self.name, reason)
+        successor, self._successor = self._successor, None
+        if socket is successor:
+            return
+        self._socket = None
+        if socket.pulse:
+            context.desk.interrupt(reason, context.wall_ns, self.symbols, self.channels)
+        self._renew(list(self.symbols.values()), self.channels)
+        self._set_fault(reason)
+        if successor:
+            self._promote(successor)
+
+    def _close(self, socket: _Socket) -> None:
+        del self._context.receivers[socket.id]
+        self._context.desk.closed(socket.id, self._context.wall_ns)
+        self._context.transport.disconnect(socket.id)
+
+    def _set_fault(self, fault: str | None) -> None:
+        if fault != self.fault:
+            self.fault = fault
+            self._doubt(fault, list(self.symbols.values()))
+
+    def _doubt(self, fault: str | None, symbols: Sequence[Followed]) -> None:
+        for each in symbols if "book" in self.channels else ():
+            self._context.desk.doubt(each.name, fault, self._context.wall_ns)
+
+    def _renew(self, symbols: Sequence[Followed], channels: Sequence[Channel]) -> None:
+        for each in symbols:
+            if "book" in channels:
+                each.subscribed()
+            if "trades" in channels:
+                each.tape_task, each.trading = Task(), False
+
+    def _ask(
+        self, sockets: Sequence[_Socket], symbols: Sequence[Followed], channels: Sequence[Channel], *, wanted: bool
+    ) -> None:
+        context, names = self._context, [each.name for each in symbols]
+        step = context.access.symbols_per_message
+        for socket in sockets:
+            for start in range(0, len(names) if socket.pulse else 0, step):
+                batch = names[start : start + step]
+                socket.outbox.extend(context.adapter.subscription(each, batch, wanted=wanted) for each in channels)
+
+    def _write(self, socket: _Socket) -> None:
+        context, access = self._context, self._context.access
+        while socket.outbox and context.messages.spend(1, context.now_ns):
+            context.transport.send(socket.id, socket.outbox.popleft())
+            socket.written_ns = context.now_ns
+        probing = access.probe or context.quiet_ns < access.heartbeat_ns
+        if socket.pulse and probing and context.now_ns >= self._probe_due_ns(socket, socket.pulse):
+            socket.probes = 1 if socket.pulse.heard_ns > socket.probed_ns else socket.probes + 1
+            socket.probed_ns = context.now_ns
+            if access.probe:
+                context.transport.send(socket.id, access.probe)
+            else:
+                context.transport.ping(socket.id)
+
+    def _probe_due_ns(self, socket: _Socket, pulse: Pulse) -> int:
+        """A probe goes at each heartbeat interval, and sooner once the socket is quiet. A ping goes only then.
+
+        It leaves halfway through the quiet that is allowed, so that the answer is back in time. The answer to a
+        subscription is a sign of life too, so none is needed just after one.
+        """
+        access, quiet_ns = self._context.access, self._context.quiet_ns
+        if not socket.probed_ns:
+            return socket.opened_ns + _SETTLE_NS
+        if socket.probes >= _UNANSWERED_PROBES_MAX and pulse.heard_ns <= socket.probed_ns:
+            return FAR_FUTURE
+        asked_ns = max(socket.probed_ns, socket.written_ns)
+        due_ns = max(asked_ns + quiet_ns, pulse.heard_ns + quiet_ns // 2)
+        return min(socket.probed_ns + access.heartbeat_ns, due_ns) if access.probe else due_ns

@@ -1,0 +1,224 @@
+"""A live venue as a handler's source."""
+
+import logging
+import random
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any, Final
+
+from bookcast_core.book.replica import REMOVED
+from bookcast_core.feed import NAME_CHARACTERS_MAX
+from bookcast_core.freshness import MS
+from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_handler.publish.publication import Publication
+from bookcast_handler.venue import Adapter, Listing
+from bookcast_handler.websocket.journal import Notes
+from bookcast_handler.websocket.live.connection import Connection
+from bookcast_handler.websocket.live.context import Context
+from bookcast_handler.websocket.live.directory import Directory
+from bookcast_handler.websocket.live.followed import Followed, Task
+from bookcast_handler.websocket.live.hearing import books_heard, set_stragglers_aside, tapes_heard
+from bookcast_handler.websocket.live.ports import Transport
+from bookcast_handler.websocket.live.rest import Rest
+from bookcast_handler.websocket.live.upkeep import Upkeep
+from bookcast_handler.websocket.market import Market
+from bookcast_handler.websocket.tape import HELD_MAX
+
+SYMBOLS_MAX: Final = 4096
+
+_SUGGESTIONS_MAX: Final = 10  # each one searches the venue's whole list, while the books wait
+_TICK_NS: Final = 100 * MS
+_INPUTS_PER_TURN: Final = 256
+_BYTES_PER_TURN: Final = 256 << 10
+
+log = logging.getLogger("bookcast.handler")
+
+
+def split_symbols(texts: Iterable[str]) -> list[str]:
+    """As people type or paste them: apart by spaces, commas or lines."""
+    return [word for text in texts for word in text.replace("\ufeff", " ").replace(",", " ").split()]
+
+
+class Live:
+    kind = "live"
+
+    def __init__(
+        self,
+        name: str,
+        venue: type[Adapter],
+        symbols: Iterable[str],
+        transport: Transport,
+        *,
+        stream_url: str | None = None,
+        rest_url: str | None = None,
+        jitter: random.Random | None = None,
+    ) -> None:
+        self.name = name
+        self.notes: Notes | None = None  # where to record; set it before the start
+        self._venue = venue
+        self._access = replace(
+            venue.access, stream_url=stream_url or venue.access.stream_url, rest_url=rest_url or venue.access.rest_url
+        )
+        self._transport = transport
+        self._jitter = jitter or random.Random()
+        self._wanted: dict[str, str] = {}  # by folded symbol, as is each of these
+        self._followed: dict[str, Followed] = {}
+        self._refused: dict[str, str] = {}
+        self._shards: list[list[Connection]] = []  # each carries some of the symbols, on every route
+        self._connections: list[Connection] = []  # of all the shards
+        self._attempts = 0
+        self._changed = False
+        self._tick_ns = 0
+        self._alerts: list[str] = []
+        self.set_symbols(symbols)
+
+    def start(self, publication: Publication, now_ns: int) -> None:
+        self.market = Market(self.name, self._venue.sequencing, publication, open_ended=False)
+        self._context = Context(self._transport, self.market, self._venue, self._access, self._jitter, self.notes)
+        self._rest = Rest(self._context)
+        self._directory = Directory(self._context, self._rest)
+        self._upkeep = Upkeep(self._context, self._rest)
+        self._publication = publication
+        self._tick_ns = now_ns
+
+    def set_symbols(self, symbols: Iterable[str]) -> None:
+        """Follow just these, from the next step on. Raises ValueError, with nothing changed, for an impossible list."""
+        wanted = {fold(word): word for word in split_symbols(symbols)}
+        if len(wanted) > SYMBOLS_MAX:
+            raise ValueError(f"a handler follows at most {SYMBOLS_MAX:,} symbols")
+        for word in wanted.values():
+            if not (len(word) < NAME_CHARACTERS_MAX - len(self.name) and word.isprintable()):
+                raise ValueError(f"{word!r:.60} is not a symbol")
+        self._wanted, self._changed = wanted, True
+
+    def symbols(self) -> dict[str, str | None]:
+        """Each symbol asked for: None if it is followed, "" while that is undecided, or else why it is not."""
+        return {
+            self._followed[key].name if key in self._followed else word: (
+                None if key in self._followed else self._refused.get(key, "")
+            )
+            for key, word in self._wanted.items()
+        }
+
+    def step(self, now_ns: int) -> int:
+        context, transport = self._context, self._transport
+        context.now_ns, context.wall_ns = now_ns, transport.wall_ns()
+        room = _BYTES_PER_TURN
+        while (waiting := transport.peek()) and room > 0:
+            item = transport.pop()
+            room -= max(len(item.data), _BYTES_PER_TURN // _INPUTS_PER_TURN)
+            if receiver := context.receivers.get(item.id):
+                receiver(item)
+        context.read_ns = min(now_ns, waiting.arrived_ns) if waiting else now_ns
+        if ticking := now_ns >= self._tick_ns:
+            self._tick_ns = now_ns + _TICK_NS
+            self._tick()
+        self._publication.sign_of_life = books_heard(self._connections, self._context.quiet_ns)
+        if ticking or self.market.clock.busy:
+            self._move_bars(min(context.wall_ns, waiting.ts_recv) if waiting else context.wall_ns)
+        self._upkeep.request()
+        return context.read_ns if waiting or self.market.clock.busy else self._tick_ns
+
+    def status(self) -> dict[str, Any]:
+        return (
+            asdict(self.market.counters)
+            | asdict(self._context.counters)
+            | {
+                "pushbacks": self._transport.pushbacks,
+                "queue_fill": self._transport.fill(),
+                "unrecorded": self.notes.journal.dropped if self.notes else 0,
+                "alerts": self._alerts,
+            }
+        )
+
+    def _move_bars(self, ts_recv: int) -> None:
+        context, sign = self._context, self._publication.sign_of_life
+        silence = (context.read_ns - sign.heard_ns, sign.fault) if sign else None
+        context.desk.tick(ts_recv, tapes_heard(self._connections, ts_recv), self._context.quiet_ns, silence)
+
+    def _tick(self) -> None:
+        directory = self._directory
+        if directory.attempts and (self._changed or directory.attempts != self._attempts):
+            self._reconcile()
+        directory.tick()
+        connections = self._connections = [connection for shard in self._shards for connection in shard]
+        self._context.quiet_ns = self._access.quiet_ns(len(connections))
+        set_stragglers_aside(connections, self._context.quiet_ns, self._context.read_ns)
+        self._upkeep.tick(connections)
+        for connection in sorted(connections, key=lambda each: each.written_ns):  # they share one budget
+            connection.tick()
+        alerts = [*self._refused.values(), *directory.alerts(), *self._rest.alerts()]
+        alerts += [alert for connection in connections for alert in connection.alerts()]
+        alerts += self.notes.journal.alerts() if self.notes else []
+        if self._transport.fill() > 0.5:
+            alerts.append("the queue from the venue is over half full; when it is full, reading waits")
+        alerts += [
+            f"{each.name}: the queue of trades behind a hole is over half full"
+            for each in self._followed.values()
+            if len(each.tape.held) > HELD_MAX // 2
+        ]
+        for alert in sorted(set(alerts).difference(self._alerts)):
+            log.warning("alert: %s", alert)
+        self._alerts = alerts
+
+    def _reconcile(self) -> None:
+        """Bring what is followed into line with what is wanted and what the venue lists."""
+        directory, listings = self._directory, self._directory.listings
+        fresh, self._attempts, self._changed = directory.attempts != self._attempts, directory.attempts, False
+        self._refused = {key: why for key, why in self._refused.items() if key in self._wanted}
+        self._drop([key for key in self._followed if key not in self._wanted], REMOVED)
+        self._drop([key for key in self._followed if listings and key not in listings], "the venue does not list it")
+        added = []
+        for key, word in self._wanted.items():
+            if key in listings or not listings:
+                added += self._follow(key, listings.get(key) or Listing(word.upper()))
+            elif key in self._refused:
+                continue
+            elif fresh:
+                self._refused[key] = f"{self.name} has no symbol {word!r}"
+                if len(self._refused) <= _SUGGESTIONS_MAX:
+                    self._refused[key] += f"; {suggest(word, [each.symbol for each in listings.values()])}"
+            else:
+                directory.hurry()
+        self._place(added)
+
+    def _follow(self, key: str, listing: Listing) -> list[Followed]:
+        try:
+            symbol = self._context.desk.listing(listing, self._context.wall_ns)
+        except ValueError as error:
+            self._refused[key] = str(error)
+            return []
+        self._refused.pop(key, None)
+        if key in self._followed:
+            return []
+        self._followed[key] = Followed(listing.symbol, symbol)
+        return [self._followed[key]]
+
+    def _place(self, added: list[Followed]) -> None:
+        access, index = self._access, 0
+        while added:
+            if index == len(self._shards):
+                self._shards.append(
+                    [
+                        Connection(
+                            self._context, f"connection {index + 1} ({path})", access.stream_url + path, channels
+                        )
+                        for path, channels in access.routes.items()
+                    ]
+                )
+            room = access.symbols_per_connection - len(self._shards[index][0].symbols)
+            for connection in self._shards[index] if room else ():
+                connection.add(added[:room])
+            added, index = added[room:], index + 1
+
+    def _drop(self, keys: list[str], reason: str) -> None:
+        wall_ns = self._context.wall_ns
+        for shard in self._shards:
+            if leaving := [self._followed[key] for key in keys if key in shard[0].symbols]:
+                for connection in shard:
+                    connection.remove(leaving)
+        self._context.desk.interrupt(reason, wall_ns, keys)
+        for key in keys:
+            followed = self._followed.pop(key)
+            followed.book_task, followed.tape_task = Task(), Task()
+            self._context.desk.doubt(followed.name, reason, wall_ns)

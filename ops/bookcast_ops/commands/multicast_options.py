@@ -1,0 +1,184 @@
+"""What `handler` and `venue` take, and build, for a multicast feed."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
+from datetime import datetime
+from pathlib import Path
+from typing import Any, BinaryIO, Final, TypeVar
+
+import click
+from rich import progress
+from rich.console import Console
+from rich.markup import escape
+
+from bookcast_core.freshness import MS, SECOND
+from bookcast_core.protocol.subscription import is_glob
+from bookcast_core.transport.address import Address
+from bookcast_handler.files.packet_replay import PacketReplay
+from bookcast_handler.files.packets import PacketFile
+from bookcast_handler.multicast.directory import check_symbols
+from bookcast_handler.multicast.feeds import FEEDS
+from bookcast_handler.multicast.services import Patience
+from bookcast_handler.multicast.sockets import RECEIVE_BUFFER_DEFAULT, LineAddress, SocketReceiver
+from bookcast_handler.multicast.source import Multicast
+from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite
+from bookcast_ops.runtime.runner import StopFlag
+from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
+from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
+from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.server import Server, wall_ns
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STAND_IN_LINES: Final = ("239.255.72.1:7201@127.0.0.1", "239.255.72.2:7202@127.0.0.1")
+_STAND_IN_SYMBOLS: Final = ("AAPL", "MSFT", "SPY", "ZVZZT")
+_SYMBOLS_MAX: Final = 60_000  # ITCH numbers them in 16 bits
+_SHARE: Final = Finite(0, 1)
+_PATIENCE: Final = Patience()
+
+log = logging.getLogger("bookcast")
+
+
+def _lines(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> list[LineAddress]:
+    try:
+        lines = [LineAddress.parse(text) for each in value for text in each.replace(",", " ").split()]
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if len(lines) > 2 or (len(set(lines)) < len(lines) and lines[0].address.port):
+        raise click.BadParameter("give line A, or line A and a different line B")
+    return lines
+
+
+def _option(*names: str, help: str, **settings: Any) -> Callable[[F], F]:
+    return click.option(*names, help=f"Multicast: {help}", **settings)
+
+
+def _with(command: F, *options: Callable[[F], F]) -> F:
+    for option in reversed(options):
+        command = option(command)
+    line_help = "line A; give it again for line B."
+    return _option("--line", "lines", multiple=True, callback=_lines, metavar="GROUP:PORT[@IF]", help=line_help)(
+        command
+    )
+
+
+def multicast_handler_options(command: F) -> F:
+    wait: dict[str, Any] = {"type": Finite(0, 10), "metavar": "SECONDS"}
+    return _with(
+        command,
+        _option("--retransmit", type=ADDRESS, help="the gap fill or re-request server (UDP)."),
+        _option("--snapshot", type=ADDRESS, help="the DEEP SNAP or GLIMPSE server (TCP)."),
+        _option("--reorder-wait", default=_PATIENCE.reorder_ns / SECOND, help="for a hole to fill by itself.", **wait),
+        _option("--retransmit-wait", default=_PATIENCE.retransmit_ns / SECOND, help="then for the venue.", **wait),
+        _option(
+            "--reorder-messages",
+            type=click.IntRange(1, 10_000_000),
+            default=_PATIENCE.reorder_messages,
+            help="how many may wait behind holes.",
+        ),
+        _option(
+            "--receive-buffer",
+            type=click.IntRange(4096, (1 << 30) - 1),
+            default=RECEIVE_BUFFER_DEFAULT,
+            metavar="BYTES",
+            help="each socket's SO_RCVBUF.",
+        ),
+        _option("--date", type=click.DateTime(["%Y-%m-%d"]), help="an ITCH file's day.  [default: from its name]"),
+    )
+
+
+def multicast_venue_options(command: F) -> F:
+    share: dict[str, Any] = {"type": _SHARE, "default": 0, "metavar": "SHARE"}
+    return _with(
+        command,
+        _option("--loss", help="of each line's packets are lost.", **share),
+        _option("--reorder", help="are held back, for up to 2 ms.", **share),
+        _option("--repeat", help="are sent twice.", **share),
+        _option("--start-after", type=SECONDS, default=0, metavar="SECONDS", help="only heartbeats until then."),
+        _option("--restart-every", type=SECONDS, default=0, metavar="SECONDS", help="begin a new session."),
+    )
+
+
+def refuse_given(names: Sequence[str], why: str) -> None:
+    """An option that would do nothing is a mistake."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[0]} {why}")
+
+
+def _open_with_progress(path: Path) -> AbstractContextManager[BinaryIO]:
+    console = Console(stderr=True)
+    return progress.open(path, "rb", description=escape(path.name), console=console, disable=not console.is_terminal)
+
+
+def multicast_source(
+    venue: str | None,
+    symbols: Sequence[str],
+    replay: Path | None,
+    speed: float | None,
+    start_after_ns: int,
+    bells: list[int],
+    *,
+    lines: list[LineAddress],
+    retransmit: Address | None,
+    snapshot: Address | None,
+    reorder_wait: float,
+    retransmit_wait: float,
+    reorder_messages: int,
+    receive_buffer: int,
+    date: datetime | None,
+) -> Multicast | PacketReplay:
+    """Adds the descriptors that should end the handler's wait to `bells`."""
+    context = click.get_current_context()
+    patience = Patience(round(reorder_wait * SECOND), round(retransmit_wait * SECOND), reorder_messages)
+    refuse_given(
+        ("endpoint", "stream_url", "rest_url"), "is for WebSocket venues: give --line, --retransmit, --snapshot"
+    )
+    if replay:
+        refuse_given(("retransmit", "snapshot"), "is for a live feed: a replay asks for nothing")
+        file = PacketFile(replay, date and date.date(), _open_with_progress)
+        source = PacketReplay(file, symbols, patience, speed, start_after_ns, [line.address for line in lines])
+        return context.with_resource(closing(source))
+    if not (venue and lines):
+        raise click.UsageError(f"give {venue}'s lines, as in `--line GROUP:PORT@INTERFACE` twice, or --replay FILE")
+    protocol = FEEDS[venue]
+    check_symbols(symbols)
+    receiver = SocketReceiver(lines, retransmit, snapshot, protocol.login(os.environ), receive_buffer)
+    context.call_on_close(receiver.close)
+    bells += [each.fileno() for each in receiver.sockets]
+    log.info("receiving %s on %s", venue, " and ".join(receiver.names))
+    if not snapshot:
+        log.warning("with no --snapshot, books stay stale after a gap that retransmission does not fill")
+    return Multicast(protocol, symbols, receiver, patience)
+
+
+def serve_multicast(
+    venue: str,
+    symbols: Sequence[str],
+    listen: Address,
+    seed: int,
+    rate: float,
+    *,
+    lines: list[LineAddress],
+    loss: float,
+    reorder: float,
+    repeat: float,
+    start_after: float,
+    restart_every: float,
+) -> None:
+    names = list(dict.fromkeys(symbol.upper() for symbol in symbols or _STAND_IN_SYMBOLS))
+    check_symbols(names)
+    if len(names) > _SYMBOLS_MAX or any(map(is_glob, names)):
+        raise ValueError(f"give the symbols to list, up to {_SYMBOLS_MAX:,} of them, and no patterns")
+    lines = lines or [LineAddress.parse(text) for text in _STAND_IN_LINES]
+    faults = LineFaults(loss, reorder, repeat, 2 * MS)
+    exchange = Exchange(MULTICAST_DIALECTS[venue], OrderFlow(names, seed), rate, faults, wall_ns())
+    exchange.opens_ns += round(start_after * SECOND)
+    stop, server = StopFlag(), Server(exchange, lines, listen, FEEDS[venue].login(os.environ))
+    log.info("venue listening on %s and sending to %s", server.address, " and ".join(map(str, lines)))
+    asyncio.run(server.run(stop, round(restart_every * SECOND)))
+    log.info("venue stopped: %s", dict(exchange.counts))

@@ -1,0 +1,108 @@
+"""One-off questions to a running node."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from contextvars import ContextVar
+from typing import Any
+
+from bookcast_core.auth.credentials import Credentials
+from bookcast_core.book.replica import Replica
+from bookcast_core.feed import LOG_BYTES_DEFAULT, Feed
+from bookcast_core.freshness import FAR_FUTURE, SECOND
+from bookcast_core.metering.meters import Latencies
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import BAD_RECORD, VERSION, Record, pack, unpack
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.sockets import SocketNetwork
+from bookcast_core.trunk.failover import Feeds
+from bookcast_core.trunk.follower import Outlet
+from bookcast_ops import Failure
+from bookcast_ops.runtime.runner import new_id
+
+KEY: ContextVar[Credentials | None] = ContextVar("key", default=None)  # the command's --key
+
+_trunk_log = logging.getLogger("bookcast.trunk")
+
+
+class Silent(Failure):
+    """The node is there, and says nothing."""
+
+
+def ask(address: Address, request: Record, timeout_ns: int = 5 * SECOND) -> list[Record]:
+    network = SocketNetwork(KEY.get())
+    link, until_ns = network.dial(address), network.now_ns() + timeout_ns
+    try:
+        link.send(pack(request))
+        while not (replies := link.receive(1)):
+            if link.failure:
+                raise Failure(f"{address} {link.failure}")
+            if network.now_ns() > until_ns:
+                raise Silent(f"{address} does not answer")
+            network.wait(until_ns)
+        reply = unpack(replies[0])
+        if reply[0][0] == kinds.CLOSE:
+            raise Failure(f"{address} refused: {reply[0][2]}")
+    except BAD_RECORD as error:
+        raise Failure(f"{address} sent a malformed reply: {error}") from None
+    finally:
+        link.close()
+    return reply
+
+
+def status(address: Address) -> dict[str, Any]:
+    """Its report, with no sessions."""
+    fields: dict[str, Any] = ask(address, [kinds.INSPECT, VERSION, 0])[0][1]
+    return fields
+
+
+class Following:
+    """A short-lived follower of one node."""
+
+    def __init__(self, address: Address) -> None:
+        self._log_level = _trunk_log.level
+        _trunk_log.setLevel(logging.ERROR)
+        self._address = address
+        self._network = SocketNetwork(KEY.get())
+        outlet = Outlet(lambda message, sent_ns: None, Latencies())
+        self._feeds = Feeds(
+            self._network, [address], new_id(), "bookcast", LOG_BYTES_DEFAULT, outlet, lambda: FAR_FUTURE
+        )
+
+    @property
+    def out_of_step(self) -> int:
+        return self._feeds.counters.out_of_step
+
+    def load(self) -> dict[str, Feed[Replica]]:
+        """Its directory, books and events, by feed name."""
+        slots, [upstream] = self._feeds.slots, self._feeds.upstreams
+
+        def loaded() -> bool:
+            joined = not any(slot.follower.mirror.unjoined for slot in slots.values())
+            return bool(upstream.status) and len(slots) >= len(upstream.offers) and joined
+
+        if not self.run_until(loaded, 30 * SECOND):
+            raise Failure(f"{self._address} did not send its books in time")
+        return {name: slot.follower.feed for name, slot in slots.items()}
+
+    def run_until(self, done: Callable[[], bool], timeout_ns: int) -> bool:
+        until_ns, wake_ns = self._network.now_ns() + timeout_ns, 0
+        while not done():
+            if failure := self._feeds.upstreams[0].failure:
+                raise Failure(f"{self._address} {failure}")
+            if self._network.now_ns() > until_ns:
+                return False
+            self._network.wait(wake_ns)
+            wake_ns = self._feeds.turn()
+            for slot in self._feeds.slots.values():
+                slot.follower.mirror.forget_changes()
+        return True
+
+    def close(self) -> None:
+        self._feeds.close()
+        _trunk_log.setLevel(self._log_level)
+
+
+def load_feeds(address: Address) -> dict[str, Feed[Replica]]:
+    with closing(Following(address)) as following:
+        return following.load()

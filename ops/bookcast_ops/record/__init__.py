@@ -1,0 +1,1 @@
+"""Writes archives, and turns them into tables."""

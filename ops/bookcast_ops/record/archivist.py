@@ -1,0 +1,218 @@
+"""What goes into an archive, and where it goes on from after a stop or a new epoch. It touches no file."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final
+
+from bookcast_core.archive.checks import check_definition, check_seq
+from bookcast_core.archive.segments import MARK, SEGMENT, TIME
+from bookcast_core.book.replica import BookState, Replica
+from bookcast_core.feed import Feed, Instrument
+from bookcast_core.freshness import FAR_FUTURE, MS
+from bookcast_core.log import NEVER, Page
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.wire import Record, pack, required
+from bookcast_core.tape.events import TradeMark, last_trade
+from bookcast_core.tape.splice import UNJOINED, Splice, Splicer
+from bookcast_ops.monitor.timeline import Timeline
+
+_UNJOINED: Final = f"archive: {UNJOINED}"
+_GONE: Final = "archive: the recorder was away for longer than its upstream keeps events"
+_FAULT: Final = "the recorder hit an internal error"
+_IN_FLIGHT_NS: Final = 300 * MS  # an update that takes longer than this to come is played when it came
+
+log = logging.getLogger("bookcast.record")
+
+
+@dataclass(slots=True)
+class Bookmark:
+    """How far an instrument's tape has been archived."""
+
+    epoch: str | None = None
+    event_seq: int = 0
+    trade: TradeMark | None = None
+
+
+def bookmarks_in(blocks: Iterable[list[Record]], found: dict[str, Bookmark]) -> None:
+    """Fills `found`, by folded name, as it reads one segment: what it has then is right wherever the segment tears."""
+    keys: dict[int, str] = {}
+    epoch = None
+    for records in blocks:
+        for record in records:
+            kind = record[0]
+            if kind == SEGMENT:
+                epoch = required(dict(record[1]), "epoch", str)
+                for key, old_epoch, event_seq, trade in record[1]["bookmarks"]:
+                    found[str(key)] = _bookmark(str(old_epoch), event_seq, trade)
+            elif kind == kinds.DEFINE:
+                keys[record[1]] = check_definition(record[2])
+            elif kind == MARK:
+                found[keys[record[1]]] = _bookmark(epoch, record[2], record[3])
+            elif kinds.FIRST_EVENT <= kind < kinds.FIRST_UNSEQUENCED:
+                bookmark = found[keys[record[1]]]
+                bookmark.event_seq = check_seq(record[2])
+                if kind == kinds.TRADE:
+                    bookmark.trade = TradeMark.parse(TradeMark.of(record))
+
+
+def _bookmark(epoch: str | None, event_seq: object, trade: object) -> Bookmark:
+    return Bookmark(epoch, check_seq(event_seq), None if trade is None else TradeMark.parse(trade))
+
+
+@dataclass(slots=True)
+class _Written:
+    """Of one instrument, in the present segment."""
+
+    definition: object = None
+    state_seq: int | None = None
+    withheld: str | None = None
+    marked: bool = False
+
+
+class Archivist:
+    """One feed. It is a set of cursors into the follower's logs, as a session is into a relay's."""
+
+    def __init__(self, bookmarks: dict[str, Bookmark], started_ns: int) -> None:
+        self.feed: Feed[Replica] | None = None
+        self.timeline: Timeline | None = None  # a replay has none, as its stamps do not move with any clock
+        self.lapse: str | None = None  # why the feed's books are stale, while they are
+        self.due: dict[Instrument[Replica], None] = {}
+        self.holes = 0
+        self._bookmarks = bookmarks
+        self._started_ns = started_ns
+        self._proved_ns = NEVER  # when the last epoch was last known to be whole
+        self._written: dict[Instrument[Replica], _Written] = {}
+        self._met = set(bookmarks)  # folded names
+        self._splicers: dict[Instrument[Replica], Splicer] = {}
+        self._closed: object = None
+        self._lapse_ns = 0  # when it began, on the feed's time line
+
+    def set_lapse(self, reason: str | None, since_ns: int) -> None:
+        """Books are archived as stale from then on, or with None are taken up again. The tape goes on meanwhile."""
+        self.lapse, self._lapse_ns = reason, self.timeline.at(since_ns) if self.timeline else 0
+        self.due |= dict.fromkeys(self.feed.instruments if self.feed else ())
+
+    def open_segment(self, feed: Feed[Replica], now_ns: int) -> bytes:
+        """The first block, which holds all that a reader needs to start here."""
+        continues = self.feed is not None  # this recorder wrote the segment before
+        if feed is not self.feed:
+            self._proved_ns = self.feed.proved_ns if self.feed else NEVER
+            self.feed, self._splicers = feed, {}
+        self._written, self._closed = {}, None
+        self.set_lapse(self.lapse, now_ns)
+        self.due = dict.fromkeys(feed.instruments)  # and none of an earlier epoch's
+        header = {
+            "feed": feed.name,
+            "source": feed.source,
+            "epoch": feed.epoch,
+            "ts_recv": max((each.book.ts_recv for each in feed.instruments), default=0),
+            "bookmarks": [[key, each.epoch, each.event_seq, each.trade] for key, each in self._bookmarks.items()],
+        }
+        began = {"began": self.timeline.at(now_ns), "continues": continues} if self.timeline else {}
+        return pack([SEGMENT, header | began]) + self.collect(now_ns)
+
+    def collect(self, now_ns: int, *, last: bool = False) -> bytes:
+        """The records of all that has happened since the last call."""
+        feed, records = self.feed, list[bytes]()
+        assert feed
+        due, self.due = self.due, {}
+        for instrument in due:
+            if instrument.name:
+                records += self._instrument(feed, instrument, now_ns)
+        if feed.bars_closed != self._closed and not (self.due or any(each.withheld for each in feed.instruments)):
+            self._closed = feed.bars_closed
+            records.append(pack([kinds.CLOSED, None, *feed.bars_closed]))
+        if timeline := self.timeline:
+            proved_ns = min(feed.proved_ns, now_ns)
+            passed_ns = now_ns if last else max(proved_ns, now_ns - _IN_FLIGHT_NS)
+            records.append(pack([TIME, None, timeline.at(passed_ns), timeline.at(proved_ns)]))
+        return b"".join(records)
+
+    def _instrument(self, feed: Feed[Replica], instrument: Instrument[Replica], now_ns: int) -> list[bytes]:
+        written, records = self._written.setdefault(instrument, _Written()), []
+        try:
+            if written.definition != instrument.definition:
+                records.append(instrument.definition_record())
+                written.definition = instrument.definition
+            if not instrument.withheld:
+                records += self._events(feed, instrument, written, now_ns)
+            records += self._states(instrument, written, now_ns)
+        except Exception:
+            # Its readers find any lost event by the jump in the sequence.
+            if written.withheld != _FAULT:
+                log.exception("%s could not be archived", instrument.name)
+                records.append(pack([kinds.SYNC, instrument.id, _FAULT]))
+            written.withheld, written.state_seq = _FAULT, None
+        return records
+
+    def _states(self, instrument: Instrument[Replica], written: _Written, now_ns: int) -> list[bytes]:
+        key = fold(instrument.name)
+        is_new = key not in self._met
+        if reason := instrument.withheld or self.lapse:
+            was, written.withheld, written.state_seq = written.withheld, reason, None
+            if self.lapse:
+                self._met.add(key)
+            since = [] if instrument.withheld else [pack([TIME, instrument.id, self._lapse_ns])]
+            return [] if was else [*since, pack([kinds.SYNC, instrument.id, reason])]
+        records, log = [], instrument.states
+        # Its whole life is still at hand. For one met before, that could take the book back in time.
+        if is_new and log.floor == 0:
+            records.append(BookState(instrument.id).snapshot())
+            written.state_seq = 0
+        self._met.add(key)
+        page = None if written.state_seq is None else log.read(written.state_seq, FAR_FUTURE)
+        if isinstance(page, Page):
+            records += page.items
+        elif written.state_seq != instrument.book.seq:
+            self.holes += written.state_seq is not None
+            if self.timeline and not is_new:  # the book's own stamp may be from before it could be known here
+                records.append(pack([TIME, instrument.id, self.timeline.at(now_ns)]))
+            records.append(instrument.book.snapshot())
+        written.state_seq, written.withheld = instrument.book.seq, None
+        return records
+
+    def _events(
+        self, feed: Feed[Replica], instrument: Instrument[Replica], written: _Written, now_ns: int
+    ) -> list[bytes]:
+        key, log, gap = fold(instrument.name), instrument.events, None
+        bookmark = self._bookmarks.get(key)
+        if bookmark is None or bookmark.epoch != feed.epoch:
+            place = self._find_place(feed, instrument, bookmark, now_ns)
+            if place is None:
+                self.due[instrument] = None
+                return []
+            gap = None if place.whole else _UNJOINED
+            bookmark = self._bookmarks[key] = Bookmark(feed.epoch, place.cursor, bookmark.trade if bookmark else None)
+        if bookmark.event_seq < log.floor:
+            bookmark.event_seq, gap = log.floor, gap or _GONE
+        records = []
+        if gap or not written.marked:
+            written.marked = True
+            self.holes += gap is not None
+            records.append(pack([MARK, instrument.id, bookmark.event_seq, bookmark.trade, gap]))
+        if isinstance(page := log.read(bookmark.event_seq, FAR_FUTURE), Page):
+            records += page.items
+            bookmark.event_seq, bookmark.trade = page.seq, last_trade(log, page.seq) or bookmark.trade
+        return records
+
+    def _find_place(
+        self, feed: Feed[Replica], instrument: Instrument[Replica], old: Bookmark | None, now_ns: int
+    ) -> Splice | None:
+        log = instrument.events
+        unheard = feed.started_ns + feed.clock_offset_ns > self._proved_ns  # for a while, nobody was listening
+        if old is None or old.trade is None:
+            since = 0 if instrument.states.floor == 0 else log.cursor_since(self._started_ns - feed.clock_offset_ns)
+            return Splice(since, whole=old is None or not unheard)
+        if instrument not in self._splicers:
+            self._splicers[instrument] = Splicer(feed, log, old.trade, now_ns, restarted=unheard)
+        splicer = self._splicers[instrument]
+        if not splicer.scan():
+            return None
+        if found := splicer.place(now_ns):
+            return found
+        # An epoch with no trade has nothing to repeat yet, and its reader drops any repeat that comes later.
+        if last_trade(log, log.head) is None and (splicer.tells_gap(now_ns) or (log.head and not unheard)):
+            return Splice(log.floor, whole=not unheard)
+        return None

@@ -1,0 +1,1 @@
+"""Runs a node as a process, with its settings and logs."""

@@ -1,0 +1,199 @@
+"""Runs a node as a process: signals, scheduling, the collector and the wait between turns."""
+
+import ctypes
+import gc
+import logging
+import os
+import platform
+import resource
+import secrets
+import selectors
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Final, NamedTuple
+
+import click
+
+from bookcast_core.freshness import MS
+from bookcast_core.metering.garbage import collect_young
+from bookcast_core.metering.turns import TurnMeter
+from bookcast_core.transport.address import Address
+from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.ports import Node
+from bookcast_core.transport.sockets import SocketNetwork, flush_and_close_all, now_ns
+from bookcast_ops.runtime.vitals import Vitals
+
+_DRAIN_EVERY_NS: Final = 10 * MS  # of this thread's own work
+_DRAIN_NS_MAX: Final = 100 * MS
+_DRAIN_STEP_SECONDS: Final = 0.00005
+_SOCKETS_PER_TURN: Final = 256
+_COLLECT_AFTER_NS: Final = 10 * MS
+_M_TRIM_THRESHOLD: Final = -1
+_M_MMAP_THRESHOLD: Final = -3
+
+log = logging.getLogger("bookcast")
+
+
+def new_id() -> str:
+    """For an epoch or a node. Random, so that no clock or file has to be right for it to be new."""
+    return secrets.token_hex(8)
+
+
+def raise_descriptor_limit() -> None:
+    """Out of descriptors, ZeroMQ spins on accept and reports nothing."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS calls its limit infinite, and then refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class StopFlag:
+    """Counts SIGINT and SIGTERM. A handler that raised could cut a multipart message in half."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        self.count += 1
+
+
+def exit_on_sigterm() -> None:
+    """For a command with children, which it must end on its way out."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+class NodeSettings(NamedTuple):
+    door: Door
+    metrics: Address | None
+
+
+def serve(
+    role: str,
+    settings: NodeSettings,
+    request_bytes_max: int,
+    build: Callable[[SocketNetwork, SocketListener], Node],
+    reload: Callable[[], None] = lambda: None,
+) -> None:
+    """`reload` is called on SIGHUP, and raises ValueError to leave things as they are."""
+    stop, hangups = StopFlag(), list[int]()
+    signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
+    raise_descriptor_limit()
+    tune_process()
+    network = SocketNetwork()
+    with ExitStack() as stack:
+        stack.callback(flush_and_close_all)
+        listener = stack.enter_context(closing(SocketListener(network, settings.door, request_bytes_max)))
+        turns = report_vitals(listener)
+        node = build(network, listener)
+        exporter = None
+        if settings.metrics:
+            from bookcast_ops.monitor.metrics import Exporter  # only those who ask for it pay for loading it
+
+            exporter = stack.enter_context(closing(Exporter(settings.metrics)))
+        log.info("%s listening on %s (stream port %d)", role, listener.bound, listener.stream_ports[0])
+        gc.freeze()
+        writer = SocketThread()
+        while not node.finished and stop.count < 2:  # a second signal cuts the drain short
+            turns.start()
+            if stop.count:
+                node.stop()
+            if hangups:
+                hangups.clear()
+                _reload(listener, reload)
+            wake_ns = node.turn()
+            if exporter:
+                exporter.refresh(node)
+            turns.stop()
+            writer.let_finish()
+            network.wait(0 if node.finished else wake_ns)
+    log.info("%s stopped", role)
+
+
+class _CollectingMeter(TurnMeter):
+    """A node's turns pay for collecting what they have made."""
+
+    _uncollected_ns = 0
+
+    def stop(self) -> None:
+        self._uncollected_ns += self._now_ns() - self._started_ns
+        if self._uncollected_ns > _COLLECT_AFTER_NS:
+            self._uncollected_ns = 0
+            collect_young()
+        super().stop()
+
+
+def report_vitals(listener: SocketListener) -> TurnMeter:
+    """Adds the process's own state to the node's report. The caller times its turns with the meter."""
+    vitals, turns = Vitals(), _CollectingMeter()
+    listener.more_facts = lambda: vitals.facts() | turns.facts()
+    return turns
+
+
+class TimedSelector(selectors.DefaultSelector):
+    """For a node on an event loop, whose turn is all that runs between two looks at its sockets."""
+
+    def __init__(self, turns: TurnMeter) -> None:
+        super().__init__()
+        self._turns = turns
+        self._ready: list[tuple[selectors.SelectorKey, int]] = []
+        turns.start()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        """When thousands of sockets are ready at once, they are handed out in order over many turns."""
+        self._turns.stop()
+        try:
+            if not self._ready:
+                ready = super().select(timeout)
+                self._ready = ready[_SOCKETS_PER_TURN:]
+                return ready[:_SOCKETS_PER_TURN]
+            share, self._ready = self._ready[:_SOCKETS_PER_TURN], self._ready[_SOCKETS_PER_TURN:]
+            # One that is now watched differently is found by the next look, if it is still ready.
+            return [(key, events) for key, events in share if self.get_map().get(key.fd) is key]
+        finally:
+            self._turns.start()
+
+
+def _reload(listener: SocketListener, reload: Callable[[], None]) -> None:
+    if listener.gate:
+        listener.gate.reload_soon()
+    try:
+        reload()
+    except (ValueError, click.ClickException) as error:
+        log.error("the settings were not reloaded: %s", error)
+
+
+def tune_process() -> None:
+    # A pass stalls everyone. So each is over few objects, and survivors soon join those that are all but never walked.
+    gc.set_threshold(20_000, 0, 100_000_000)
+    if sys.platform == "linux":
+        # Set before ZeroMQ starts its thread. Otherwise each send wakes that thread, which preempts this one.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each sweep's buffers go back to the kernel, and the next sweep faults them in again.
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+
+
+class SocketThread:
+    """ZeroMQ's thread. What is sent while it still writes the last turn's only queues behind that, and ages there."""
+
+    def __init__(self) -> None:
+        self._check_ns = 0
+
+    def let_finish(self) -> None:
+        os.sched_yield()
+        # A yield is only a hint, and means nothing to a thread on another core. So now and then, make sure.
+        if time.thread_time_ns() >= self._check_ns:
+            until_ns = now_ns() + _DRAIN_NS_MAX
+            while now_ns() < until_ns and self._is_busy():
+                pass
+            self._check_ns = time.thread_time_ns() + _DRAIN_EVERY_NS
+
+    def _is_busy(self) -> bool:
+        started_ns, worked_ns = now_ns(), time.process_time_ns() - time.thread_time_ns()
+        time.sleep(_DRAIN_STEP_SECONDS)
+        return time.process_time_ns() - time.thread_time_ns() - worked_ns >= (now_ns() - started_ns) // 2

@@ -1,0 +1,1 @@
+"""Stand-ins for venues, so that adapters can be run with no network."""

@@ -1,0 +1,13 @@
+"""The option that `handler` and `venue` share."""
+
+import click
+
+from bookcast_core.protocol.subscription import fold
+from bookcast_ops.commands.options import Finite
+
+
+def _speed(ctx: click.Context, param: click.Parameter, value: str) -> float | None:
+    return None if fold(value) == "max" else Finite(1e-6).convert(fold(value).removesuffix("x"), param, ctx)
+
+
+speed_option = click.option("--speed", default="1", callback=_speed, metavar="FACTOR|max", help="Replay: how fast.")

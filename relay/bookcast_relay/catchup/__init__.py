@@ -1,0 +1,1 @@
+"""Brings a session that is new or behind up to the present."""

@@ -1,0 +1,335 @@
+"""Brings one attachment from its cursors to the heads of the logs.
+
+A first snapshot, conflation, a resume and a change of epoch are all this.
+"""
+
+from typing import Final
+
+from bookcast_core.freshness import FAR_FUTURE, SECOND
+from bookcast_core.log import Lost, Page
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.wire import CloseReason, pack, unpack_one
+from bookcast_core.tape.bars import Rules
+from bookcast_core.tape.cursor import Cursor
+from bookcast_core.tape.events import PHASES_LOST, PhaseMark, TradeMark, is_kind, last_trade, next_trade
+from bookcast_core.tape.phases import PhaseSplicer
+from bookcast_core.tape.splice import UNJOINED, Splicer
+from bookcast_relay.counters import RelayCounters
+from bookcast_relay.session.state import Attachment, Close
+
+_LOOK_AGAIN_NS: Final = SECOND
+
+
+def first_dirty_ns(attachment: Attachment) -> int:
+    """When the instrument first changed after the attachment's cursors."""
+    instrument = attachment.channel.instrument
+    first_ns = FAR_FUTURE
+    for log, cursor in (instrument.states, attachment.state_seq), (instrument.events, attachment.event_seq):
+        if cursor is not None and cursor < log.head:
+            first_ns = min(first_ns, log.stamps[log.index_after(cursor)] if log.items else log.floor_stamp)
+    return first_ns + attachment.channel.feed.clock_offset_ns
+
+
+def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
+    """What the client would restate, for an attachment that is out of the sweep."""
+    instrument, event_seq, resumed = attachment.channel.instrument, attachment.event_seq, attachment.resumed
+    if resumed and attachment.splicer and attachment.synced and attachment.splicer.has_missed_nothing():
+        resumed = resumed._replace(proved_ns=proved_ns)
+    if event_seq is None:
+        return resumed
+    if attachment.splicer:
+        return resumed and resumed._replace(phase=_last_phase(attachment, event_seq))
+    ahead = event_seq > instrument.events.head  # it has trades from another relay that never reached this one
+    mark = attachment.floor_trade if ahead else last_trade(instrument.events, event_seq)
+    if mark is None and instrument.events.floor:
+        mark = TradeMark("", instrument.book.ts_event)  # forgotten: matches nothing, so the client hears of a gap
+    mark = mark or attachment.floor_trade
+    epoch, phase = attachment.channel.feed.epoch, _last_phase(attachment, event_seq)
+    return Cursor(epoch, None, False, event_seq, attachment.want.trades, mark, proved_ns, phase)
+
+
+def _last_phase(attachment: Attachment, event_seq: int) -> PhaseMark:
+    instrument, floor = attachment.channel.instrument, attachment.floor_phase
+    had = [each for each in instrument.phases if each.seq <= event_seq]
+    if floor and (attachment.phase_splicer or event_seq > instrument.events.head or not had):
+        return floor
+    return had[-1].mark() if had else PhaseMark.of(None if instrument.phases else instrument.book.fields.get("phase"))
+
+
+class CatchUp:
+    """Collects the records for one attachment. `done` is False if it needs another page."""
+
+    __slots__ = ("_attachment", "_counters", "_instrument", "done", "records")
+
+    def __init__(self, attachment: Attachment, room: int, now_ns: int, counters: RelayCounters) -> None:
+        self.records: list[bytes] = []
+        self.done = True
+        self._attachment = attachment
+        self._instrument = instrument = attachment.channel.instrument
+        self._counters = counters
+        if not attachment.opened:
+            self._open()
+        if instrument.withheld:
+            attachment.void()
+            self.records.append(pack([kinds.SYNC, instrument.id, instrument.withheld]))
+            return
+        if attachment.is_ahead():
+            return
+        if attachment.event_seq is None or attachment.splicer:
+            self._find_place(now_ns)
+            if not self.done:
+                return
+        if attachment.want.bars and attachment.event_seq is not None and not attachment.bars_sent:
+            self._recent_bars()
+        if attachment.want.every_update:
+            self._every_update(room)
+            state_seq_max = None if self.done else attachment.state_seq
+            while self._events(room, state_seq_max, now_ns) and state_seq_max is not None:
+                pass  # a page of updates takes all its events with it
+        else:
+            self._events(room, None, now_ns)
+            if self.done and attachment.want.books:
+                self._state()
+        if self.done and attachment.want.bars and attachment.has_every_event():
+            self.records.append(attachment.channel.closed_record())
+        if self.done and not attachment.synced:
+            attachment.synced = True
+            self.records.append(pack([kinds.SYNC, instrument.id, None]))
+
+    def _open(self) -> None:
+        attachment, instrument = self._attachment, self._instrument
+        attachment.opened, attachment.bars_sent = True, False
+        self.records.append(pack([kinds.OPEN, instrument.id, instrument.name, attachment.want.to_fields()]))
+        if cursor := attachment.session.cursors.pop(attachment.channel.key):
+            attachment.resumed = cursor._replace(state_seq=None, whole=False)  # its book is about to change
+            attachment.floor_phase = cursor.phase
+            if cursor.epoch == attachment.channel.feed.epoch:
+                attachment.floor_seq = cursor.state_seq or 0
+                attachment.state_seq = cursor.state_seq if cursor.whole and not attachment.want.view_depth else None
+
+    def _recent_bars(self) -> None:
+        """A long bar may have begun before the tape did, and another epoch may have closed one before the splice."""
+        attachment, instrument = self._attachment, self._instrument
+        attachment.bars_sent = True
+        rules = Rules.from_fields(instrument.definition.get("bars"))
+        for interval_ns in attachment.want.bars:
+            page = instrument.bars.page(rules, interval_ns, attachment.event_seq or 0, None)
+            self.records.append(pack([kinds.RECENT, instrument.id, interval_ns, rules._asdict(), page]))
+
+    def _find_place(self, now_ns: int) -> None:
+        attachment, cursor = self._attachment, self._attachment.resumed
+        if cursor is None:
+            self._start_tape(self._since_subscribed(), None)
+        elif not attachment.want.trades:
+            self._resume_phases(cursor, now_ns)
+        elif not cursor.trades:
+            event_seq = self._since_subscribed()
+            if (had := self._place_among_phases(cursor, now_ns)) is not None:
+                self._send_phases(had, event_seq)
+            attachment.phase_splicer = None
+            self._expect_repeated_phases(cursor, now_ns)
+            self._start_tape(event_seq, None)
+        elif attachment.splicer:
+            self._splice(attachment.splicer, now_ns)
+        else:
+            attachment.floor_trade = cursor.trade
+            if not self._is_past_its_phase(cursor):
+                self._expect_repeated_phases(cursor, now_ns)
+            self._resume(cursor, now_ns)
+
+    def _since_subscribed(self) -> int:
+        attachment = self._attachment
+        since_ns = attachment.demands.total.since_ns
+        return self._instrument.events.cursor_since(since_ns - attachment.channel.feed.clock_offset_ns)
+
+    def _resume_phases(self, cursor: Cursor, now_ns: int) -> None:
+        attachment, log, feed = self._attachment, self._instrument.events, self._attachment.channel.feed
+        if (had := self._place_among_phases(cursor, now_ns)) is None:
+            if attachment.phase_splicer and attachment.phase_splicer.waits_for_time(self._instrument.phases):
+                self._look_again(now_ns)
+            return
+        instrument = self._instrument
+        if attachment.phase_splicer and instrument.phases_floor and had < instrument.phases[0].seq:
+            had = instrument.phases_floor - 1  # its last phase is not among those kept, and others may have followed it
+        # Its last phase may be long ago, and the trades since then need not be read.
+        event_seq = max(had, log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
+        attachment.phase_splicer = None
+        self._send_phases(had, max(event_seq, log.floor))
+        self._start_tape(event_seq, None)
+
+    def _place_among_phases(self, cursor: Cursor, now_ns: int) -> int | None:
+        """The event up to which the client has had this epoch's phases, or None while that cannot be told."""
+        attachment, instrument, feed = self._attachment, self._instrument, self._attachment.channel.feed
+        if cursor.epoch == feed.epoch and cursor.event_seq is not None:
+            return cursor.event_seq
+        if cursor.phase is None:
+            return instrument.events.cursor_since(cursor.proved_ns - feed.clock_offset_ns)
+        splicer = attachment.phase_splicer or PhaseSplicer(feed, cursor.phase, cursor.proved_ns, now_ns)
+        attachment.phase_splicer = splicer
+        return splicer.place(instrument.phases, instrument.events.head, now_ns)
+
+    def _send_phases(self, after: int, through: int) -> None:
+        """From a stretch of events that is otherwise passed over, or that the log no longer has."""
+        if after < min(through, self._instrument.phases_floor):
+            self._tell_place(after, PHASES_LOST, None)
+        for each in self._instrument.phases:
+            if after < each.seq <= through:
+                self._tell_place(each.seq - 1, None, None)
+                self.records.append(each.data)
+
+    def _is_past_its_phase(self, cursor: Cursor) -> bool:
+        event_seq = cursor.event_seq if cursor.epoch == self._attachment.channel.feed.epoch else None
+        return any(each.seq <= (event_seq or 0) and each.mark() == cursor.phase for each in self._instrument.phases)
+
+    def _expect_repeated_phases(self, cursor: Cursor, now_ns: int) -> None:
+        """A trade places a tape, but the client may have had phases after that trade too."""
+        if cursor.phase and cursor.phase.ts_event is not None and not self._attachment.phase_splicer:
+            feed = self._attachment.channel.feed
+            self._attachment.phase_splicer = PhaseSplicer(feed, cursor.phase, cursor.proved_ns, now_ns)
+
+    def _has_had_phase(self, splicer: PhaseSplicer, seq: int, now_ns: int) -> bool | None:
+        """None while that cannot be told, and the tape must wait."""
+        phases, log = self._instrument.phases, self._instrument.events
+        if seq < phases[0].seq:
+            return False
+        if (had := splicer.place(phases, log.head, now_ns)) is not None:
+            return seq <= had
+        if not splicer.waits_for_time(phases):
+            return True
+        if next_trade(log, seq):
+            return False
+        self._look_again(now_ns)
+        return None
+
+    def _resume(self, cursor: Cursor, now_ns: int) -> None:
+        attachment, log = self._attachment, self._instrument.events
+        feed = attachment.channel.feed
+        event_seq = cursor.event_seq if cursor.epoch == feed.epoch else None
+        restarted = feed.started_ns + feed.clock_offset_ns > cursor.proved_ns  # for a while, nobody was listening
+        # A place before this epoch's first trade says nothing of which trades the client has had from another.
+        before_trades = event_seq is not None and not log.floor and event_seq <= log.head
+        if event_seq is not None and not (cursor.trade and before_trades and last_trade(log, event_seq) is None):
+            self._start_tape(event_seq, None)
+        elif cursor.trade is None:
+            self._start_tape(self._since_subscribed(), UNJOINED if restarted else None)
+        else:
+            attachment.splicer = Splicer(feed, log, cursor.trade, now_ns, restarted=restarted)
+            if event_seq is not None:
+                self._tell_place(event_seq, None, None)
+            self._splice(attachment.splicer, now_ns)
+
+    def _splice(self, splicer: Splicer, now_ns: int) -> None:
+        attachment, log = self._attachment, self._instrument.events
+        if not splicer.scan():
+            self.done = False
+        elif found := splicer.place(now_ns):
+            attachment.bars_sent = False
+            event_seq = max(found.cursor, attachment.event_seq or 0)
+            self._start_tape(event_seq, None if found.whole or splicer.gap_told else UNJOINED, found.mark)
+        else:
+            # Meanwhile the client gets the events from before the first trade, and hears of a likely loss.
+            gap = UNJOINED if splicer.tells_gap(now_ns) else None
+            if gap or (attachment.event_seq is None and log.head and splicer.has_missed_nothing()):
+                self._tell_place(attachment.event_seq or 0, gap, None)
+            if splicer.waits_for_time():
+                self._look_again(now_ns)
+
+    def _look_again(self, now_ns: int) -> None:
+        if now_ns >= (self._attachment.splice_due_ns or 0):
+            self._attachment.splice_due_ns = now_ns + _LOOK_AGAIN_NS
+
+    def _start_tape(self, event_seq: int, gap: str | None, mark: TradeMark | None = None) -> None:
+        attachment, log = self._attachment, self._instrument.events
+        if event_seq < log.floor:
+            event_seq, gap = log.floor, gap or "the relay no longer has those events"
+        if not attachment.splicer:
+            mark = last_trade(log, event_seq)
+        attachment.resumed = attachment.splicer = attachment.splice_due_ns = None
+        self._tell_place(event_seq, gap, mark)
+
+    def _tell_place(self, event_seq: int, gap: str | None, mark: TradeMark | None) -> None:
+        attachment, instrument = self._attachment, self._instrument
+        following = next_trade(instrument.events, event_seq) if gap and not attachment.splicer else None
+        self.records.append(pack([kinds.TAPE, instrument.id, event_seq, mark, gap, following and following[7]]))
+        attachment.event_seq = event_seq
+        self._counters.trade_gaps += gap is not None
+
+    def _events(self, room: int, state_seq_max: int | None, now_ns: int) -> bool:
+        """True if it used a whole page of the log."""
+        attachment, log = self._attachment, self._instrument.events
+        if attachment.event_seq is None or attachment.event_seq >= log.head:
+            return False
+        if attachment.event_seq < log.floor and not attachment.splicer:
+            lapped_seq = attachment.event_seq
+            if not attachment.want.trades:  # a gap in the trades will not reach its application
+                self._send_phases(lapped_seq, log.floor)
+            self._start_tape(lapped_seq, None)
+        page = log.read(attachment.event_seq, room)
+        if not isinstance(page, Page):
+            return False
+        if attachment.want.trades and state_seq_max is None and not attachment.is_splicing():
+            self.records += page.items
+            attachment.event_seq = page.seq
+        elif not attachment.want.trades and state_seq_max is None:
+            self.records += [data for data in page.items if is_kind(data, kinds.PHASE)]
+            attachment.event_seq = page.seq
+        else:
+            for data in page.items:
+                record = unpack_one(data)
+                if attachment.splicer and record[0] == kinds.TRADE:
+                    return False
+                if state_seq_max is not None and record[4] > state_seq_max:
+                    self.done = False
+                    return False
+                had: bool | None = False
+                if attachment.phase_splicer and record[0] in (kinds.PHASE, kinds.TRADE):
+                    # The client can have had no phase that follows a trade which is new to it.
+                    had = record[0] == kinds.PHASE and self._has_had_phase(attachment.phase_splicer, record[2], now_ns)
+                    if had is None:
+                        return False
+                    if not had:
+                        attachment.phase_splicer = None
+                if had:
+                    self._tell_place(record[2], None, None)
+                elif attachment.want.trades or record[0] == kinds.PHASE:
+                    self.records.append(data)
+                attachment.event_seq = record[2]
+        self.done &= attachment.event_seq == log.head
+        return True
+
+    def _state(self) -> None:
+        attachment, book, log = self._attachment, self._instrument.book, self._instrument.states
+        cursor, depth = attachment.state_seq, attachment.want.view_depth
+        if cursor is None:
+            self.records.append(book.snapshot(depth))
+        elif cursor >= book.seq:
+            return
+        else:
+            if cursor < log.floor and not depth:
+                self._expire()
+            self.records.append(book.snapshot(depth) if depth else attachment.channel.deltas.after(cursor))
+            if book.seq - cursor > 1:
+                self._counters.conflations += 1
+                self._counters.conflated_updates += book.seq - cursor
+                attachment.session.conflated_updates += book.seq - cursor
+        attachment.state_seq = book.seq
+
+    def _expire(self) -> None:
+        self._counters.expired_cursors += 1
+        if not self._attachment.synced:  # a session that was only slow asked for no particular update
+            self.records.append(pack([kinds.EXPIRED, self._instrument.id]))
+
+    def _every_update(self, room: int) -> None:
+        attachment, instrument = self._attachment, self._instrument
+        page = None if attachment.state_seq is None else instrument.states.read(attachment.state_seq, room)
+        if isinstance(page, Page):
+            self.records += page.items
+            attachment.state_seq = page.seq
+            self.done = page.seq == instrument.states.head
+        elif isinstance(page, Lost) and attachment.synced:
+            detail = (
+                f"every_update fell behind the relay's log, and {page.missed} updates of {instrument.name} are gone"
+            )
+            raise Close(CloseReason.TOO_SLOW, detail)
+        elif page or attachment.state_seq is None:
+            self._state()

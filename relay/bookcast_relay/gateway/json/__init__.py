@@ -1,0 +1,1 @@
+"""The JSON form of the gateway, for scripts that have no SDK."""

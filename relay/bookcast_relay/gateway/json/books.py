@@ -1,0 +1,222 @@
+"""What one script is to be told of its books. The gateway judges for it what the SDK would judge for itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Final
+
+from bookcast_core.book.numbers import Scale
+from bookcast_core.book.replica import STALE
+from bookcast_core.freshness import FAR_FUTURE, MS
+from bookcast_core.log import NEVER
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import Want
+from bookcast_relay.gateway.json.steps import Steps, for_each
+from bookcast_relay.gateway.json.translation import Piece, encode, stale_summary, summary
+
+STALE_NS: Final = 1500 * MS  # with a heartbeat's delay, still within the promised 2 s
+
+_REVIVED_BYTES: Final = 2 << 20  # of books that are current again, in one message; the rest follow in the next
+_JOINING: Final = "gateway: waiting for a snapshot"
+_NEW_EPOCH: Final = "gateway: the feed's new epoch does not have this instrument, or not yet"
+_CATCHING_UP: Final = "client: it fell behind, and is being caught up"
+_UNPROVED: Final = "gateway: nothing has proved the feed current lately"
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """One epoch of one feed."""
+
+    name: str
+    kind: str  # live, replay or sim
+    epoch: str
+    barred: bool  # a replay or a simulation, where there was a live feed
+    fault: str | None = None
+    proved_ns: int = NEVER
+    heard_ns: int = NEVER  # the venue's last sign of life
+    expired: str | None = None  # why its books are stale, while they are
+
+
+@dataclass(slots=True)
+class _Ladder:
+    """A full book, which is sent as changes."""
+
+    scale: Scale
+    place: list[int]  # sequence and times
+    fields: dict[str, Any]
+    reset: bool = True
+    changes: list[bytes] = field(default_factory=list)
+    fault: str | None = None  # why it is of no use until the next snapshot
+
+
+@dataclass(slots=True)
+class _Watch:
+    name: str
+    source: Source
+    full: bool
+    withheld: str | None = _JOINING
+    said: str | None = None  # the reason that the gateway last gave for its being stale
+    ladder: _Ladder | None = None
+
+
+class Books:
+    """Each dictionary is by folded name."""
+
+    def __init__(self, note_failure: Callable[[str], str]) -> None:
+        self.proved_ns = FAR_FUTURE  # of the oldest book that the script has been told is current
+        self.sources: dict[int, Source] = {}
+        self.due: dict[str, bytes] = {}  # views that have changed
+        self._views: dict[str, bytes] = {}  # the newest, for when a stale book is current again
+        self._watches: dict[str, _Watch] = {}
+        self._sound: set[str] = set()  # whose views can go as they come
+        self._to_judge: dict[str, None] = {}
+        self._note_failure = note_failure
+        self._room = 0
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the last `take` left some for the next."""
+        return bool(self._to_judge)
+
+    def change_epoch(self, number: int, source: Source) -> Steps:
+        old, self.sources[number] = self.sources.get(number), source
+
+        def withhold(key: str) -> None:
+            if (watch := self._watches[key]).source is old:
+                watch.withheld, watch.ladder, self._to_judge[key] = _NEW_EPOCH, None, None
+
+        return for_each(self._watches, withhold)
+
+    def open(self, key: str, name: str, source: Source, want: Want) -> None:
+        if not want.books:
+            self.forget(key)
+            return
+        watch = self._watches.setdefault(key, _Watch(name, source, False))
+        watch.name, watch.source, watch.full = name, source, want.view_depth is None
+        watch.withheld, watch.ladder, self._to_judge[key] = _JOINING, watch.ladder if watch.full else None, None
+
+    def forget(self, key: str) -> None:
+        self._sound.discard(key)
+        for each in self._watches, self._views:
+            each.pop(key, None)
+
+    def sync(self, key: str, withheld: str | None) -> None:
+        if watch := self._watches.get(key):
+            watch.withheld, self._to_judge[key] = withheld and f"gateway: {withheld}", None
+            watch.ladder = None if withheld else watch.ladder
+
+    def apply(self, piece: Piece, resync: Callable[[str], None]) -> Steps:
+        """A state record of a full book. `resync` is called with its name if updates are missing."""
+        watch, record = self._watches.get(piece.key), piece.record
+        if watch is None:
+            return
+        kind, seq, ladder = record[0], record[2], watch.ladder
+        if kind == kinds.SNAPSHOT and (ladder is None or seq >= ladder.place[0]):
+            ladder = watch.ladder = _Ladder(Scale(*record[9][:3]), [], {})
+        elif ladder is None or ladder.fault or seq <= ladder.place[0]:
+            return
+        elif seq - record[3] > ladder.place[0]:
+            self.sync(piece.key, f"updates {ladder.place[0] + 1} to {seq - record[3]} are missing")
+            resync(watch.name)
+            return
+        elif kind > kinds.VIEW:
+            ladder.place[0] = seq
+            return
+        ladder.place, self._to_judge[piece.key] = [seq, record[4], record[5]], None
+        try:
+            if kind != kinds.RUN:
+                ladder.fields |= record[8]
+            for number, part in enumerate(piece.changes(ladder.scale)):
+                ladder.changes.append(part)
+                if number:
+                    yield
+        except Exception:
+            ladder.fault, ladder.changes = self._note_failure(watch.name), []
+
+    def take(self, events: list[bytes], clock: Callable[[], int], *, behind: bool) -> Steps:
+        """Adds an event for each book that has changed, or turned stale or current.
+
+        A long event is added in pieces, cut at its commas, so that a deep book is copied only once.
+        """
+        self._review(clock(), behind)
+        due, self.due = self.due, {}
+        self._views |= due
+        if not self._to_judge and self._sound.issuperset(due):
+            events += due.values()
+            return
+        self._to_judge |= dict.fromkeys(due)
+        self._room, later = _REVIVED_BYTES, dict[str, None]()
+        while self._to_judge:
+            keys, self._to_judge = self._to_judge, {}
+            yield from for_each(keys, lambda key: self._judge(key, events, later))
+            self._review(clock(), behind)  # a proof may have run out meanwhile
+        self._to_judge = later
+
+    def condemn(self, events: list[bytes], reason: str) -> Steps:
+        """Says that every book is stale, until the next `take`."""
+
+        def condemn_one(key: str) -> None:
+            self._to_judge[key] = None
+            events.append(_stale(self._watches[key], reason))
+
+        self.proved_ns = FAR_FUTURE
+        return for_each(self._watches, condemn_one)
+
+    def _review(self, now_ns: int, behind: bool) -> None:
+        self.proved_ns = FAR_FUTURE
+        for source in self.sources.values():
+            if now_ns - source.proved_ns > STALE_NS:
+                expired = source.fault or (_CATCHING_UP if behind else _UNPROVED)
+            else:
+                expired, self.proved_ns = None, min(self.proved_ns, source.proved_ns)
+            if expired != source.expired:
+                source.expired = expired
+                self._to_judge |= {key: None for key, watch in self._watches.items() if watch.source is source}
+
+    def _judge(self, key: str, events: list[bytes], later: dict[str, None]) -> None:
+        watch = self._watches.get(key)
+        if watch is None:
+            self._views.pop(key, None)
+            return
+        ladder = watch.ladder if watch.full else None
+        held = ladder if watch.full else self._views.get(key)
+        reason = watch.withheld or watch.source.expired or (ladder and ladder.fault) or (None if held else _JOINING)
+        revived = watch.said and not reason
+        self._sound.discard(key)
+        if revived and self._room <= 0:
+            later[key] = None
+        elif reason and not (ladder and ladder.changes):
+            if reason != watch.said:
+                events.append(_stale(watch, reason))
+        else:
+            pieces = self._take_levels(watch.name, ladder, reason) if ladder else [self._views[key]]
+            events += pieces
+            watch.said = reason
+            self._room -= sum(map(len, pieces)) if revived else 0
+            if not ladder:
+                self._sound.add(key)
+
+    def _take_levels(self, name: str, ladder: _Ladder, reason: str | None) -> list[bytes]:
+        seq, ts_event, ts_recv = ladder.place
+        start, fields = {"type": "levels", "instrument": name}, ladder.fields
+        try:
+            about = summary(seq, ts_event, ts_recv, fields | {"state": STALE, "reason": reason} if reason else fields)
+            head = encode(start | about | {"reset": ladder.reset})
+        except Exception:
+            head = encode(start | stale_summary(self._note_failure(name)) | {"reset": ladder.reset})
+        pieces = ladder.changes or [b""]
+        pieces[0] = b'%b,"changes":[%b' % (head[:-1], pieces[0])
+        pieces[-1] += b"]}"
+        ladder.reset, ladder.changes = False, []
+        return pieces
+
+
+def _stale(watch: _Watch, reason: str) -> bytes:
+    watch.said = reason
+    kind = b"levels" if watch.full else b"book"
+    return b'{"type":"%b","instrument":%b,%b' % (kind, encode(watch.name), _stale_tail(reason, watch.full))
+
+
+@lru_cache(64)  # all of a session's books may turn stale at once, for one reason
+def _stale_tail(reason: str, full: bool) -> bytes:
+    return encode(stale_summary(reason) | ({"reset": False, "changes": []} if full else {"bids": [], "asks": []}))[1:]

@@ -1,0 +1,218 @@
+"""The relay's records as JSON. A chunk that many sessions share is translated once."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import repeat
+from typing import Any, Final
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from bookcast_core.book.numbers import Number, Scale, to_decimal
+from bookcast_core.book.replica import LIVE, PARTIAL, STALE
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.wire import Record, split
+from bookcast_relay.gateway.json.steps import STEP_BYTES
+
+UNTRANSLATABLE: Final = "gateway: the feed sent a record of this instrument that cannot be put into JSON"
+
+_GENERATION_BYTES: Final = 32 << 20
+_BYTES_PER_ENTRY: Final = 1024
+_BYTES_PER_BYTE: Final = 16  # decoded and translated
+_LEVELS_PER_PART: Final = STEP_BYTES // 8
+_ABOUT_INSTRUMENT: Final = frozenset((*range(kinds.FIRST_UNSEQUENCED), kinds.OPEN, kinds.SYNC, kinds.TAPE))
+
+encode: Final = msgspec.json.Encoder().encode
+
+log = logging.getLogger("bookcast.gateway")
+
+
+def decimal(number: Number | None) -> str | None:
+    """Exact, and never with an exponent."""
+    return None if number is None else f"{to_decimal(number):f}"
+
+
+def summary(seq: int | None, ts_event: int | None, ts_recv: int | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """What a book has beside its levels."""
+    state = fields.get("state")
+    sound = state in (LIVE, PARTIAL)
+    return {
+        "state": state if sound else STALE,
+        "reason": fields.get("reason") or (None if sound else f"handler: the book is {state}"),
+        "phase": fields.get("phase"),
+        "seq": seq,
+        "ts_event": None if ts_event is None else str(ts_event),
+        "ts_recv": None if ts_recv is None else str(ts_recv),
+        "last_price": decimal(fields.get("last")),
+        "volume": decimal(fields.get("volume")),
+    }
+
+
+def stale_summary(reason: str) -> dict[str, Any]:
+    return summary(None, None, None, {"state": STALE, "reason": reason})
+
+
+def book(name: str, about: dict[str, Any], bids: Iterable[bytes] = (), asks: Iterable[bytes] = ()) -> bytes:
+    head = encode({"type": "book", "instrument": name} | about)
+    return b'%b,"bids":[%b],"asks":[%b]}' % (head[:-1], b",".join(bids), b",".join(asks))
+
+
+def gap(name: str, after_id: str | None, before_id: str | None, reason: str) -> bytes:
+    return encode({"type": "gap", "instrument": name, "after_id": after_id, "before_id": before_id, "reason": reason})
+
+
+@lru_cache(1 << 16)  # most levels of a view were in the last one
+def _level(scale: Scale, key: int, size: int) -> bytes:
+    return '["{:f}","{:f}"]'.format(*scale.level(key, size)).encode()
+
+
+def _view(name: str, record: Record) -> bytes:
+    _, _, seq, _, ts_event, ts_recv, keys, sizes, fields, scale = record[:10]
+    about = summary(seq, ts_event, ts_recv, fields)
+    if about["state"] == STALE:
+        return book(name, about)  # with no levels, so that careless code cannot act on it
+    sides: tuple[list[bytes], list[bytes]] = [], []
+    for key, level in sorted(zip(keys, map(_level, repeat(Scale(*scale[:3])), keys, sizes)), reverse=True):
+        sides[key & 1].append(level)
+    return book(name, about, *sides)
+
+
+def _event(name: str, record: Record) -> bytes:
+    details: dict[str, Any]
+    match record[0], record[7:]:
+        case kinds.TRADE, [trade_id, price, size, side, *late]:
+            kind, details = "trade", {"id": trade_id, "price": decimal(price), "size": decimal(size), "side": side}
+            details["late"] = late[:1] == [True]
+        case kinds.GAP, [after_id, before_id, reason, *_]:
+            return gap(name, after_id, before_id, reason)
+        case kinds.PHASE, [phase, *_]:
+            kind, details = "phase", {"phase": phase}
+        case kinds.BREAK, [trade_id, *_]:
+            kind, details = "break", {"id": trade_id}
+        case _:
+            return b""
+    return encode({"type": kind, "instrument": name, **details, "ts_event": str(record[5]), "ts_recv": str(record[6])})
+
+
+@dataclass(slots=True)
+class Piece:
+    """One record, and what all its sessions can share of it."""
+
+    record: Record
+    feed: int
+    size: int  # in bytes, on the wire
+    key: str = ""  # the instrument's folded name, if it is about one
+    json: bytes = b""
+    scale: Scale | None = None  # by which `parts` were written, for a record that has none of its own
+    parts: list[bytes] | None = None  # of its levels, as far as any session has got
+
+    def changes(self, scale: Scale) -> Iterator[bytes]:
+        """Its levels, a few hundred at a time.
+
+        The scale is the session's own, from its last snapshot: the relay's book may have been rescaled since.
+        """
+        if self.parts is None or scale != self.scale:
+            self.parts, self.scale = [], scale
+        parts, keys, sizes = self.parts, self.record[6], self.record[7]
+        for number, start in enumerate(range(0, len(keys), _LEVELS_PER_PART)):
+            if number == len(parts):
+                end = start + _LEVELS_PER_PART
+                parts.append(b",".join(map(_change, repeat(scale), keys[start:end], sizes[start:end])))
+            yield parts[number]
+
+
+def _change(scale: Scale, key: int, size: int) -> bytes:
+    level = _level(scale, key, size) if size else _level(scale._replace(size_exponent=0), key, 0)
+    return (b'["ask",' if key & 1 else b'["bid",') + level[1:]
+
+
+@dataclass(eq=False)
+class _Epoch:
+    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # by id: as spelt, and folded
+
+
+class Translations(dict[bytes, tuple[Any, Any]]):
+    """By chunk, for the sessions whose feeds are at the same epochs, so that ids mean the same to them all.
+
+    A chunk that is one view gives its instrument's key and its JSON, which is all that a session needs of it. Any
+    other gives None and its pieces. Those of a long chunk are translated only as they are asked for.
+    """
+
+    def __init__(self, epochs: dict[int, str], shared: "Translator") -> None:
+        self.epochs = epochs
+        self._shared = shared
+        self._named = {number: shared.epochs.setdefault(epoch, _Epoch()) for number, epoch in epochs.items()}
+        self._older: dict[bytes, tuple[Any, Any]] = {}
+        self._pieces: dict[tuple[int, bytes], Piece] = {}
+        self._room = _GENERATION_BYTES
+
+    def __missing__(self, chunk: bytes) -> tuple[Any, Any]:
+        if len(chunk) > STEP_BYTES:
+            return None, self._split(chunk)
+        self._make_room(len(chunk))
+        translated = self[chunk] = self._older.get(chunk) or self._translate(chunk)
+        return translated
+
+    def _make_room(self, size: int) -> None:
+        self._room -= _BYTES_PER_ENTRY + _BYTES_PER_BYTE * size
+        if self._room < 0:
+            self._older, self._pieces, self._room = dict(self), {}, _GENERATION_BYTES
+            self.clear()
+
+    def _translate(self, chunk: bytes) -> tuple[Any, Any]:
+        pieces = list(self._split(chunk))
+        if len(pieces) == 1 and pieces[0].record[0] == kinds.VIEW:
+            return pieces[0].key, pieces[0].json
+        return None, pieces
+
+    def _split(self, chunk: bytes) -> Iterator[Piece]:
+        """A catch-up is one session's own chunk, but it is made of records that others have had."""
+        feed = 0
+        for record, data in split(chunk):
+            if record[0] == kinds.FROM:
+                feed = record[1]
+                continue
+            if (piece := self._pieces.get((feed, data))) is None:
+                if len(chunk) > STEP_BYTES:  # a short one has made room for all its own
+                    self._make_room(len(data))
+                piece = self._pieces[feed, data] = self._piece(feed, record, len(data))
+            yield piece
+
+    def _piece(self, feed: int, record: Record, size: int) -> Piece:
+        kind = record[0]
+        if kind not in _ABOUT_INSTRUMENT:
+            return Piece(record, feed, size)
+        names = self._named[feed].names
+        if kind == kinds.OPEN:
+            names[record[1]] = record[2], fold(record[2])
+        name, key = names[record[1]]
+        if kind != kinds.VIEW and not kinds.FIRST_EVENT <= kind < kinds.FIRST_UNSEQUENCED:
+            return Piece(record, feed, size, key)
+        try:
+            json = _view(name, record) if kind == kinds.VIEW else _event(name, record)
+        except Exception:
+            reason = self._shared.note_failure(name)
+            json = book(name, stale_summary(reason)) if kind == kinds.VIEW else gap(name, None, None, reason)
+        return Piece(record[:4] if kind == kinds.VIEW else record, feed, size, key, json)
+
+
+class Translator:
+    """A gateway's `Translations`. Each lasts as long as a session uses it."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+        self.epochs: WeakValueDictionary[str, _Epoch] = WeakValueDictionary()
+        self._by_epochs: WeakValueDictionary[frozenset[tuple[int, str]], Translations] = WeakValueDictionary()
+
+    def at(self, epochs: dict[int, str]) -> Translations:
+        return self._by_epochs.setdefault(frozenset(epochs.items()), Translations(epochs, self))
+
+    def note_failure(self, name: str) -> str:
+        """Call it while handling the exception. Returns the reason to give for the instrument."""
+        self.failures += 1
+        if self.failures.bit_count() == 1:  # ever more rarely
+            log.exception("a record of %r cannot be put into JSON (%d so far)", name, self.failures)
+        return UNTRANSLATABLE
