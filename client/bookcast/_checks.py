@@ -9,7 +9,7 @@ from typing import Any, Final, TypeVar
 
 from bookcast_core.book.replica import Replica, updates_of
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import BAD_RECORD, Malformed, Record, optional, required, unpack_one
 from bookcast_core.tape import events
 from bookcast_core.tape.bars import Built, Closed, Rules
@@ -78,10 +78,10 @@ def check_bars_page(rules: object, page: object) -> None:
             raise Malformed("a page of bars has the wrong shape")
 
 
-def parse_opening(record: Record) -> tuple[int, str, Want]:
+def parse_opening(record: Record) -> tuple[int, str, SubscriptionSpec]:
     match record:
-        case [_, instrument_id, str(name), dict(want), *_] if type(instrument_id) is int:
-            return instrument_id, name, Want.from_fields(want)
+        case [_, instrument_id, str(name), dict(spec), *_] if type(instrument_id) is int:
+            return instrument_id, name, SubscriptionSpec.from_fields(spec)
     raise Malformed("an instrument's opening has the wrong shape")
 
 
@@ -114,5 +114,5 @@ def _check_state(record: Record) -> None:
         return
     for update in (record, *(updates_of(record) if record[0] == kinds.RUN else ())):
         replica = Replica(0)
-        replica.joiner.seq = max(update[2] - update[3], 0)
+        replica.resume_at(max(update[2] - update[3], 0))
         replica.apply(update)

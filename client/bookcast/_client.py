@@ -4,10 +4,10 @@ from typing import Self, TypeVar
 
 from bookcast._base import BaseClient
 from bookcast._books.book import Book
-from bookcast._calls.bell import Bell
 from bookcast._connection.queries import Operation
 from bookcast._engine import Event, Subscription
 from bookcast._events import Bar, Instrument, Trade
+from bookcast_core.transport.wake_signal import WakeSignal
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ class Client(BaseClient[Subscription]):
     """Books and trades from a relay. It does its work inside your calls, which any one thread at a time may make."""
 
     _handle = Subscription
-    _bell: Bell  # ends a wait
+    _wake_signal: WakeSignal  # ends a wait
 
     def poll(self, timeout: float | None = None) -> list[Event]:
         """The waiting events. If there are none, waits for up to `timeout` seconds, or for ever."""
@@ -72,8 +72,8 @@ class Client(BaseClient[Subscription]):
         engine = self._engine
         try:
             while True:
-                if self._bell.fileno() in self._network.wait(min(next(operation), engine.wake_ns)):
-                    self._bell.reset()
+                if self._wake_signal.fileno() in self._network.wait(min(next(operation), engine.wake_ns)):
+                    self._wake_signal.reset()
                 engine.waited()
         except StopIteration as done:
             result: T = done.value
@@ -84,13 +84,13 @@ class Client(BaseClient[Subscription]):
         return result
 
     def _prepare_waits(self) -> None:
-        inherited, self._bell = self.__dict__.get("_bell"), Bell()
-        self._network.bells = [self._bell.fileno()]
+        inherited, self._wake_signal = self.__dict__.get("_wake_signal"), WakeSignal()
+        self._network.wake_descriptors = [self._wake_signal.fileno()]
         if inherited:
             inherited.close()
 
     def _end_waits(self) -> None:
-        self._bell.close()
+        self._wake_signal.close()
 
     def _interrupt_wait(self) -> None:
-        self._bell.ring()
+        self._wake_signal.ring()

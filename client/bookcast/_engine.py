@@ -14,14 +14,14 @@ from bookcast._books.tracked import stale_book
 from bookcast._connection.connection import Connection
 from bookcast._connection.dispatcher import Dispatcher
 from bookcast._connection.queries import Operation, Queries
-from bookcast._connection.scout import Scout
+from bookcast._connection.scout import RelayProbe
 from bookcast._mailbox import Event as Event
 from bookcast._mailbox import Mailbox
 from bookcast._orders import Order, Orders
 from bookcast._receiver import Receiver
-from bookcast._subscriptions import Intervals, Patterns, checked_want, nanoseconds, sendable
+from bookcast._subscriptions import Intervals, Patterns, checked_spec, nanoseconds, sendable
 from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_core.protocol.subscription import check_pattern, fold
+from bookcast_core.protocol.subscription import canonical, check_pattern
 from bookcast_core.tape.repeats import Repeats
 from bookcast_core.transport.address import RELAY_DEFAULT, Address
 from bookcast_core.transport.ports import Network
@@ -73,7 +73,7 @@ class Engine:
         self.queries = Queries(self._clock, self.connection, self.receiver, self.patterns, self.mailbox)
         self.dispatcher.receiver, self.dispatcher.queries = self.receiver, self.queries
         self.orders = Orders(self.patterns, self.receiver, self.queries)
-        self._scout = Scout(network, self.connection, self.receiver)
+        self._relay_probe = RelayProbe(network, self.connection, self.receiver)
         self._read_ns = self._clock()
         self._staleness = Staleness(self.connection, self.receiver, self.patterns, self.mailbox, self._read_ns)
         self._grace_ns = self._turn_end_ns = 0
@@ -92,12 +92,12 @@ class Engine:
     ) -> Order:
         """Checks the arguments of `subscribe`, and changes nothing."""
         self.check_open()
-        want = checked_want(patterns, books, trades, bars, depth, interval, every_update)
-        return Order(list(map(sendable, patterns)), want, self._clock(), [])
+        spec = checked_spec(patterns, books, trades, bars, depth, interval, every_update)
+        return Order(list(map(sendable, patterns)), spec, self._clock(), [])
 
     def place(self, order: Order) -> None:
         """Any thread may call it, at any time."""
-        self.connection.timed |= bool(order.want.interval_ns)
+        self.connection.timed |= bool(order.spec.interval_ns)
         self._grace_ns = order.since_ns + GRACE_NS
         self.orders.waiting.append(order)
 
@@ -163,7 +163,7 @@ class Engine:
         return None
 
     def book(self, instrument: str) -> Operation[Book]:
-        key = fold(check_pattern(instrument))
+        key = canonical(check_pattern(instrument))
         yield from self._step_through_orders()
         yield from self._settle(FAR_FUTURE, subscriptions=True)
         self.check_open()
@@ -208,7 +208,7 @@ class Engine:
             self._grace_ns, self._staleness.absence_ended_ns = now_ns + GRACE_NS, now_ns
         self.mailbox.stamp(now_ns)
         wake_ns = self.connection.step(away_ns, self._out_of_time)
-        self.wake_ns = min(wake_ns, self.queries.step(), self._scout.step(now_ns))
+        self.wake_ns = min(wake_ns, self.queries.step(), self._relay_probe.step(now_ns))
         self.mailbox.shed_if_full()
         self._end_turn()
         self._read_ns = self._staleness.watched_ns = self._review()
@@ -233,7 +233,7 @@ class Engine:
             if tracked.sorting:
                 tracked.discard_book()
         self.orders.restart()
-        self._scout.close()
+        self._relay_probe.close()
         self.connection.restart("was left, as a call was interrupted or the process forked")
         close_links()
         self.unsettled = False
@@ -251,7 +251,7 @@ class Engine:
 
     def close(self) -> None:
         self.closed = True
-        self._scout.close()
+        self._relay_probe.close()
         self.connection.close()
         self.mailbox.clear()
 

@@ -77,7 +77,7 @@ class Mailbox:
         self.entries.append((None, Notice(kind, message, instrument, reason), 0, self.arrival))
 
     def book_is_due(self, tracked: Tracked) -> None:
-        if not tracked.queued and tracked.want.books:
+        if not tracked.queued and tracked.spec.books:
             self.entries.append((tracked, None, 0, self.arrival))
             tracked.queued = True
 
@@ -110,7 +110,7 @@ class Mailbox:
                 journal.append((Tracked.unshow, tracked, tracked.shown, tracked.updates_taken))
                 tracked.updates_taken = number
                 too_old = tracked.stream.expired if tracked.stream else None
-                if not too_old and now_ns - event._currency.proved_ns > self.max_age_ns:
+                if not too_old and now_ns - event._picture_proof.proved_ns > self.max_age_ns:
                     too_old = "client: this update is being read too late"
                 event = tracked.show(tracked.judge(event, too_old)) if tracked.asked.books else None
             elif isinstance(event, Bar):

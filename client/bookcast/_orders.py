@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bookcast._connection.queries import Queries
 from bookcast._receiver import Receiver
 from bookcast._subscriptions import Pattern, Patterns
-from bookcast_core.protocol.subscription import Want, fold, merge
+from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, merge
 
 
 @dataclass(eq=False, slots=True)
@@ -15,7 +15,7 @@ class Order:
     """One call of `subscribe`. It is placed once to open it, and again to close it."""
 
     texts: list[str]
-    want: Want
+    spec: SubscriptionSpec
     since_ns: int
     patterns: list[Pattern]  # those made of the texts so far
     closed: bool = False
@@ -43,13 +43,13 @@ class Orders:
             self._work = self._carry_out(self.waiting[0])
 
     def _carry_out(self, order: Order) -> Iterator[bool]:
-        patterns, want, closed = self._patterns, order.want, order.closed
+        patterns, spec, closed = self._patterns, order.spec, order.closed
         # The rest of a want is the relay's concern, and leaving it out keeps the wants to be merged few.
-        asks = Want(want.books, want.trades, bars=want.bars)
+        asks = SubscriptionSpec(spec.books, spec.trades, bars=spec.bars)
         changed: dict[str, None] = {}
         for number, text in enumerate(order.texts):
             if number == len(order.patterns):
-                order.patterns.append(Pattern(next(patterns.ids), text, want, order.since_ns, (fold(text), asks)))
+                order.patterns.append(Pattern(next(patterns.ids), text, spec, order.since_ns, (canonical(text), asks)))
             pattern = order.patterns[number]
             if patterns.remove(pattern) if closed else patterns.put(pattern):
                 changed[pattern.filed[0]] = None
@@ -67,7 +67,7 @@ class Orders:
         self._work = iter(())
         yield True
 
-    def _reconsider(self, key: str, added: Want | None) -> None:
+    def _reconsider(self, key: str, added: SubscriptionSpec | None) -> None:
         tracked = self._receiver.tracked[key]
         if asked := merge((tracked.asked, added)) if added else self._patterns.asked_for(key):
             tracked.ask(asked)

@@ -21,12 +21,12 @@ from bookcast_core.log import NEVER
 from bookcast_core.metering.garbage import collect_young
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import NameIndex
-from bookcast_core.protocol.subscription import Want, fold
+from bookcast_core.protocol.subscription import SubscriptionSpec, canonical
 from bookcast_core.protocol.wire import BAD_RECORD, CloseReason, Record
 from bookcast_core.tape.repeats import Repeats
 
 _OPENINGS_PER_COLLECTION: Final = 256
-_NOTHING: Final = Want(books=False, trades=False)
+_NOTHING: Final = SubscriptionSpec(books=False, trades=False)
 _CURES: Final = 4  # new sessions that instruments' bad records may cost in `_CURES_NS`
 _CURES_NS: Final = 60 * SECOND
 
@@ -36,11 +36,11 @@ class Receiver:
         self,
         mailbox: Mailbox,
         clock: Callable[[], int],
-        asked_for: Callable[[str], Want | None],
+        asked_for: Callable[[str], SubscriptionSpec | None],
         send: Callable[[Record], None],
         repeats: Repeats | None = None,
     ) -> None:
-        self.tracked: dict[str, Tracked] = {}  # by folded name
+        self.tracked: dict[str, Tracked] = {}  # by canonical name
         self.names = Derived(lambda: NameIndex(self.tracked))
         self.streams: dict[int, Stream] = {}  # of this connection, by the relay's number for the feed
         self.old_streams: list[Stream] = []  # ended, but perhaps still vouching for books that have not moved on
@@ -106,7 +106,7 @@ class Receiver:
                 if kind < kinds.FIRST_UNSEQUENCED or kind in ABOUT_INSTRUMENT:
                     if not (stream and (tracked := stream.by_id.get(record[1]))):
                         continue
-                    if kind > kinds.DELTA or tracked.want.every_update:
+                    if kind > kinds.DELTA or tracked.spec.every_update:
                         if tracked not in saved:
                             saved[tracked] = tracked.save()
                         if kind == kinds.TRADE:
@@ -206,7 +206,7 @@ class Receiver:
             self._cured_ns.append(self._clock())
             if kind < kinds.FIRST_UNSEQUENCED or kind == kinds.RECENT:
                 tracked.bad_kinds += (kind,)
-            tracked.replica.joiner.leave()  # it may be half applied
+            tracked.replica.leave()  # it may be half applied
             self._on_change(tracked)
             raise self._commit_before(flaw)
         if kind >= kinds.FIRST_EVENT:
@@ -218,7 +218,7 @@ class Receiver:
             self._mailbox.notify("malformed", f"{tracked.name}: {cause}", tracked.name, CloseReason.PROTOCOL_ERROR)
             self._send([kinds.RESYNC, tracked.name])
         tracked.flaw = cause
-        tracked.replica.joiner.leave()
+        tracked.replica.leave()
         self._on_change(tracked)
 
     def _commit_before(self, flaw: BadMessage) -> BadMessage:
@@ -238,7 +238,7 @@ class Receiver:
     def _on_change(self, tracked: Tracked) -> None:
         tracked.touch()
         self._changed[tracked] = None
-        if tracked.want.every_update and not tracked.unsound():
+        if tracked.spec.every_update and not tracked.unsound():
             self.tapes.post_update(tracked)
 
     def _post_books(self) -> None:
@@ -254,8 +254,8 @@ class Receiver:
         if tracked not in self._saved:
             self._saved[tracked] = tracked.save()
 
-    def _open(self, stream: Stream, instrument_id: int, name: str, want: Want) -> None:
-        key = fold(name)
+    def _open(self, stream: Stream, instrument_id: int, name: str, spec: SubscriptionSpec) -> None:
+        key = canonical(name)
         tracked = self.tracked.get(key)
         if stream.barred:
             return
@@ -269,11 +269,11 @@ class Receiver:
             tracked = self.tracked[key] = Tracked(name, asked, self._clock)
             self.names.give_back(names)
         self._save(tracked)
-        tracked.want, tracked.wire_id = want, instrument_id
+        tracked.spec, tracked.wire_id = spec, instrument_id
         stream.by_id[instrument_id] = tracked
-        if not want.books:
-            tracked.replica.joiner.leave()
-        if not want.trades:
+        if not spec.books:
+            tracked.replica.leave()
+        if not spec.trades:
             self.tapes.stop_trades(tracked)
         if tracked.stream is stream:  # until it is in step again, this stream's proof does not cover it
             tracked.touch()
@@ -285,7 +285,7 @@ class Receiver:
             None if withheld is None else f"relay {self.relay}: {withheld}" if self.relay else str(withheld)
         )
         if withheld is not None:
-            tracked.replica.joiner.leave()
+            tracked.replica.leave()
         self._on_change(tracked)
 
     def _on_feed(self, fault: str | None, unreached: str | None, feed: tuple[int, str, str, str] | None) -> None:

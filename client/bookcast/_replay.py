@@ -12,13 +12,13 @@ from bookcast._engine import Subscription
 from bookcast._events import Bar, Instrument
 from bookcast._mailbox import Event, Mailbox
 from bookcast._receiver import Receiver
-from bookcast._subscriptions import Intervals, Patterns, checked_want
+from bookcast._subscriptions import Intervals, Patterns, checked_spec
 from bookcast_core.archive.ordering import TORN
 from bookcast_core.archive.reader import READY, Archive, Item, Track
 from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import select
-from bookcast_core.protocol.subscription import Want, check_pattern, fold, suggest
+from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, check_pattern, suggest
 from bookcast_core.protocol.wire import Record
 from bookcast_core.tape.bars import HISTORY_BARS_MAX, Closed
 from bookcast_core.times import Time
@@ -44,7 +44,7 @@ class Replay:
         self._receiver = Receiver(self._mailbox, _no_time, self._patterns.asked_for, lambda _: None)
         self._feeds: dict[str, int] = {}
         self._ids: dict[Track, int] = {}
-        self._open: dict[Track, Want] = {}
+        self._open: dict[Track, SubscriptionSpec] = {}
         self._held: dict[Track, int] = {}  # books that wait for their interval, and until when
         self._moving: set[Track] = set()  # opened in a new epoch, whose snapshot is still to come
         self._now_ns = 0
@@ -61,8 +61,8 @@ class Replay:
         interval: float | None = None,
         every_update: bool = False,
     ) -> Subscription:
-        want = checked_want(patterns, books, trades, bars, depth, interval, every_update)
-        added = [self._patterns.add(text, want, 0) for text in patterns]
+        spec = checked_spec(patterns, books, trades, bars, depth, interval, every_update)
+        added = [self._patterns.add(text, spec, 0) for text in patterns]
         self._subscribed = True
         self._reconsider()
 
@@ -80,7 +80,7 @@ class Replay:
 
     def book(self, instrument: str) -> Book:
         """As of the last event that was read."""
-        tracked = self._receiver.tracked.get(fold(check_pattern(instrument)))
+        tracked = self._receiver.tracked.get(canonical(check_pattern(instrument)))
         if tracked and tracked.asked.books:
             return tracked.book()
         return stale_book(instrument, "archive: no subscription has had this book yet", _no_time, None, None)
@@ -88,7 +88,7 @@ class Replay:
     def instruments(self, pattern: str = "*", *, timeout: float = 10.0) -> list[Instrument]:
         """Those listed so far."""
         tracks = self._tracks()
-        found = (tracks[key] for key in sorted(select(fold(check_pattern(pattern)), tracks)))
+        found = (tracks[key] for key in sorted(select(canonical(check_pattern(pattern)), tracks)))
         return [instrument_of(track.definition | {"feed": track.feed, "source": "replay"}) for track in found]
 
     def bars(self, instrument: str, interval: float, last: int = 100, *, timeout: float = 10.0) -> list[Bar]:
@@ -140,8 +140,8 @@ class Replay:
             self._ready |= kind == READY
             if kind == TORN:
                 self._mailbox.notify("torn", record[1])
-            for each, want in self._open.items() if kind == kinds.CLOSED else ():
-                if want.bars and each.feed == record[1]:
+            for each, spec in self._open.items() if kind == kinds.CLOSED else ():
+                if spec.bars and each.feed == record[1]:
                     self._send(each, [record.copy()])
         elif kind == kinds.DEFINE:
             self._restate(track)
@@ -215,7 +215,7 @@ class Replay:
         self._release(FAR_FUTURE)
         tracks = self._archive.tracks
         for pattern in self._patterns.by_id.values():
-            if not select(fold(pattern.text), tracks):
+            if not select(canonical(pattern.text), tracks):
                 hint = suggest(pattern.text, [track.name for track in tracks.values()])
                 self._mailbox.notify("unmatched", f"no instrument matches {pattern.text!r}; {hint}")
 

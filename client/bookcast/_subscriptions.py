@@ -10,7 +10,7 @@ from bookcast._calls.undo import Derived
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import PatternIndex
-from bookcast_core.protocol.subscription import Want, check_bars, check_pattern, fold, merge
+from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, check_bars, check_pattern, merge
 from bookcast_core.protocol.wire import Record
 from bookcast_core.tape.bars import check_intervals
 
@@ -40,7 +40,7 @@ def bar_intervals(bars: Intervals) -> tuple[int, ...]:
     return check_intervals(nanoseconds(each, "a bar's interval") for each in given)
 
 
-def checked_want(
+def checked_spec(
     patterns: Sequence[str],
     books: bool,
     trades: bool,
@@ -48,28 +48,28 @@ def checked_want(
     depth: int | None,
     interval: float | None,
     every_update: bool,
-) -> Want:
+) -> SubscriptionSpec:
     """What the arguments of `subscribe` ask for."""
     if not patterns:
         raise ValueError("subscribe needs at least one pattern, such as 'binance:BTC*'")
     for pattern in patterns:
         sendable(pattern)
     interval_ns = nanoseconds(interval, "interval") if interval else 0
-    want = Want(bool(books), bool(trades), depth, interval_ns, bool(every_update), bar_intervals(bars))
-    return check_bars(want).checked()
+    spec = SubscriptionSpec(bool(books), bool(trades), depth, interval_ns, bool(every_update), bar_intervals(bars))
+    return check_bars(spec).checked()
 
 
 @dataclass(eq=False, slots=True)
 class Pattern:
     id: int
     text: str
-    want: Want
+    spec: SubscriptionSpec
     since_ns: int
-    filed: tuple[str, Want]  # the folded text, and as much of the want as `asked_for` must tell
+    filed: tuple[str, SubscriptionSpec]  # the canonical text, and as much of the spec as `asked_for` must tell
     warned: bool = False
 
     def record(self, now_ns: int) -> Record:
-        return [kinds.SUBSCRIBE, self.id, self.text, self.want.to_fields(), now_ns - self.since_ns]
+        return [kinds.SUBSCRIBE, self.id, self.text, self.spec.to_fields(), now_ns - self.since_ns]
 
 
 class _Index:
@@ -77,7 +77,7 @@ class _Index:
 
     def __init__(self, patterns: Iterable[Pattern]) -> None:
         self.counts = Counter(pattern.filed for pattern in patterns)
-        self.wants = PatternIndex(self.counts)
+        self.specs = PatternIndex(self.counts)
 
 
 class Patterns:
@@ -91,8 +91,8 @@ class Patterns:
         self.ids = count(1)
         self._index = Derived(lambda: _Index(self.by_id.values()))
 
-    def add(self, text: str, want: Want, now_ns: int) -> Pattern:
-        pattern = Pattern(next(self.ids), text, want, now_ns, (fold(text), want))
+    def add(self, text: str, spec: SubscriptionSpec, now_ns: int) -> Pattern:
+        pattern = Pattern(next(self.ids), text, spec, now_ns, (canonical(text), spec))
         self.put(pattern)
         return pattern
 
@@ -101,12 +101,12 @@ class Patterns:
         if pattern.id in self.by_id:
             return True
         self.unconfirmed.add(pattern.id)
-        if pattern.want.trades or pattern.want.bars or pattern.want.every_update:
+        if pattern.spec.trades or pattern.spec.bars or pattern.spec.every_update:
             self.unconflated.add(pattern.id)
         index = self._index.borrow()
         self.by_id[pattern.id] = self.unsent[pattern.id] = pattern
         index.counts[pattern.filed] += 1
-        index.wants.add(*pattern.filed)
+        index.specs.add(*pattern.filed)
         self._index.give_back(index)
         return index.counts[pattern.filed] == 1
 
@@ -123,7 +123,7 @@ class Patterns:
         index.counts[pattern.filed] -= 1
         if last := not index.counts[pattern.filed]:
             del index.counts[pattern.filed]
-            index.wants.discard(*pattern.filed)
+            index.specs.discard(*pattern.filed)
         self._index.give_back(index)
         return last
 
@@ -131,11 +131,11 @@ class Patterns:
         """A relay that serves some before it has read the rest must not spend a cursor on one that asks for less."""
         patterns = list(self.by_id.values())
         if several_messages:
-            patterns.sort(key=lambda each: (not (each.want.trades or each.want.bars), not each.want.every_update))
+            patterns.sort(key=lambda each: (not (each.spec.trades or each.spec.bars), not each.spec.every_update))
         self.unconfirmed = set(self.by_id)
         self.unsent = {pattern.id: pattern for pattern in patterns}
 
-    def asked_for(self, key: str) -> Want | None:
-        """What all the patterns that select a folded name add up to."""
-        wants = self._index.get().wants.selecting(key)
-        return merge(wants) if wants else None
+    def asked_for(self, key: str) -> SubscriptionSpec | None:
+        """What all the patterns that select a canonical name add up to."""
+        specs = self._index.get().specs.selecting(key)
+        return merge(specs) if specs else None

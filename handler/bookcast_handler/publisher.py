@@ -11,16 +11,16 @@ from typing import Final, Self
 
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.protocol.wire import describe
 from bookcast_core.times import Time
 from bookcast_core.transport.address import HANDLER_DEFAULT, Address
-from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork, now_ns
+from bookcast_core.transport.wake_signal import WakeSignal
 from bookcast_handler.publish.arguments import Exact as Exact
-from bookcast_handler.publish.arguments import Levels as Levels
+from bookcast_handler.publish.arguments import LevelPairs as LevelPairs
 from bookcast_handler.publish.arguments import event_time, level_texts, number_text, symbol_text, trade_texts
-from bookcast_handler.publish.bell import Bell
 from bookcast_handler.publish.calls import Calls
 from bookcast_handler.publish.conversion import TextLevels, amended, copied, draft, finer_scale
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
@@ -54,21 +54,21 @@ class Publisher:
         grants: str | Path | None = None,
         insecure: bool = False,
     ) -> None:
-        if not (isinstance(name, str) and fold(name) and name.isprintable()) or ":" in name:
+        if not (isinstance(name, str) and canonical(name) and name.isprintable()) or ":" in name:
             raise ValueError(f"{describe(name)} is not a feed's name: use a word with no colon, such as 'desk'")
-        if len(f"{fold(name)}:X") > NAME_CHARACTERS_MAX:
+        if len(f"{canonical(name)}:X") > NAME_CHARACTERS_MAX:
             raise ValueError(f"the feed's name leaves no room for a symbol within {NAME_CHARACTERS_MAX} characters")
         if not 0 < heartbeat <= 1e7:
             raise ValueError(f"heartbeat is a number of seconds above 0, not {heartbeat!r}")
         self._network = SocketNetwork()
         key_path, grants_path = (None if path is None else Path(path) for path in (key, grants))
-        door = Door(Address.parse(listen), key=key_path, grants=grants_path, insecure=insecure)
-        self._listener = SocketListener(self._network, door, REQUEST_BYTES_MAX)
+        listen_config = ListenConfig(Address.parse(listen), key=key_path, grants=grants_path, insecure=insecure)
+        self._listener = SocketListener(self._network, listen_config, REQUEST_BYTES_MAX)
         self.address = str(self._listener.address)
-        self._source = Calls(fold(name), round(heartbeat * SECOND), time.time_ns)
+        self._source = Calls(canonical(name), round(heartbeat * SECOND), time.time_ns)
         self._handler = Handler(self._network, self._listener, self._source, secrets.token_hex(8))
-        self._bell = Bell()
-        self._network.bells.append(self._bell.fileno())
+        self._wake_signal = WakeSignal()
+        self._network.wake_descriptors.append(self._wake_signal.fileno())
         self._turn = threading.Condition()
         self._unsent_bytes = 0
         self._closed = False
@@ -84,7 +84,7 @@ class Publisher:
         with self._call():
             self._source.define(symbol.strip(), tick_text, lot_text)
 
-    def snapshot(self, symbol: str, bids: Levels, asks: Levels, *, ts_event: Time | None = None) -> None:
+    def snapshot(self, symbol: str, bids: LevelPairs, asks: LevelPairs, *, ts_event: Time | None = None) -> None:
         """Replace the whole book, and make it live."""
         found = self._find(symbol)
         try:
@@ -95,7 +95,9 @@ class Publisher:
             self._lose_change(found, error)
             raise
 
-    def update(self, symbol: str, bids: Levels = (), asks: Levels = (), *, ts_event: Time | None = None) -> None:
+    def update(
+        self, symbol: str, bids: LevelPairs = (), asks: LevelPairs = (), *, ts_event: Time | None = None
+    ) -> None:
         """One event, seen whole. A size is the level's new total, and 0 deletes it. A stale book ignores it."""
         found = self._find(symbol)
         try:
@@ -147,7 +149,7 @@ class Publisher:
             if not self._closed:
                 self._closed = True
                 self._source.close(now_ns())
-                self._bell.ring()
+                self._wake_signal.ring()
         self._thread.join()
 
     def __enter__(self) -> Self:
@@ -165,8 +167,9 @@ class Publisher:
                 self._turn.wait()
             if self._closed:
                 self._check_usable()
+            if not self._unsent_bytes:  # otherwise an earlier call has woken the thread
+                self._wake_signal.ring()
             self._unsent_bytes += _CALL_BYTES + levels * _LEVEL_BYTES
-            self._bell.ring()
             called_ns = now_ns()
             self._source.begin_call(symbol, called_ns)
             yield time.time_ns()
@@ -181,7 +184,7 @@ class Publisher:
             raise RuntimeError("the publisher is closed")
 
     def _find(self, symbol: str) -> Symbol:
-        if found := self._source.market.symbols.get(fold(symbol_text(symbol))):
+        if found := self._source.market.symbols.get(canonical(symbol_text(symbol))):
             return found
         self._check_usable()
         raise ValueError(f"{symbol!r:.210} has not been defined; {suggest(symbol, self._source.spellings.copy())}")
@@ -207,7 +210,7 @@ class Publisher:
         try:
             while not self._handler.finished:
                 with self._turn:
-                    self._bell.reset()
+                    self._wake_signal.reset()
                     if self._closed and not self._handler.publication.sweep.is_pending():
                         leave_ns = min(leave_ns, now_ns() + _LINGER_NS)
                     if now_ns() >= leave_ns:
@@ -221,7 +224,7 @@ class Publisher:
                 self._closed = True
                 self._turn.notify_all()
                 self._listener.close()
-                self._bell.close()
+                self._wake_signal.close()
 
 
 def _is_heavy(symbol: Symbol, bids: TextLevels, asks: TextLevels) -> bool:

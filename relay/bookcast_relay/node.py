@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Final
 
-from bookcast_core.freshness import FAR_FUTURE, MS
+from bookcast_core.freshness import MS
 from bookcast_core.protocol.wire import CloseReason, requests
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Listener, Network
-from bookcast_core.trunk.failover import Feeds, Slot
-from bookcast_core.trunk.follower import Outlet
+from bookcast_core.trunk.failover import FeedSelector, Slot
+from bookcast_core.trunk.follower import FollowerOutput
 from bookcast_core.trunk.server import REQUESTS, TrunkServer
-from bookcast_relay.chores import STEP_COST, Budget
+from bookcast_relay.chores import Budget
 from bookcast_relay.fanout.pace import Pace
-from bookcast_relay.fanout.proof import proof_of, proved
+from bookcast_relay.fanout.proof import proof_of
 from bookcast_relay.fanout.sweep import Sweep
 from bookcast_relay.limits import Limits
 from bookcast_relay.session.registry import Sessions
@@ -27,17 +27,10 @@ _REQUESTS_NS: Final = 8 * MS
 _REQUESTS_AT_ONCE: Final = 32
 _TRUNK_REQUEST_COST: Final = 30
 _SENDING_NS_MAX: Final = 28 * MS
-_SPARE_NS_MIN: Final = MS
-_SPARE_NS_MAX: Final = 8 * MS
-_SPARE_NS_WHEN_LATE: Final = 5 * MS  # in a turn that has already taken `_LATE_NS`
-_LATE_NS: Final = 15 * MS
-_FULL_NS: Final = 25 * MS
-_UNHURRIED_PER_STEP: Final = 64
 _DRAIN_STEP_NS: Final = 4 * MS
 _DRAIN_NS_MAX: Final = 10_000 * MS
 _DRAIN_RETRY_MS: Final = 500
 _DRAIN_NS_PER_TURN: Final = 4 * MS
-_SLACK_NS_MAX: Final = 500 * MS
 
 log = logging.getLogger("bookcast.relay")
 
@@ -62,9 +55,16 @@ class Relay:
         self._trunk = TrunkServer(listener, self._identify, self.report)
         self._latencies = self._trunk.monitor.latencies
         self.sessions = Sessions(listener, limits, self._latencies, network.now_ns)
-        outlet = Outlet(self._trunk.forward, self._latencies)
-        self.feeds = Feeds(
-            network, upstreams, node_id, self._name, limits.log_bytes, outlet, self._oldest_needed_ns, listener.address
+        output = FollowerOutput(self._trunk.forward, self._latencies)
+        self.feeds = FeedSelector(
+            network,
+            upstreams,
+            node_id,
+            self._name,
+            limits.log_bytes,
+            output,
+            self.sessions.oldest_needed_ns,
+            listener.address,
         )
         self._network = network
         self._listener = listener
@@ -76,7 +76,7 @@ class Relay:
         self._received: deque[tuple[bytes, bytes]] = deque()  # the few that the last turn had no time for
         self._behind_since_ns: int | None = None  # while more requests wait than a turn can read
         self._announced: object = None
-        self._has_directory = self._chores_put_off = False
+        self._has_directory = False
         self._tick_ns = self._drain_total = 0
 
     def turn(self) -> int:
@@ -99,12 +99,10 @@ class Relay:
         busy |= self._use_spare_time(now_ns - started_ns)
         if (since_ns := self._trunk.followers.draining_since_ns) is not None:
             busy |= self._drain(since_ns, now_ns)
-        # A turn's sockets are served after it, so its length delays acknowledgements several times over.
-        delay_ns = clock() - (self._behind_since_ns or started_ns)
-        delivery.slack_ns = min(max(4 * delay_ns, delivery.slack_ns * 7 // 8), _SLACK_NS_MAX)
-        if busy or delivery.urgent or delivery.broken or self._is_ready() != sessions.service.ready:
+        delivery.note_delay(clock() - (self._behind_since_ns or started_ns))
+        if busy or self._is_ready() != sessions.service.ready:
             return now_ns
-        return delivery.cadences.next_due_ns(min(wake_ns, self._tick_ns))
+        return delivery.next_due_ns(now_ns, min(wake_ns, self._tick_ns))
 
     def report(self, sessions: int) -> dict[str, Any]:
         now_ns, feeds = self._network.now_ns(), self.feeds
@@ -129,9 +127,8 @@ class Relay:
         delivery, wake_ns, slots = self._delivery, self.feeds.turn(), self.feeds.slots.values()
         for slot in slots:
             self._serve(slot)
-        delivery.advance_proof(proof_of([slot.serving.feed if slot.serving else None for slot in slots]))
         now_ns = self._network.now_ns()
-        delivery.cadences.schedule(delivery.proof, now_ns)
+        delivery.end_sweep(proof_of([slot.serving.feed if slot.serving else None for slot in slots]), now_ns)
         self._announce(now_ns)
         return wake_ns
 
@@ -170,18 +167,16 @@ class Relay:
         return _TRUNK_REQUEST_COST + len(message) // 1000
 
     def _serve(self, slot: Slot) -> None:
-        follower = slot.follower
         if slot.serving:
             self._sweep.sweep(slot.number, slot.serving.mirror)
-        if slot.serving is not follower:
-            follower.mirror.forget_changes()
-            if not follower.mirror.unjoined:
-                if slot.serving:
-                    del self._trunk.feeds[slot.serving.feed.epoch]
-                slot.serving = follower
-                self._trunk.feeds[follower.feed.epoch] = follower.feed
-                self._sweep.adopt(slot, several=len(self.feeds.slots) > 1)
-                log.info("serving %s: %d instruments", follower.feed.name, len(follower.feed.instruments))
+        slot.forget_changes()
+        if slot.has_loaded_epoch:
+            if old := slot.adopt():
+                del self._trunk.feeds[old.feed.epoch]
+            feed = slot.follower.feed
+            self._trunk.feeds[feed.epoch] = feed
+            self._sweep.adopt(slot, several=len(self.feeds.slots) > 1)
+            log.info("serving %s: %d instruments", feed.name, len(feed.instruments))
 
     def _announce(self, now_ns: int) -> None:
         serving = [(slot.number, slot.serving.feed) for slot in self.feeds.slots.values() if slot.serving]
@@ -210,29 +205,16 @@ class Relay:
 
     def _use_spare_time(self, taken_ns: int) -> bool:
         """A step of each kind of work, by turns, for a share of the time already taken. True if work is left."""
-        sessions, delivery, cadences = self.sessions, self._delivery, self._delivery.cadences
-        waiting = delivery.ending, delivery.upkeep, delivery.chores, delivery.needy, cadences.rounds, delivery.unhurried
-        if not any(waiting):
+        sessions, delivery = self.sessions, self._delivery
+        if not delivery.has_spare_work:
             return False
-        # One step can be a whole snapshot, which a turn that has just loaded another has no room for.
-        self._chores_put_off = taken_ns > _FULL_NS and not self._chores_put_off
-        if self._chores_put_off:
-            return True
-        spare_ns = max(taken_ns // (1 if sessions.in_storm else 4), _SPARE_NS_MIN)
-        budget = Budget(
-            self._network.now_ns, min(spare_ns, _SPARE_NS_WHEN_LATE if taken_ns > _LATE_NS else _SPARE_NS_MAX)
-        )
-        while True:
-            cost = sessions.close_ending(budget.now_ns)
-            cost += sum(chores.step() for chores in (delivery.upkeep, delivery.chores) if chores)
-            cost += sessions.work(self._network.now_ns())
-            views_cost = 0
-            while cadences.rounds and views_cost < STEP_COST:
-                views_cost += cadences.publish_one(delivery.unhurried)
-            if delivery.unhurried:
-                cost += delivery.send_unhurried(_UNHURRIED_PER_STEP, self._network.now_ns())
-            if not (budget.spend(cost + views_cost) and any(waiting)):
-                return any(waiting)
+        budget = self._pace.spare_time(taken_ns, storm=sessions.in_storm)
+        while budget and delivery.has_spare_work:
+            cost = sessions.close_ending(budget.now_ns) + delivery.step_chores()
+            cost += sessions.work(self._network.now_ns()) + delivery.step_unhurried(self._network.now_ns)
+            if not budget.spend(cost):
+                break
+        return delivery.has_spare_work
 
     def _drain(self, since_ns: int, now_ns: int) -> bool:
         """Sessions go at a steady pace, so that the other relays see no storm. True if it is behind that pace."""
@@ -250,12 +232,6 @@ class Relay:
             self.feeds.close()
             self.finished = True
         return False
-
-    def _oldest_needed_ns(self) -> int:
-        proofs = (session.backlogs[0].proof for session in self.sessions.by_peer.values() if session.backlogs)
-        return min(
-            (time_ns for proof in proofs for time_ns in proved(proof) if time_ns is not None), default=FAR_FUTURE
-        )
 
     def _identify(self) -> dict[str, Any]:
         unreached = self.feeds.unreached(self._network.now_ns())

@@ -174,7 +174,7 @@ def test_an_exception_at_each_line_leaves_the_tape_whole(kind, skips):
         if len(saboteur.hit) == hits or (skips and seed % 100 == 2):
             break
     assert len(saboteur.hit) > 800
-    assert saboteur.files() >= {"_calls.py", "_undo.py", "_series.py", "_queries.py", "levels.py", "wire.py"}
+    assert saboteur.files() >= {"calls.py", "undo.py", "series.py", "queries.py", "levels.py", "wire.py"}
 
 
 @contextmanager
@@ -203,7 +203,7 @@ def test_an_exception_at_each_line_on_real_sockets_leaks_none(kind, relay):
         attempt(client.close)
     assert are_consecutive(trade_numbers(events)) and not [each for each in events if isinstance(each, TradeGap)]
     assert "malformed" not in {each.kind for each in events if isinstance(each, Notice)}
-    assert attempt.files() >= {"sockets.py", "_wakeup.py", "_waits.py" if kind is AsyncClient else "_bell.py"}
+    assert attempt.files() >= {"sockets.py", "wakeup.py", "waits.py" if kind is AsyncClient else "wake_signal.py"}
 
 
 @pytest.mark.timeout(method="thread")

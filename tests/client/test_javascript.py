@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from bookcast_core.protocol.patterns import select
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_ops.runtime.processes import NodeProcess
 from support.paths import ROOT
 from transcripts.play import node
@@ -27,11 +27,11 @@ def test_patterns_select_what_they_do_in_the_relay():
     cases = [["".join(rng.choices(parts, k=rng.randint(1, 4))) for _ in range(2)] for _ in range(4000)]
     cases += [[f"{rng.choice(parts)}*", name] for _, name in cases[:1000]] + [["*a" * 90 + "b", "a" * 200]]
     found = run_module(f"""
-        import {{ fold, matcher }} from "{CLIENT}/names.js";
-        console.log(JSON.stringify({json.dumps(cases)}.map(([pattern, name]) => matcher(fold(pattern))(fold(name)))));
+        import {{ canonical, matcher }} from "{CLIENT}/names.js";
+        console.log(JSON.stringify({json.dumps(cases)}.map(([pattern, name]) => matcher(canonical(pattern))(canonical(name)))));
     """)
     for (pattern, name), selected in zip(cases, found, strict=True):
-        assert selected == bool(select(fold(pattern), [fold(name)])), (pattern, name)
+        assert selected == bool(select(canonical(pattern), [canonical(name)])), (pattern, name)
     assert sum(found) > 100
 
 

@@ -46,9 +46,9 @@ class Witness:
 
     finished = False
 
-    def __init__(self, chaos, relay, want):
-        self.host, self.random = chaos.world._host("witness"), random.Random(relay + str(want))
-        self.turns, self.cancels, self.wants = [], [], [want, self.random.choice(WANTS)]
+    def __init__(self, chaos, relay, spec):
+        self.host, self.random = chaos.world._host("witness"), random.Random(relay + str(spec))
+        self.turns, self.cancels, self.wants = [], [], [spec, self.random.choice(WANTS)]
         self.script = {"addresses": [f"{relay}:1"], "turns": self.turns}
         self.engine, self.started_ns, self.due_ns = None, self.host.now_ns(), 0
         self.host.run(self)

@@ -14,7 +14,7 @@ from bookcast_core.book.levels import Levels
 from bookcast_core.freshness import SECOND, ClockBound
 from bookcast_core.log import Log, LogPool, Lost, Page
 from bookcast_core.protocol import wire
-from bookcast_core.protocol.subscription import Want, merge, suggest
+from bookcast_core.protocol.subscription import SubscriptionSpec, merge, suggest
 from bookcast_core.transport.address import Address
 
 
@@ -164,9 +164,9 @@ def test_a_bad_address_says_what_is_expected(text):
 
 
 def test_overlapping_wants_merge_to_the_deepest_and_fastest():
-    top, ladder = Want(trades=False, depth=1), Want(trades=False, depth=20, interval_ns=SECOND)
-    assert merge([top, ladder, Want(books=False)]) == Want(depth=20)
-    assert merge([ladder, Want(interval_ns=2 * SECOND)]) == Want(interval_ns=SECOND)
+    top, ladder = SubscriptionSpec(trades=False, depth=1), SubscriptionSpec(trades=False, depth=20, interval_ns=SECOND)
+    assert merge([top, ladder, SubscriptionSpec(books=False)]) == SubscriptionSpec(depth=20)
+    assert merge([ladder, SubscriptionSpec(interval_ns=2 * SECOND)]) == SubscriptionSpec(interval_ns=SECOND)
 
 
 def test_suggestions_find_a_symbol_with_or_without_its_venue():

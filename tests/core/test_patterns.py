@@ -5,7 +5,7 @@ import pytest
 
 from bookcast_core.protocol.globs import Glob
 from bookcast_core.protocol.patterns import NameIndex, PatternIndex, select
-from bookcast_core.protocol.subscription import check_pattern, fold, suggest
+from bookcast_core.protocol.subscription import canonical, check_pattern, suggest
 
 PARTS = [*"aabbc:-*?![]^\\.ς😀\n", "abcabca", "[a-c]", "[!b]", "[]a]", "[a-]", "[!]]", "*"]
 
@@ -80,8 +80,8 @@ def test_globs_that_make_other_matchers_backtrack():
 @pytest.mark.parametrize("name", ["x" * 200, "ß" * 200, "ﬃ" * 200, "αΐ" * 100, " " + "İ" * 200 + "\n"])
 def test_the_limit_counts_a_name_as_written_and_admits_its_folded_form(name):
     assert check_pattern(name) == name
-    assert check_pattern(fold(name)) == fold(name)
-    for longer in (name.strip() + "x", fold(name) + "x"):
+    assert check_pattern(canonical(name)) == canonical(name)
+    for longer in (name.strip() + "x", canonical(name) + "x"):
         with pytest.raises(ValueError, match="1 to 200 characters"):
             check_pattern(longer)
 

@@ -6,7 +6,7 @@ import random
 import pytest
 from click.testing import CliRunner
 
-from bookcast_core.auth.authenticator import Gate
+from bookcast_core.auth.authenticator import Authenticator
 from bookcast_core.auth.credentials import Credentials
 from bookcast_core.auth.grants import Grant, load_grants
 from bookcast_core.auth.reloading import covers
@@ -44,15 +44,15 @@ class Node:
     def __init__(self, folder):
         self.path, self._seconds = folder / "grants.toml", itertools.count(1)
         self.path.write_text(WHOLE)
-        self.gate = Gate(Credentials(*["k" * 40] * 4), self.path)
-        self.before = self.gate.grants
+        self.authenticator = Authenticator(Credentials(*["k" * 40] * 4), self.path)
+        self.before = self.authenticator.grants
 
     def reload(self, text=None):
         if text is not None:
             self.path.write_bytes(text.encode(errors="surrogateescape"))
-        self.gate.reload_soon()
-        self.cut_followers = any([self.gate.refresh(next(self._seconds) * SECOND) for _ in range(2)])  # noqa: C419
-        return self.gate.grants
+        self.authenticator.reload_soon()
+        self.cut_followers = any([self.authenticator.refresh(next(self._seconds) * SECOND) for _ in range(2)])  # noqa: C419
+        return self.authenticator.grants
 
     def without(self, *secrets):
         return {secret: grant for secret, grant in self.before.items() if secret not in secrets}
@@ -70,8 +70,8 @@ def node(tmp_path):
 def test_revocations_and_narrowings_take_effect_beside_a_broken_entry(node, slip):
     grants = node.reload(ALICE.replace("sim:*", "sim:btc*") + BOBS_SLIPS[slip])
     assert grants == {A: Grant("alice", ("sim:btc*",)), B: node.before[B]}
-    assert node.cut_followers and "bob" in node.gate.alert
-    assert node.reload(WHOLE) == node.before and node.gate.alert is None
+    assert node.cut_followers and "bob" in node.authenticator.alert
+    assert node.reload(WHOLE) == node.before and node.authenticator.alert is None
 
 
 @pytest.mark.parametrize("slip", BOBS_SLIPS)
@@ -88,7 +88,7 @@ def test_the_command_revokes_beside_a_broken_entry_and_the_entry_itself(node, sl
 
 
 def test_a_stray_byte_hides_no_revocation(node):
-    assert node.reload("# caf\udce9\n" + BOB + CAROL + DAVE) == node.without(A) and "UTF-8" in node.gate.alert
+    assert node.reload("# caf\udce9\n" + BOB + CAROL + DAVE) == node.without(A) and "UTF-8" in node.authenticator.alert
     assert node.keys("revoke", "bob").exit_code == 0 and node.reload() == node.without(A, B)
 
 
@@ -100,7 +100,7 @@ def test_commenting_out_a_header_or_a_key_revokes_it(node, lines, first):
 
 
 def test_a_token_whose_header_is_commented_out_does_not_join_the_entry_above(node):
-    assert node.reload(WHOLE.replace("[dave]", "#[dave]")) == node.without(TOKEN) and "dave" in node.gate.alert
+    assert node.reload(WHOLE.replace("[dave]", "#[dave]")) == node.without(TOKEN) and "dave" in node.authenticator.alert
 
 
 def test_a_broken_entry_loses_what_it_no_longer_claims(node):
@@ -121,14 +121,14 @@ def test_a_sound_entry_gains_rights_only_while_the_file_is_toml(node):
     ids=lambda text: repr(text[-12:]),
 )
 def test_a_file_that_is_empty_or_cut_short_is_a_mistake(node, text):
-    assert node.reload(text) == node.before and "the old ones stand" in node.gate.alert
-    assert node.reload(ALICE + BOB + CAROL.rstrip()) == node.without(TOKEN) and node.gate.alert is None
+    assert node.reload(text) == node.before and "the old ones stand" in node.authenticator.alert
+    assert node.reload(ALICE + BOB + CAROL.rstrip()) == node.without(TOKEN) and node.authenticator.alert is None
 
 
 def test_the_last_key_can_be_revoked_and_a_later_emptying_is_still_a_mistake(node):
     for name in ("alice", "bob", "carol", "dave"):
         assert node.keys("revoke", name).exit_code == 0
-    assert node.reload() == {} == load_grants(node.path) and node.gate.alert is None
+    assert node.reload() == {} == load_grants(node.path) and node.authenticator.alert is None
     node.keys("new", "erin", "--token", "--admin")
     [erin] = node.reload().values()
     assert list(node.reload(node.path.read_text().partition("[")[0]).values()) == [erin]
@@ -141,7 +141,7 @@ def test_no_slip_that_spoils_the_file_widens_a_right_or_saves_a_deleted_key(node
         node.reload(WHOLE)
         grants = node.reload(text[:at] + rng.choice(["", *"\"'[]#=\n,x\\"]) + text[at + rng.randrange(2) :])
         assert A not in grants
-        for secret, grant in grants.items() if node.gate.alert else ():
+        for secret, grant in grants.items() if node.authenticator.alert else ():
             had = node.before[secret]
             assert grant.follow <= had.follow and grant.admin <= had.admin
             assert all(grant.allows(name) <= had.allows(name) for name in names)
@@ -172,7 +172,7 @@ def test_a_key_cannot_be_made_to_follow_and_look_restricted(node, words):
 
 def test_the_list_shows_the_true_reach_of_entries_written_earlier(node):
     grants = node.reload(ALICE + "follow = true\n" + BOB + CAROL + DAVE + "follow = true\n")
-    assert grants[A] == Grant("alice", ("sim:*",), follow=True) and node.gate.alert is None
+    assert grants[A] == Grant("alice", ("sim:*",), follow=True) and node.authenticator.alert is None
     assert [" ".join(line.split()) for line in node.keys("list").output.splitlines()] == [
         "alice follow (every instrument), * (its patterns do not limit a follower)",
         "bob admin, x:a*, y:*",

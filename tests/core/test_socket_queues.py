@@ -11,7 +11,7 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import VERSION, pack, unpack
 from bookcast_core.transport import listening
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork, open_socket
 from bookcast_ops.runtime.processes import NodeProcess
 from support.realtime import first
@@ -29,7 +29,7 @@ def listen():
 
 class Opened(list):
     def __call__(self):
-        self.append(SocketListener(SocketNetwork(), Door(Address("127.0.0.1", 0)), LIMIT))
+        self.append(SocketListener(SocketNetwork(), ListenConfig(Address("127.0.0.1", 0)), LIMIT))
         return self[-1]
 
     def peer(self, kind, port):

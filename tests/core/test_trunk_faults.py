@@ -10,7 +10,7 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import Malformed, pack, pack_flat, unpack, unpack_one
 from bookcast_core.transport.address import Address
 from bookcast_core.trunk import checks
-from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.pages import UNSERVABLE
 from simulator.network import Host
 from support.damage import mutate
@@ -143,7 +143,7 @@ def test_a_bad_event_in_a_history_becomes_a_gap(world):
 
 @pytest.mark.parametrize("method", ["take_run", "take_state", "take_event"])
 def test_a_bug_with_one_instrument_is_logged_as_ours_and_withholds_it_alone(world, origin, monkeypatch, caplog, method):
-    monkeypatch.setattr(Copy, method, broken(KeyError("a bug")))
+    monkeypatch.setattr(MirroredInstrument, method, broken(KeyError("a bug")))
     origin.update(1)
     origin.writers[1].trade("1", (1, 0), (1, 0), None, 1, 1)
     world.run_until(lambda: world.run(0.0001) or withheld(world, "r") == [None, OURS] or caplog.records, 1)
@@ -197,7 +197,7 @@ def test_a_bug_in_freeing_an_old_epoch_does_not_disturb_the_new_one(world, monke
     primary, standby = Origin(world, "h"), Origin(world, "s")
     world.relay("r", "h", "s")
     world.run(1)
-    monkeypatch.setattr(Copy, "objects", broken(KeyError("a bug")))
+    monkeypatch.setattr(MirroredInstrument, "objects", broken(KeyError("a bug")))
     primary.host.kill()
     world.run(1)
     feed = feed_at(world, "r")
@@ -286,7 +286,7 @@ def test_whatever_state_record_passes_the_check_a_client_can_read_and_a_relay_ca
             record = checks.decode(data)
             if record[0] > kinds.SNAPSHOT or record[0] < 0:
                 continue
-            book.joiner.seq = max(record[2] - record[3], 0)
+            book.resume_at(max(record[2] - record[3], 0))
             book.apply(record)
         except Malformed:
             continue

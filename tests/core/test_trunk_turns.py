@@ -10,7 +10,7 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import PAGE_BYTES, pack, unpack
 from bookcast_core.transport.address import Address
 from bookcast_core.trunk import mirror
-from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.monitor import Monitor
 from bookcast_handler.publish.publication import Publication
 from simulator.network import Host
@@ -134,8 +134,8 @@ def test_what_comes_while_a_snapshot_is_late_is_held_within_a_budget_and_applied
     world.run(0.1)
     world.route("h", "r").tamper = delay_the_first_page
     relay = world.relay("r", "h")
-    applied, take_state = [], Copy.take_state
-    monkeypatch.setattr(Copy, "take_state", lambda *args: applied.append(None) or take_state(*args))
+    applied, take_state = [], MirroredInstrument.take_state
+    monkeypatch.setattr(MirroredInstrument, "take_state", lambda *args: applied.append(None) or take_state(*args))
     worst = worst_turns(world, "r", records=applied.__len__)
     world.run(0.001)
     [link] = relay.links

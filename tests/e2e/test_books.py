@@ -105,10 +105,10 @@ def test_only_the_symbol_that_fails_its_checksum_goes_stale(run):
     assert "checksum" in application.book.reason and application.book.last_live.asks[0] == (1, 1)
 
 
-@pytest.mark.parametrize("want", [{}, {"depth": 2}, {"interval": 0.5}, {"every_update": True}])
-def test_a_level_corrupted_in_the_client_is_caught_and_rebuilt(world, venue, want):
+@pytest.mark.parametrize("spec", [{}, {"depth": 2}, {"interval": 0.5}, {"every_update": True}])
+def test_a_level_corrupted_in_the_client_is_caught_and_rebuilt(world, venue, spec):
     application = world.application("c", "r")
-    application.subscribe("x:*", **want)
+    application.subscribe("x:*", **spec)
     world.run(0.5)
     application.engine.receiver.tracked["x:a"].replica.levels.pending[0] = 12345
     world.run_until(lambda: "digest_mismatch" in application.notices(), 3)

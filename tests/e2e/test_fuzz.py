@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from fuzz.mutation import Mutator
 from fuzz.targets import TARGETS, SessionRequests, Target
 from support.paths import TESTS
@@ -30,6 +30,6 @@ def test_a_bug_that_a_node_contains_is_still_a_finding(monkeypatch):
     target = Target(SessionRequests())
     seed = target.seeds()[0]
     target.run(seed)
-    monkeypatch.setattr(Want, "from_fields", lambda fields: None.absent)
+    monkeypatch.setattr(SubscriptionSpec, "from_fields", lambda fields: None.absent)
     with pytest.raises(AssertionError, match="a bug was logged"):
         target.run(seed)

@@ -185,7 +185,7 @@ def test_a_backlog_is_read_in_order_of_arrival_and_says_how_old_it_is():
 def test_each_line_hears_only_its_own_interface():
     script = """
 from bookcast_handler.multicast.sockets import *
-from bookcast_ops.multicast_venue.server import line_sender
+from bookcast_ops.standin.multicast.server import line_sender
 lines = [LineAddress.parse(f"239.255.99.1:9000@{name}") for name in ("a", "b")]
 receiver, heard = SocketReceiver(lines), []
 for line in lines:

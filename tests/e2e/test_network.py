@@ -214,13 +214,13 @@ def test_the_standby_takes_over_within_a_second_with_every_trade_once(world, fau
     assert not application.of(TradeGap) and (following(world), trunk(world).counters.failovers) == ("s", 1)
 
 
-@pytest.mark.parametrize("want", [{}, {"depth": 1}, {"every_update": True}])
-def test_a_book_does_not_go_back_when_an_epoch_returns_by_a_lagging_relay(world, pair, want):
+@pytest.mark.parametrize("spec", [{}, {"depth": 1}, {"every_update": True}])
+def test_a_book_does_not_go_back_when_an_epoch_returns_by_a_lagging_relay(world, pair, spec):
     world.relay("lagging", "h")
     world.relay("other", "s")
     world.relay("edge", "r", "other", "lagging")
     application = world.application("c", "edge")
-    application.subscribe("x:A", **want)
+    application.subscribe("x:A", **spec)
     world.run(1)
     world.route("h", "lagging").delay_ns = 600 * MS
     for name in ("r", "other"):

@@ -51,3 +51,17 @@ def test_a_fault_that_is_over_does_not_circle_between_relays_that_follow_each_ot
     world.handler("h", venue)
     world.run(2)
     assert [each.node.report(0)["unreached"] for each in relays] == [None, None]
+
+
+def test_a_session_that_waits_to_be_caught_up_on_one_feed_keeps_the_other_current(world, monkeypatch):
+    venue = world.venue("A")
+    world.handler("h", venue)
+    world.handler("k", world.venue("B", name="y"))
+    sessions = world.relay("r", "h", "k").node.sessions
+    application = world.application("c", "r")
+    application.subscribe("*")
+    world.run_until(lambda: application.is_live(2), 5)
+    monkeypatch.setattr(sessions, "work", lambda now_ns: sessions.delivery.needy.clear() or 0)  # as behind a crowd
+    venue.update("NEW", [("1", "1")])
+    world.run(3)
+    assert application.states() == {"x:A": "stale", "y:B": "live"}

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from bookcast import Book, Client, CloseReason, Notice, Refused, Trade
-from bookcast_core.auth.authenticator import Gate
+from bookcast_core.auth.authenticator import Authenticator
 from bookcast_core.auth.credentials import BadFile, Credentials
 from bookcast_core.auth.grants import Grant, load_grants
 from bookcast_core.freshness import SECOND
@@ -208,11 +208,11 @@ def test_a_bad_grants_file_names_the_cause(tmp_path, text, cause):
 
 def test_a_grants_file_that_is_caught_half_saved_revokes_nobody(keys):
     path = keys.folder / "grants.toml"
-    gate, whole = Gate(Credentials.load(keys.new("relay", "--node")), path), path.read_text()
-    before = gate.grants
+    authenticator, whole = Authenticator(Credentials.load(keys.new("relay", "--node")), path), path.read_text()
+    before = authenticator.grants
     path.write_text("")
-    assert not gate.refresh(SECOND) and gate.grants == before
+    assert not authenticator.refresh(SECOND) and authenticator.grants == before
     path.write_text(whole)
-    assert not any(gate.refresh(second * SECOND) for second in (2, 3)) and gate.grants == before
+    assert not any(authenticator.refresh(second * SECOND) for second in (2, 3)) and authenticator.grants == before
     keys("revoke", "relay")
-    assert [gate.refresh(now_ns) for now_ns in (4 * SECOND, 4 * SECOND + SECOND // 4)] == [False, True]
+    assert [authenticator.refresh(now_ns) for now_ns in (4 * SECOND, 4 * SECOND + SECOND // 4)] == [False, True]

@@ -205,7 +205,7 @@ def test_a_certificate_that_nobody_vouches_for_is_refused():
 
 def test_a_venue_plugs_in_by_entry_point(tmp_path, monkeypatch):
     (tmp_path / "acme_venue.py").write_text(
-        "from bookcast_handler.venues.kraken import Kraken\nclass Acme(Kraken): ..."
+        "from bookcast_handler.websocket.venues.kraken import Kraken\nclass Acme(Kraken): ..."
     )
     metadata = tmp_path / "acme_venue-1.dist-info"
     metadata.mkdir()

@@ -72,10 +72,10 @@ class SessionRequests(Requests):
     def seeds(self):
         network = Network()
         world, by_peer = network.world, record_requests(network.gateway)
-        for number, want in enumerate(WANTS):
+        for number, spec in enumerate(WANTS):
             application = world.application(f"c{number}", "r")
-            application.subscribe("x:A", **want)
-            cancel = application.subscribe("x:*", **want)
+            application.subscribe("x:A", **spec)
+            cancel = application.subscribe("x:*", **spec)
             world.run(0.1)
             ask_questions(world, application)
             network.venue.trade("A")
@@ -159,8 +159,8 @@ class JsonRequests(Requests):
 class RelayMessages:
     """Into the SDK, which has asked for one of `WANTS`."""
 
-    def __init__(self, want):
-        self._want = want
+    def __init__(self, spec):
+        self._spec = spec
 
     def seeds(self):
         for seconds in 0.2, 2.2:
@@ -191,7 +191,7 @@ class RelayMessages:
 
     def _connect(self, world, answered):
         application = world.application("c", "r", checked=False)
-        application.subscribe("x:*", **self._want)
+        application.subscribe("x:*", **self._spec)
         world.at(world.now + 30_000_000, partial(ask_questions, world, application, answered))
         return application
 
@@ -223,8 +223,8 @@ class UpstreamMessages:
         world.handler("sound", venue)
         gateway = Gateway(world, "r", "sound", "h")
         bystander = Bystander(world, venue, "r")
-        for number, want in enumerate(WANTS):
-            world.application(f"c{number}", "r", checked=False).subscribe("x:*", **want)
+        for number, spec in enumerate(WANTS):
+            world.application(f"c{number}", "r", checked=False).subscribe("x:*", **spec)
         Reader(gateway, subscribe="x:*", list="*")
         Reader(gateway, depth="full", subscribe="x:*")
         return world, bystander
@@ -280,9 +280,9 @@ def _blocks(data):
         rest = rest[end:]
 
 
-def _replay(want, start, folder):
+def _replay(spec, start, folder):
     with suppress(segments.ArchiveError), bookcast.replay(folder, start=start) as replay:
-        replay.subscribe("*", **want)
+        replay.subscribe("*", **spec)
         for event in replay:
             assert repr(event)
             if isinstance(event, bookcast.Book):
@@ -319,7 +319,7 @@ TARGETS = {
     "trunk": Target(TrunkRequests("h"), TrunkRequests("r"), UpstreamMessages()),
     "json": Target(JsonRequests()),
     "archive": Target(
-        *(Segments(partial(_replay, want, None)) for want in WANTS),
+        *(Segments(partial(_replay, spec, None)) for spec in WANTS),
         Segments(partial(_replay, WANTS[0], "1970-01-01T00:00:02")),
         *(Segments(partial(_export, table)) for table in ("trades", "bars", "levels", "books")),
         Segments(partial(_replay, WANTS[0], None), framed=True),

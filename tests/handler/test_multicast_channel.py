@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bookcast_core.freshness import MS, SECOND
+from bookcast_core.metering.meters import Histogram
 from bookcast_core.protocol import kinds
 from bookcast_handler.multicast.counters import ChannelCounters
 from bookcast_handler.multicast.reorder import ReorderBuffer, Run
-from bookcast_handler.multicast.spread import Spread
 from bookcast_ops.standin.multicast.exchange import LineFaults
 from support.multicast_rig import NOON, SYMBOLS, Rig
 
@@ -314,7 +314,7 @@ def test_the_end_of_a_mold_session_closes_every_instrument():
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 6), st.booleans()), max_size=40))
 def test_the_reorder_buffer_accounts_for_every_copy_of_every_number(packets):
     counters, delivered, lost = ChannelCounters(), [], []
-    buffer = ReorderBuffer(1, counters, Spread())
+    buffer = ReorderBuffer(1, counters, Histogram())
     for first, length, impatient in packets:
         buffer.offer(first, Run(list(range(first, first + length)), 0, 0))
         while (run := buffer.take()) or (impatient and buffer.is_blocked()):

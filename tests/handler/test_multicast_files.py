@@ -16,7 +16,7 @@ from bookcast_handler.files.capture import CaptureError
 from bookcast_handler.files.packet_replay import PacketReplay
 from bookcast_handler.files.packets import PacketFile
 from bookcast_handler.multicast.protocol import framed
-from bookcast_handler.multicast.services import Patience
+from bookcast_handler.multicast.services import RecoveryTimeouts
 from bookcast_ops.standin.multicast.exchange import LineFaults
 from support.multicast_rig import NOON, SYMBOLS, Rig, Trunk
 from support.packet_files import write
@@ -24,7 +24,7 @@ from support.realtime import bookcast
 
 
 def replay(path, day=None, **options):
-    source = PacketReplay(PacketFile(path, day), (), Patience(), None, **options)
+    source = PacketReplay(PacketFile(path, day), (), RecoveryTimeouts(), None, **options)
     trunk = Trunk(source)
     while not source.ended:
         source.step(0)
@@ -77,7 +77,7 @@ def test_a_capture_with_a_hole_leaves_books_stale_and_the_tape_marked(tmp_path):
 
 def test_a_replay_keeps_to_its_speed(tmp_path):
     _, seen = record("iex")
-    source = PacketReplay(PacketFile(write(tmp_path / "a.pcap", seen)), (), Patience(), 2, SECOND)
+    source = PacketReplay(PacketFile(write(tmp_path / "a.pcap", seen)), (), RecoveryTimeouts(), 2, SECOND)
     Trunk(source)
     now = 0
     while not source.ended:

@@ -12,7 +12,7 @@ from bookcast_handler.files.capture import Capture
 from bookcast_handler.files.capture_replay import Replay
 from bookcast_handler.files.packet_replay import PacketReplay
 from bookcast_handler.files.packets import PacketFile
-from bookcast_handler.multicast.services import Patience
+from bookcast_handler.multicast.services import RecoveryTimeouts
 from bookcast_handler.websocket.live.ports import Input, Kind
 from bookcast_handler.websocket.venues import VENUES
 from bookcast_handler.websocket.venues.binance import BinanceSpot
@@ -170,7 +170,7 @@ def test_a_multicast_feed_ages_from_its_last_packet_and_so_does_its_capture(tmp_
     assert heard_ns == seen[-1][0] and rig.trunk.publication.sign_of_life.heartbeat_ns == SECOND
     rig.run(1.1)
     assert rig.now - rig.trunk.publication.sign_of_life.heard_ns <= SECOND
-    with closing(PacketReplay(PacketFile(write(tmp_path / "a.pcap", seen), None), (), Patience())) as replay:
+    with closing(PacketReplay(PacketFile(write(tmp_path / "a.pcap", seen), None), (), RecoveryTimeouts())) as replay:
         trunk, now_ns = multicast_rig.Trunk(replay), 2500 * MS
         while replay.step(now_ns) <= now_ns:
             pass

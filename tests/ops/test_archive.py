@@ -31,9 +31,9 @@ from support.realtime import first, wait_for
 PINNED = TESTS / "formats" / "archive-1"
 
 
-def read(path, want=None, **options):
+def read(path, spec=None, **options):
     with bookcast.replay(path, **options) as replay:
-        replay.subscribe("*", **want or {"bars": [1, 2]})
+        replay.subscribe("*", **spec or {"bars": [1, 2]})
         return list(replay)
 
 

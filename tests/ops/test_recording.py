@@ -56,7 +56,7 @@ def test_a_live_run_its_capture_and_its_archive_are_the_same(world, tmp_path, ve
         rig.reachable = True
         world.run(5)
         for symbol in rig.symbols:
-            rig.live._context.desk.give_up(symbol, rig.wall)
+            rig.live._context.journaled.give_up(symbol, rig.wall)
         world.run(2)
         source.running = False
         world.run(0.3)

@@ -61,7 +61,7 @@ def nested(depth, wrap=b"\x91"):
         lambda value: [kinds.RESYNC, value],
         lambda value: [kinds.ACK, 1, value, 0],
     ],
-    ids=["pattern", "want", "trade", "phase", "list", "resync", "ack"],
+    ids=["pattern", "spec", "trade", "phase", "list", "resync", "ack"],
 )
 def test_a_nested_request_is_the_clients_error(world, bystander, request_with, depth, wrap):
     client = RawClient(world)
@@ -130,7 +130,7 @@ def test_a_bug_in_one_close_still_frees_the_rest_of_that_session(world, bystande
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "want"),
+    ("owner", "name", "spec"),
     [
         (Channel, "sweep_state", {}),
         (Channel, "sweep_state", {"every_update": True}),
@@ -140,8 +140,8 @@ def test_a_bug_in_one_close_still_frees_the_rest_of_that_session(world, bystande
         (View, "publish", {"interval": 0.1}),
     ],
 )
-def test_a_bug_in_one_sweep_costs_that_book_a_snapshot(world, venue, bystander, monkeypatch, caplog, owner, name, want):
-    victim = subscribed(world, "x:A", "x:B", **want)
+def test_a_bug_in_one_sweep_costs_that_book_a_snapshot(world, venue, bystander, monkeypatch, caplog, owner, name, spec):
+    victim = subscribed(world, "x:A", "x:B", **spec)
     break_once(monkeypatch, owner, name, lambda self, *_: getattr(self, "channel", self).key == "x:a")
     world.run(4)
     venue.open = False

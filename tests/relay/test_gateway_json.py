@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import BAD_RECORD, Malformed, pack, unpack
 from bookcast_relay.gateway.json import request_parser, resume_entries, translation
 from bookcast_relay.gateway.json.form import JsonForm
@@ -247,7 +247,7 @@ def test_the_promises_hold_through_random_trouble(seed):
     world.run_until(lambda: all(script.last_trade == tapes and script.is_current(venue) for script in scripts), 15)
 
 
-class Ends:
+class FormEndpoints:
     def __init__(self):
         self.asked = []
 
@@ -256,7 +256,7 @@ class Ends:
 
 
 def feed(*frames):
-    form = JsonForm(ends := Ends(), Translator(), lambda: 0)
+    form = JsonForm(ends := FormEndpoints(), Translator(), lambda: 0)
     form.greet(frames[0], 0)
     for frame in frames:
         form.on_frame(frame, 0)
@@ -295,7 +295,7 @@ def test_a_mistake_is_named(frame, words):
 
 def test_requests_as_other_languages_write_them():
     frame = '\ufeff {"subscribe": "x:A", "depth": "FULL", "interval": 1.0, "token": null, "resume": []}\r\n'
-    assert request_parser.parse(frame.encode()).want == Want(interval_ns=10**9)
+    assert request_parser.parse(frame.encode()).spec == SubscriptionSpec(interval_ns=10**9)
     assert request_parser.parse(b'{ "ack" : 3.0 }').ack == request_parser.bare_ack(b'{"ack":3}') == 3
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from bookcast_core.freshness import MS
 from bookcast_relay import chores, faults, node
+from bookcast_relay.fanout import delivery
 from bookcast_relay.session import registry, service
 from simulator.chaos import Chaos
 
@@ -19,7 +20,7 @@ def overloaded(monkeypatch):
     def fail(self, error, activity):
         pytest.fail(f"an internal error while {activity}: {error!r}")
 
-    for module in chores, registry, node:
+    for module in chores, registry, delivery:
         monkeypatch.setattr(module, "STEP_COST", 1)
     monkeypatch.setattr(service, "_ATTACHMENTS_PER_PAGE", 1)
     monkeypatch.setattr(chores.Budget, "spend", lambda self, cost: False)

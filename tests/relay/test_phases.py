@@ -41,10 +41,10 @@ def two_handlers(world):
     return venue
 
 
-def follow(world, **want):
+def follow(world, **spec):
     """With no SDK, which would hide a repeat."""
     client = RawClient(world, "raw")
-    client.subscribe("x:A", **want)
+    client.subscribe("x:A", **spec)
     world.run(0.2)
     return client
 

@@ -14,12 +14,12 @@ from simulator.world import World
 from support.applications import ids, relay_counters, subscribed
 
 
-@pytest.mark.parametrize("want", [{}, {"depth": 1}, {"every_update": True}])
-def test_no_client_sees_half_an_event(world, want):
+@pytest.mark.parametrize("spec", [{}, {"depth": 1}, {"every_update": True}])
+def test_no_client_sees_half_an_event(world, spec):
     venue = world.venue("A")
     world.handler("h", venue)
     world.relay("r", "h", window_bytes=1)
-    application = subscribed(world, **want)
+    application = subscribed(world, **spec)
     for step in range(20):
         venue.update(
             "A",

@@ -50,8 +50,8 @@ class Chaos:
             application = world.application(
                 f"c{index}", *rng.sample(list(UPSTREAMS), 2 if self.gentle else rng.randint(1, 3))
             )
-            self.applications[application] = want = rng.choice(WANTS)
-            application.subscribe("x:*", **want)
+            self.applications[application] = spec = rng.choice(WANTS)
+            application.subscribe("x:*", **spec)
         world.run(0.2)
         if not self.early:
             self.venue.keep_busy(rate)
@@ -102,7 +102,7 @@ class Chaos:
             world.run(0.5)
             self.trade_until_converged()
         except TimeoutError:
-            states = {each.host.name: (want, each.books, each.last_trade) for each, want in self.applications.items()}
+            states = {each.host.name: (spec, each.books, each.last_trade) for each, spec in self.applications.items()}
             require(False, f"no convergence: {states}")
         for application in self.applications:
             application.check_bars()
@@ -129,12 +129,12 @@ class Chaos:
         raise TimeoutError
 
     def has_converged(self, application):
-        want, venue = self.applications[application], self.venue
+        spec, venue = self.applications[application], self.venue
         tape_is_whole = all(
             application.last_trade.get(f"x:{symbol}") == len(venue.trades[symbol]) for symbol in venue.symbols
         )
-        return (not want.get("books", True) or application.is_current(venue)) and (
-            not want.get("trades", True) or tape_is_whole
+        return (not spec.get("books", True) or application.is_current(venue)) and (
+            not spec.get("trades", True) or tape_is_whole
         )
 
     def later(self, seconds, action):
@@ -224,10 +224,10 @@ class Chaos:
     def resubscribe(self, seconds):
         """An overlapping subscription comes and goes."""
         application = self.random.choice(list(self.applications))
-        want = self.random.choice([each for each in WANTS if each.get("books", True)]) | {"trades": False}
+        spec = self.random.choice([each for each in WANTS if each.get("books", True)]) | {"trades": False}
         if self.applications[application].get("books", True):
-            self.trace(f"{application.host.name} also wants {want}")
-            close = application.subscribe(self.random.choice(("x:A", "x:*")), **want)
+            self.trace(f"{application.host.name} also wants {spec}")
+            close = application.subscribe(self.random.choice(("x:A", "x:*")), **spec)
             self.later(seconds, close)
 
     def list_symbol(self, seconds):

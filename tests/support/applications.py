@@ -3,9 +3,9 @@
 from bookcast import Trade
 
 
-def subscribed(world, *patterns, name="c", **want):
+def subscribed(world, *patterns, name="c", **spec):
     application = world.application(name, "r")
-    application.subscribe(*patterns or ["x:*"], **want)
+    application.subscribe(*patterns or ["x:*"], **spec)
     world.run(0.5)
     return application
 

@@ -3,7 +3,7 @@
 from bookcast_core.freshness import SECOND
 from bookcast_handler.files.capture import NOTES_FORMAT, Header
 from bookcast_handler.files.capture_writer import CaptureWriter
-from bookcast_handler.websocket.journal import Notes
+from bookcast_handler.websocket.journal import JournalWriter
 from bookcast_handler.websocket.live.source import Live
 from support.venue_rig import STEP_NS, Rig
 
@@ -18,7 +18,7 @@ class RigSource:
     def __init__(self, venue, journal, **faults):
         self.name, self.rig = venue, Rig(venue, rate=20, checked=False, **faults)
         self.rig.live = Live(venue, self.rig.live._venue, self.rig.symbols, self.rig, jitter=self.rig.live._jitter)
-        self.rig.live.notes = Notes(journal)
+        self.rig.live.notes = JournalWriter(journal)
         self.running = True
 
     def start(self, publication, now_ns):

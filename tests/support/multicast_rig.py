@@ -10,7 +10,7 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import unpack_one
 from bookcast_handler.multicast.feeds import FEEDS
-from bookcast_handler.multicast.services import Patience, Services
+from bookcast_handler.multicast.services import RecoveryTimeouts, Services
 from bookcast_handler.multicast.source import Arrivals, Multicast
 from bookcast_handler.publish.publication import Publication
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
@@ -39,7 +39,7 @@ class Trunk:
             if record[0] == kinds.DEFINE:
                 symbol = self.symbols[record[1]] = record[2]["name"].partition(":")[2]
                 self.books[symbol] = Replica(record[1])
-                self.books[symbol].joiner.join(0)
+                self.books[symbol].resume_at(0)
                 continue
             symbol = self.symbols[record[1]]
             if record[0] >= kinds.FIRST_EVENT:
@@ -114,7 +114,7 @@ class Conversation:
 class Rig:
     """Also the handler's receiver, and both of its services."""
 
-    def __init__(self, venue, *, faults=None, retransmit=True, snapshots=True, seed=1, symbols=(), **patience):
+    def __init__(self, venue, *, faults=None, retransmit=True, snapshots=True, seed=1, symbols=(), **timeouts):
         self.now = NOON
         self.protocol = FEEDS[venue]
         self.market = Witnessed(SYMBOLS, seed)
@@ -124,7 +124,7 @@ class Rig:
         self.lag_ns = [0, 0]  # None for a line that is down
         self.answering, self.snapshot_ns, self.password, self.tamper = True, 5 * MS, b"", bytes
         self._flying, self._order = [], count()
-        self.source = Multicast(self.protocol, symbols, self, Patience(**patience))
+        self.source = Multicast(self.protocol, symbols, self, RecoveryTimeouts(**timeouts))
         self.trunk = Trunk(self.source, self.now)
         self.counters = self.source.channel.counters
         self.due_ns = self.drops = 0

@@ -23,11 +23,11 @@ class RawClient:
     def send(self, *records):
         self.link.send(b"".join(map(pack, records)))
 
-    def subscribe(self, *patterns, **want):
+    def subscribe(self, *patterns, **spec):
         """Returns the last one's number."""
         numbered = list(enumerate(patterns, self._subscriptions + 1))
         for start in range(0, len(numbered), 1000):
-            self.send(*([kinds.SUBSCRIBE, number, each, want, 0] for number, each in numbered[start : start + 1000]))
+            self.send(*([kinds.SUBSCRIBE, number, each, spec, 0] for number, each in numbered[start : start + 1000]))
         self._subscriptions += len(patterns)
         return self._subscriptions
 

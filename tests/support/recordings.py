@@ -48,13 +48,13 @@ def summary(book, trades):
     return {"state": book.state, "bids": book.bids[:20], "asks": book.asks[:20], "trades": totals}
 
 
-def play(path, **want):
+def play(path, **spec):
     """Through a handler, a relay and the SDK on the virtual network. Returns the application, and the source."""
     world = World()
     source = Replay(Capture(path), speed=None, start_after_ns=500_000_000)
     world.handler_of("h", source)
     world.relay("r", "h")
     application = world.application("c", "r", checked=False)
-    application.subscribe("*", **{"every_update": True} | want)
+    application.subscribe("*", **{"every_update": True} | spec)
     world.run_until(lambda: source.ended and len(application.of(Phase)) == len(source.market.symbols), 10)
     return application, source

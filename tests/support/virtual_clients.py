@@ -13,7 +13,7 @@ class VirtualNetwork:
 
     def __init__(self, world, name):
         self.world, self.host = world, world._host(name)
-        self.watched, self.bells = {}, []
+        self.watched, self.wake_descriptors = {}, []
         self.tick_ns = 0
 
     def now_ns(self):

@@ -121,7 +121,7 @@ class Proof:
 
 
 @dataclass(slots=True)
-class Currency:
+class PictureProof:
     """A picture shares its feed's proof for as long as it is the newest, and then keeps the last that it had."""
 
     proof: Proof
@@ -149,16 +149,16 @@ class Book:
     _picture: Picture
     _scale: Scale
     _fields: dict[str, Any]
-    _currency: Currency
+    _picture_proof: PictureProof
 
     @property
     def age(self) -> float:
         """Seconds since the venue's last sign of life that vouches for this picture. Infinite if none ever did."""
-        currency, proof = self._currency, self._currency.proof
-        if currency.proved_ns == NEVER:
+        picture_proof, proof = self._picture_proof, self._picture_proof.proof
+        if picture_proof.proved_ns == NEVER:
             return math.inf
-        quiet_ns = proof.quiet_ns if proof.proved_ns < currency.last_ns else currency.last_quiet_ns
-        return (proof.clock() - currency.proved_ns + quiet_ns + currency.interval_ns) / SECOND
+        quiet_ns = proof.quiet_ns if proof.proved_ns < picture_proof.last_ns else picture_proof.last_quiet_ns
+        return (proof.clock() - picture_proof.proved_ns + quiet_ns + picture_proof.interval_ns) / SECOND
 
     @property
     def bids(self) -> Levels:

@@ -1,6 +1,5 @@
 """Marks the books of each stream stale or live by the age of its proof, and names the hop at fault."""
 
-from itertools import islice
 from typing import Final
 
 from bookcast._books.tracked import Stream, Tracked
@@ -30,7 +29,8 @@ class Staleness:
         self._patterns = patterns
         self._mailbox = mailbox
         self._pruned_ns = now_ns
-        self._unannounced: dict[Tracked, None] = {}  # their streams have flipped, and their books are not yet due
+        self._flipped: set[Stream] = set()  # whose books are not all due yet
+        self._unchecked: list[Tracked] = []  # the instruments that may be among those, the next one last
 
     def review(self, now_ns: int) -> None:
         receiver = self._receiver
@@ -50,20 +50,26 @@ class Staleness:
                 flipped[stream] = expired
         if flipped:
             # The books are due before the streams change, so that an exception here cannot keep the news back.
-            due = [each for each in receiver.tracked.values() if each.stream in flipped and not each.queued]
-            self._unannounced |= dict.fromkeys(due)
+            self._unchecked = [*reversed(receiver.tracked.values())]
+            self._flipped.update(flipped)
             self.flips += 1
             for stream, expired in flipped.items():
                 stream.expired = expired
-        if self._unannounced:
+        if self._flipped:
             self._announce_some()
-        self.next_expiry_ns = now_ns if self._unannounced else next_expiry_ns
+        self.next_expiry_ns = now_ns if self._flipped else next_expiry_ns
 
     def _announce_some(self) -> None:
         """The application has to read these before it could read the rest, so the rest lose nothing by waiting."""
-        for tracked in list(islice(self._unannounced, _BOOKS_PER_REVIEW)):
-            self._mailbox.book_is_due(tracked)
-            del self._unannounced[tracked]
+        unchecked, flipped, due = self._unchecked, self._flipped, 0
+        while unchecked and due < _BOOKS_PER_REVIEW:
+            share = [each for each in reversed(unchecked[-_BOOKS_PER_REVIEW:]) if each.stream in flipped]
+            for tracked in share:
+                self._mailbox.book_is_due(tracked)
+            due += len(share)
+            del unchecked[-_BOOKS_PER_REVIEW:]
+        if not unchecked:
+            flipped.clear()
 
     def _blame(self, stream: Stream, now_ns: int) -> str:
         connection, max_age_ns = self._connection, self._mailbox.max_age_ns

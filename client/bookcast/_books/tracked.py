@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
-from bookcast._books.book import Book, Currency, Proof
+from bookcast._books.book import Book, PictureProof, Proof
 from bookcast._tape.series import Series
 from bookcast_core.book.levels import Levels, Picture
 from bookcast_core.book.numbers import Scale
 from bookcast_core.book.replica import LIVE, PARTIAL, STALE, OutOfStep, Replica, State
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import Record
 from bookcast_core.tape.cursor import Cursor
 from bookcast_core.tape.events import ID_CHARACTERS_MAX, PhaseMark, TradeMark
@@ -51,11 +51,11 @@ class Stream:
 def stale_book(
     instrument: str, reason: str, clock: Callable[[], int], like: Book | None, last_live: Book | None
 ) -> Book:
-    currency = last_live._currency if last_live else Currency(Proof(clock))
+    picture_proof = last_live._picture_proof if last_live else PictureProof(Proof(clock))
     if like is None:
-        return Book(instrument, STALE, reason, None, 0, 0, 0, 0, last_live, _NO_LEVELS, Scale(), {}, currency)
+        return Book(instrument, STALE, reason, None, 0, 0, 0, 0, last_live, _NO_LEVELS, Scale(), {}, picture_proof)
     place = like.epoch, like.seq, 0, like.ts_event, like.ts_recv
-    return Book(instrument, STALE, reason, *place, last_live, _NO_LEVELS, like._scale, like._fields, currency)
+    return Book(instrument, STALE, reason, *place, last_live, _NO_LEVELS, like._scale, like._fields, picture_proof)
 
 
 class Tracked:
@@ -80,6 +80,7 @@ class Tracked:
         "series",
         "shown",
         "sorting",
+        "spec",
         "stream",
         "tape_has_trades",
         "tape_left_seq",
@@ -87,15 +88,14 @@ class Tracked:
         "updates_dropped",
         "updates_posted",
         "updates_taken",
-        "want",
         "wire_id",
         "withheld",
     )
 
-    def __init__(self, name: str, asked: Want, clock: Callable[[], int]) -> None:
+    def __init__(self, name: str, asked: SubscriptionSpec, clock: Callable[[], int]) -> None:
         self.name = name
         self.asked = asked  # by the application, now
-        self.want = asked  # what the relay says that it sends
+        self.spec = asked  # what the relay says that it sends
         self.wire_id = -1
         self.replica = Replica(0)
         self.book_epoch: str | None = None
@@ -123,15 +123,18 @@ class Tracked:
         self._left_at: dict[str | None, int] = {}  # by epoch
         self._shown_seq = 0  # where this epoch was left, if it has been
 
-    def ask(self, asked: Want) -> None:
+    def ask(self, asked: SubscriptionSpec) -> None:
         self.asked = asked
         self.series = {interval_ns: each for interval_ns, each in self.series.items() if interval_ns in asked.bars}
 
     def touch(self) -> None:
         """The book has changed, or what vouches for it has."""
         if self._picture is not None:
-            currency = self._picture._currency
-            currency.last_ns, currency.last_quiet_ns = currency.proof.proved_ns, currency.proof.quiet_ns
+            picture_proof = self._picture._picture_proof
+            picture_proof.last_ns, picture_proof.last_quiet_ns = (
+                picture_proof.proof.proved_ns,
+                picture_proof.proof.quiet_ns,
+            )
             self._picture = None
 
     def drop_updates(self) -> None:
@@ -144,12 +147,12 @@ class Tracked:
     def save(self) -> Saved:
         """Only every_update pays to keep the book, as any other reader is content with a new snapshot."""
         replica, book = self.replica, None
-        if self.want.every_update and replica.joiner.seq is not None:
-            levels = self._picture._picture if self._picture and not self.want.depth else self._levels(None)
+        if self.spec.every_update and replica.is_joined:
+            levels = self._picture._picture if self._picture and not self.spec.depth else self._levels(None)
             book = levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields
         tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq
         last = self.trade, self.in_gap, self.phase
-        place = self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld
+        place = self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.spec, self.stream, self.withheld
         series = [(each, each.save()) for each in self.series.values()] if self.series else None
         return (tape, last, place, replica.seq, self.updates_posted), series, book
 
@@ -157,7 +160,7 @@ class Tracked:
         (tape, last, place, seq, updates_posted), series, book = saved
         self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq = tape
         self.trade, self.in_gap, self.phase = last
-        self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.want, self.stream, self.withheld = place
+        self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.spec, self.stream, self.withheld = place
         self.series = {each.interval_ns: each for each, _ in series or ()}
         for each, state in series or ():
             each.restore(state)
@@ -177,7 +180,7 @@ class Tracked:
             for keys, sizes in levels.whole():
                 replica.levels.pending.update(zip(keys, sizes))
             replica.levels.sides()
-            replica.joiner.seq = seq
+            replica.resume_at(seq)
         self.touch()
         self.replica, self.sorting = replica, False
 
@@ -190,19 +193,19 @@ class Tracked:
 
     def rebuild(self, record: Record, epoch: str) -> bool:
         """Take a snapshot or a view. True if it shows anything new."""
-        depth = self.want.view_depth if record[0] == kinds.VIEW else None
+        depth = self.spec.view_depth if record[0] == kinds.VIEW else None
         if epoch != self.book_epoch:
             # A failover can come back to an epoch by way of a relay that is behind what was shown of it.
             left = self._left_at | {self.book_epoch: max(self.replica.seq, self._shown_seq)}
             self._left_at = dict(list(left.items())[-_EPOCHS_REMEMBERED:])
             self.replica, self.book_epoch, self._shown_seq = Replica(0), epoch, self._left_at.get(epoch, 0)
         replica = self.replica
-        comparable = replica.joiner.seq is not None and depth == self._held_depth
+        comparable = replica.is_joined and depth == self._held_depth
         if comparable and record[2] < replica.seq:
             return False  # part of a replayed stretch of the log that we already have
         seq, before = replica.seq, (replica.levels, replica.fields, replica.scale)
-        if replica.join(record) is None:
-            replica.joiner.leave()
+        if not replica.join(record):
+            replica.leave()
             raise OutOfStep("instrument_gap", "the relay's book is older than ours")
         self._held_depth, self.flaw = depth, None
         was_behind = seq < self._shown_seq
@@ -210,17 +213,17 @@ class Tracked:
             return True
         same_levels = before[0].sides() == replica.levels.sides() and before[2] == replica.scale
         if replica.seq == seq and not same_levels:
-            replica.joiner.leave()
+            replica.leave()
             raise OutOfStep("digest_mismatch", f"the book at sequence {seq} differs from the relay's")
         return not same_levels or before[1] != replica.fields
 
     def cursor(self) -> Cursor | None:
-        epoch = (self.book_epoch if self.want.books else None) or self.event_epoch
+        epoch = (self.book_epoch if self.spec.books else None) or self.event_epoch
         if epoch is None:
             return None
         replica = self.replica
         state_seq = replica.seq if self.book_epoch == epoch else None
-        whole = replica.joiner.seq is not None and self._held_depth is None
+        whole = replica.is_joined and self._held_depth is None
         proved_ns = self.stream.proof.proved_ns if self.stream else self._clock()
         event_seq = self.event_seq if self.event_epoch == epoch else None
         mark = TradeMark(*self.trade) if self.trade else None
@@ -232,7 +235,7 @@ class Tracked:
     def picture(self) -> Book:
         """The book as it stands, whatever its age."""
         if self._picture is None:
-            replica, want = self.replica, self.want
+            replica, spec = self.replica, self.spec
             fields = replica.fields
             state: State = fields["state"] if fields["state"] in _SHOWN_STATES else STALE
             proof = self.stream.proof if self.stream else Proof(self._clock)
@@ -246,10 +249,10 @@ class Tracked:
                 replica.ts_event,
                 replica.ts_recv,
                 None,
-                self._levels(want.depth),
+                self._levels(spec.depth),
                 replica.scale,
                 fields,
-                Currency(proof, want.interval_ns),
+                PictureProof(proof, spec.interval_ns),
             )
         return self._picture
 
@@ -257,8 +260,8 @@ class Tracked:
         """Why the copy cannot be shown at any age."""
         if self.withheld or self.flaw:
             return self.withheld or self.flaw
-        shallow = self._held_depth is not None and self._held_depth != self.want.view_depth
-        if self.stream is None or self.replica.joiner.seq is None or shallow or self.book_epoch != self.stream.epoch:
+        shallow = self._held_depth is not None and self._held_depth != self.spec.view_depth
+        if self.stream is None or not self.replica.is_joined or shallow or self.book_epoch != self.stream.epoch:
             return "client: waiting for the relay's snapshot"
         if self.replica.seq < self._shown_seq:
             return "client: the relay is behind what was already shown of this epoch"
@@ -290,7 +293,7 @@ class Tracked:
             return None
         if shown.epoch == book.epoch and shown.state != STALE != book.state:
             if shown.seq == book.seq and shown._picture.lengths == book._picture.lengths:
-                self.shown, shown._currency = shown, book._currency  # the application's copy stays proved
+                self.shown, shown._picture_proof = shown, book._picture_proof  # the application's copy stays proved
                 return None
             book.updates = book.seq - shown.seq
         return book

@@ -9,16 +9,16 @@ from typing import Final
 
 import zmq
 
-from bookcast._calls.bell import Bell
 from bookcast_core.freshness import MS
 from bookcast_core.transport.sockets import now_ns
+from bookcast_core.transport.wake_signal import WakeSignal
 
 _WAIT_MS_MAX: Final = 250  # a timeout does not count time spent suspended, so look at the clock often
 
 
 class Wakeup:
     def __init__(self) -> None:
-        self._outside, self._inside = Bell(), Bell()  # for the application, and for the thread
+        self._outside, self._inside = WakeSignal(), WakeSignal()  # for the application, and for the thread
         self._order: tuple[list[int], int] = [], 0
         self._closed = False
         self._thread = threading.Thread(target=self._watch, name="bookcast-fileno", daemon=True)

@@ -17,7 +17,7 @@ from bookcast_core.book.numbers import to_decimal
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import NameIndex
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.protocol.wire import Malformed, Record, required
 from bookcast_core.tape import events
 from bookcast_core.tape.bars import HISTORY_BARS_MAX, Closed, Rules
@@ -78,7 +78,7 @@ class Queries:
     def bookmarks(self, patterns: Iterable[Pattern]) -> Iterator[Record]:
         keys: dict[str, None] = {}
         for pattern in patterns if self._bookmarks else ():
-            if pattern.want.trades:
+            if pattern.spec.trades:
                 keys |= dict.fromkeys(self._bookmarked.get().select(pattern.filed[0]))
         for key in keys:
             now_ns, mark, tracked = self._clock(), self._bookmarks.get(key), self._receiver.tracked.get(key)
@@ -99,7 +99,7 @@ class Queries:
         return found
 
     def trades(self, instrument: str, last: int) -> Operation[list[Trade]]:
-        key = fold(sendable(instrument))
+        key = canonical(sendable(instrument))
         if type(last) is not int or not 0 <= last < 1 << 62:
             raise ValueError(f"last must be a whole number of trades, not {last!r}")
         while True:
@@ -190,15 +190,15 @@ class Queries:
 
 
 def bars_question(instrument: str, interval: float, last: int) -> tuple[str, int]:
-    """The folded name, and the interval in nanoseconds."""
+    """The canonical name, and the interval in nanoseconds."""
     if type(last) is not int or last < 0:
         raise ValueError(f"last must be a whole number of bars, not {last!r}")
-    return fold(sendable(instrument)), bar_intervals([interval])[0]
+    return canonical(sendable(instrument)), bar_intervals([interval])[0]
 
 
 def final_bars(receiver: Receiver, answer: dict[str, Any], interval_ns: int, last: int) -> list[Bar]:
     """A history, ending just before the first final bar that the stream has yet to hand over."""
-    key = fold(answer["name"])
+    key = canonical(answer["name"])
     history = Series(answer["name"], interval_ns, Rules.from_fields(answer["rules"]))
     if history.base_ns is None:
         raise ValueError(f"{answer['name']} {history.rules.refusal(interval_ns)}")

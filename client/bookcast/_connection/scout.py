@@ -16,7 +16,7 @@ _PATIENCE_NS: Final = 300 * MS  # a relay that is failing over is usually well a
 _ROUND_NS: Final = 500 * MS
 
 
-class Scout:
+class RelayProbe:
     def __init__(self, network: Network, connection: Connection, receiver: Receiver) -> None:
         self._network = network
         self._connection = connection

@@ -16,7 +16,7 @@ from bookcast._tape.series import Series
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import Record
 from bookcast_core.tape import events
 from bookcast_core.tape.bars import Built, Closed, Rules
@@ -62,7 +62,7 @@ class Tapes:
         if seq <= tracked.event_seq:
             return
         name = tracked.name
-        if seq - count > tracked.event_seq and tracked.want.trades:
+        if seq - count > tracked.event_seq and tracked.spec.trades:
             self.post_gap(tracked, state_seq, record[7] if kind == kinds.TRADE else None, "the relay skipped events")
         tracked.event_seq = seq
         if repeats := self._repeats:
@@ -92,7 +92,7 @@ class Tapes:
             if (last := tracked.phase) and last.epoch == stream.epoch and seq <= last.seq:
                 return
             tracked.phase = LastPhase(stream.epoch, seq, PhaseMark.of(record[7], ts_event, ts_recv))
-            if tracked.want.books and not tracked.want.every_update:
+            if tracked.spec.books and not tracked.spec.every_update:
                 self._post(tracked, state_seq, None)  # the book as the phase began comes first
             self._post(tracked, state_seq, Phase(name, record[7], ts_event, ts_recv), len(record[7]))
 
@@ -113,7 +113,7 @@ class Tapes:
             seq, mark = tracked.tape_left_seq, None  # the application has had the trades up to there
         if new_epoch or moves_on or not tracked.tape_has_trades:
             tracked.event_epoch, tracked.event_seq, tracked.trade = epoch, seq, mark or last
-        tracked.tape_has_trades = tracked.want.trades
+        tracked.tape_has_trades = tracked.spec.trades
 
     def stop_trades(self, tracked: Tracked) -> None:
         """The relay sends no more of them. Only an application that has asked for trades again is shown the gap."""
@@ -137,7 +137,7 @@ class Tapes:
             return False
         series = tracked.series[interval_ns] = Series(tracked.name, interval_ns, rules)
         self.has_bars = True
-        key = fold(tracked.name), interval_ns
+        key = canonical(tracked.name), interval_ns
         self.journal.append((restore_item, self._bar_marks, key, self._bar_marks.get(key)))
         mark = self._bar_marks.pop(key, None)
         if series.base_ns is None:
@@ -199,7 +199,7 @@ class Tapes:
     def _post(self, tracked: Tracked, state_seq: int, event: Event | None, size: int = 0, trade_seq: int = 0) -> None:
         mailbox = self._mailbox
         mailbox.posted_bytes += size
-        if tracked.want.every_update:
+        if tracked.spec.every_update:
             self._events[tracked].append((state_seq, (tracked, event, trade_seq, mailbox.arrival)))
         else:
             mailbox.entries.append((tracked, event, trade_seq, mailbox.arrival))

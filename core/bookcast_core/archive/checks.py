@@ -6,7 +6,7 @@ from bookcast_core.book.numbers import to_decimal
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import BAD_RECORD, SEQ_MAX, Malformed, Record, required, unpack_one
 from bookcast_core.tape import events
 from bookcast_core.tape.bars import INTERVALS_MAX, Built, Rules
@@ -30,16 +30,16 @@ def check_seq(value: object) -> int:
 
 
 def check_definition(definition: dict[str, Any]) -> str:
-    """Returns its folded name."""
+    """Returns its canonical name."""
     _check_map(definition)
     name = required(definition, "name", str)
-    if not (fold(name) and len(name) <= NAME_CHARACTERS_MAX and name.isprintable()):
+    if not (canonical(name) and len(name) <= NAME_CHARACTERS_MAX and name.isprintable()):
         raise Malformed("an instrument's name is empty, too long or not printable")
     for size in ("tick", "lot"):
         if definition.get(size) is not None:
             to_decimal(definition[size])
     Rules.from_fields(definition.get("bars"))
-    return fold(name)
+    return canonical(name)
 
 
 def check_update(record: Record) -> None:

@@ -32,7 +32,7 @@ MALFORMED: Final = "archive: a record is malformed"
 _LAPSE_NS: Final = 2 * SECOND
 _STATE_LIKE: Final = (kinds.DIGEST, kinds.SYNC, TIME)
 
-# Its time, the folded name of its instrument or "" for none, and the record. The time is the record's `ts_recv`,
+# Its time, the canonical name of its instrument or "" for none, and the record. The time is the record's `ts_recv`,
 # unless the record could only be known later.
 Step = tuple[int, str, Record]
 _Placed = tuple[int, int, Record]  # a rank among its instrument's states and events, a time, and the record
@@ -229,7 +229,7 @@ def _header(records: list[Record]) -> dict[str, Any]:
 
 
 def _with_snapshots(records: list[Record]) -> set[str]:
-    """The folded names of the instruments that a segment's first block has a book for."""
+    """The canonical names of the instruments that a segment's first block has a book for."""
     keys, found = {}, set()
     for record in records:
         with suppress(*DAMAGE):

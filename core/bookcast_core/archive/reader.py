@@ -35,7 +35,7 @@ class Archive:
     ) -> None:
         """`path` is a recorder's folder, or one segment. `names` are what the user calls the two bounds."""
         self.path = path
-        self.tracks: dict[str, Track] = {}  # by folded name
+        self.tracks: dict[str, Track] = {}  # by canonical name
         if not segments.is_archive(path):
             cause = "`bookcast record` makes one, and `bookcast handler --replay` plays a venue's capture"
             raise ArchiveError(f"{path} is not an archive: {cause if path.exists() else 'there is no such path'}")
@@ -47,7 +47,7 @@ class Archive:
         self._feeds = [FeedReader(each, self._start_ns) for each in self._segments]
         self._running = self._readable = len(self._feeds)
         self._repeats = Repeats()
-        self._owners: dict[str, FeedReader] = {}  # by folded name, as two feeds may have the same one
+        self._owners: dict[str, FeedReader] = {}  # by canonical name, as two feeds may have the same one
         self._definitions: dict[tuple[str, FeedReader], Record] = {}
         self._clashing: set[FeedReader] = set()
         self.size = sum(feed.size for feed in self._feeds)

@@ -19,7 +19,7 @@ _PROBLEMS_SHOWN: Final = 4
 log = logging.getLogger("bookcast.gate")
 
 
-class Gate:
+class Authenticator:
     def __init__(self, credentials: Credentials, path: Path) -> None:
         if credentials.network_secret_key is None:
             raise BadFile("that is a client's key: a node needs one made with `bookcast keys new NAME --node`")

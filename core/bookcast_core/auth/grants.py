@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 
 from bookcast_core.auth.credentials import BadFile, is_key, parse_toml, read_text
 from bookcast_core.protocol.patterns import PatternIndex
-from bookcast_core.protocol.subscription import check_pattern, fold, suggest
+from bookcast_core.protocol.subscription import canonical, check_pattern, suggest
 
 # A file with no key is taken for an accident unless it has this line. As a comment, it suits every version.
 NO_KEYS: Final = "# Every key has been revoked on purpose.\n"
@@ -29,12 +29,12 @@ _UNDECODED: Final = re.compile("[\udc80-\udcff]")
 @dataclass(frozen=True)
 class Grant:
     name: str
-    instruments: tuple[str, ...] = ()  # folded globs, for sessions
+    instruments: tuple[str, ...] = ()  # canonical globs, for sessions
     follow: bool = False  # a trunk, and so every feed of the node, whole
     admin: bool = False
 
-    def allows(self, folded_name: str) -> bool:
-        return "*" in self.instruments or self._allowed.selects(folded_name)
+    def allows(self, canonical_name: str) -> bool:
+        return "*" in self.instruments or self._allowed.selects(canonical_name)
 
     @cached_property
     def _allowed(self) -> PatternIndex[None]:
@@ -138,7 +138,7 @@ def _grant(name: str, fields: dict[str, Any]) -> Grant:
         raise ValueError("key must be a public key of 40 characters")
     if not (isinstance(follow, bool) and isinstance(admin, bool)):
         raise ValueError("follow and admin must be true or false")
-    folded = {fold(check_pattern(each)) for each in (patterns if isinstance(patterns, list) else [patterns])}
+    folded = {canonical(check_pattern(each)) for each in (patterns if isinstance(patterns, list) else [patterns])}
     return Grant(name, tuple(sorted(folded)), follow, admin)
 
 

@@ -10,7 +10,7 @@ from typing import Final
 from bookcast_core.auth.credentials import BadFile
 from bookcast_core.auth.grants import NO_KEYS, Entry, Grant, parse_grants
 from bookcast_core.protocol.globs import Glob
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 
 _SETTING: Final = re.compile(r"^[^\w\n]*+(\w{1,20})\b[^\w\n]*+(\w{0,20})", re.MULTILINE)
 _QUOTED: Final = re.compile(r"""["']([^"'\n]*)["']?""")
@@ -33,9 +33,9 @@ def regrant(path: Path, old: dict[str, Grant], old_text: str, text: str) -> tupl
             else:
                 new |= {secret: _least(old[secret], entry.grant) for secret in entry.secrets if secret in old}
             continue
-        broken[fold(entry.name)].append(entry)
+        broken[canonical(entry.name)].append(entry)
     for secret, grant in old.items():
-        for entry in broken.get(fold(grant.name), ()):
+        for entry in broken.get(canonical(grant.name), ()):
             if secret in entry.text:
                 new[secret] = _least(new.get(secret, grant), _still_claimed(entry))
     if old and not (new or found.sound() or NO_KEYS.strip() in text):
@@ -44,7 +44,7 @@ def regrant(path: Path, old: dict[str, Grant], old_text: str, text: str) -> tupl
 
 
 def covers(wide: str, narrow: str) -> bool:
-    """Whether one folded pattern surely selects all that another does."""
+    """Whether one canonical pattern surely selects all that another does."""
     if wide == narrow:
         return True
     literals = Glob(narrow).literals
@@ -83,6 +83,6 @@ def _still_claimed(entry: Entry) -> Grant:
         return bool(values) and all(get_close_matches(value, ["true"]) for value in values)
 
     lines = (line for line in entry.text.split("\n") if not line.lstrip().startswith(("key", "token")))
-    quoted = {fold(each) for line in lines for each in _QUOTED.findall(line)}
+    quoted = {canonical(each) for line in lines for each in _QUOTED.findall(line)}
     unclosed = {each.rstrip("], ") for each in quoted if "[" not in each}
     return Grant(entry.name, tuple((quoted | unclosed) - {""}), is_true("follow"), is_true("admin"))

@@ -68,6 +68,10 @@ class Joiner(Generic[T]):
             self._held, self._weight = None, 0
         return items
 
+    def resume_at(self, seq: int) -> None:
+        """For a caller that has applied everything up to `seq` by itself."""
+        self.seq = seq
+
     def leave(self) -> None:
         """Wait for a snapshot, one no older than anything seen so far."""
         if self.seq is not None:

@@ -19,6 +19,7 @@ REMOVED: Final = "the symbol was removed"  # stale by the operator's wish, and s
 LEVELS_MAX: Final = 250_000  # in one book, enforced at its source: every hop takes a snapshot in one step
 
 _SHORT_RUN_LEVELS: Final = 6
+_APPLY: Final = Verdict.APPLY  # looking up a member of an enumeration is slow, and this is done for every record
 
 
 class BookState:
@@ -74,44 +75,58 @@ class OutOfStep(Exception):
 class Replica(BookState):
     """Applies state records in sequence and checks digests. Raises `OutOfStep` when either fails."""
 
-    __slots__ = ("joiner",)
+    __slots__ = ("_joiner",)
 
-    def __init__(self, instrument_id: int, buffer_levels: int = 0) -> None:
+    def __init__(self, instrument_id: int) -> None:
         super().__init__(instrument_id)
-        self.joiner: Joiner[Record] = Joiner(buffer_levels)
+        self._joiner: Joiner[Record] = Joiner(0)  # it holds nothing: a follower keeps what comes during a fetch
+
+    @property
+    def is_joined(self) -> bool:
+        return self._joiner.seq is not None
+
+    def resume_at(self, seq: int) -> None:
+        """For a caller that has made the book right as of that sequence, by some other way than a snapshot."""
+        self._joiner.resume_at(seq)
+        self.seq = seq
+
+    def leave(self) -> None:
+        """Take no more updates until a snapshot joins, which must be no older than this book."""
+        self._joiner.leave()
+
+    def restart(self) -> None:
+        """Take no more updates until a snapshot joins, which may have any sequence."""
+        self._joiner.restart()
 
     def apply(self, record: Record) -> bool:
         """True if the record moved the book on."""
-        seq, joiner = record[2], self.joiner
+        seq = record[2]
         after = seq - record[3]
-        if after == joiner.seq and after < seq < SEQ_MAX and type(seq) is int:
-            joiner.seq = seq
-        elif not (type(seq) is int and 0 <= after < seq < SEQ_MAX):
+        if not (type(seq) is int and 0 <= after < seq < SEQ_MAX):
             raise Malformed("a state record's sequence is out of range")
-        else:
-            verdict = joiner.offer(after, seq, record, 1 + len(record[6]) if record[0] <= kinds.VIEW else 1)
+        verdict = self._joiner.offer(after, seq, record)
+        if verdict is not _APPLY:
             if verdict is Verdict.GAP:
                 raise OutOfStep("instrument_gap", f"updates {self.seq + 1} to {after} are missing")
-            if verdict is not Verdict.APPLY:
-                return False
+            return False
         self._fold(record)
         return True
 
-    def join(self, snapshot: Record) -> list[Record] | None:
-        """Rebuild from a snapshot. Returns the buffered records that went on top of it, or None if it is too old."""
+    def join(self, snapshot: Record) -> bool:
+        """Rebuild from a snapshot. False if it is too old."""
         if not (type(snapshot[2]) is int and 0 <= snapshot[2] < SEQ_MAX):
             raise Malformed("a snapshot's sequence is out of range")
-        later = self.joiner.join(snapshot[2])
-        for record in () if later is None else (snapshot, *later):
-            self._fold(record)
-        return later
+        if self._joiner.join(snapshot[2]) is None:
+            return False
+        self._fold(snapshot)
+        return True
 
     def verify(self, record: Record) -> bool:
         """Check a DIGEST record. False if it is for another sequence, and so says nothing."""
-        if record[2] != self.joiner.seq:
+        if record[2] != self._joiner.seq:
             return False
         if record[3] != self.levels.digest():
-            self.joiner.leave()
+            self._joiner.leave()
             raise OutOfStep("digest_mismatch", f"the digest at sequence {self.seq} does not match")
         return True
 

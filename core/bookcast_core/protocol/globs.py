@@ -1,4 +1,4 @@
-"""One pattern, and the names that it selects. Both are folded.
+"""One pattern, and the names that it selects. Both are canonical.
 
 A pattern selects a name that equals it, and every name that it matches as a glob. What else is listed never matters.
 `re` is not used to match, as compiling a pattern of wide character ranges takes it a tenth of a second.

@@ -1,4 +1,4 @@
-"""Many patterns against one name, and one pattern against many names. All are folded."""
+"""Many patterns against one name, and one pattern against many names. All are canonical."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Hashable, Iterable, Iterator

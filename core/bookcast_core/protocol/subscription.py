@@ -26,7 +26,7 @@ _COMPARED_NAMES: Final = 12
 _COMPARED_CHARACTERS: Final = 48
 
 
-class Want(NamedTuple):
+class SubscriptionSpec(NamedTuple):
     books: bool = True
     trades: bool = True
     depth: int | None = None
@@ -34,7 +34,7 @@ class Want(NamedTuple):
     every_update: bool = False
     bars: tuple[int, ...] = ()  # intervals, in nanoseconds
 
-    def as_served(self) -> "Want":
+    def as_served(self) -> "SubscriptionSpec":
         """Final bars travel among the trades and open ones with the book, so bars need a little of both."""
         return self._replace(books=True, trades=True, depth=self.depth if self.books else 1) if self.bars else self
 
@@ -49,7 +49,7 @@ class Want(NamedTuple):
         shallow = self.depth is not None and self.depth <= VIEW_DEPTH_MAX
         return self.depth if shallow and not self.every_update else None
 
-    def checked(self) -> "Want":
+    def checked(self) -> "SubscriptionSpec":
         if not (self.books or self.trades or self.bars):
             raise ValueError("a subscription needs books, trades or bars")
         if self.depth is not None and not (type(self.depth) is int and 1 <= self.depth <= DEPTH_MAX):
@@ -62,7 +62,7 @@ class Want(NamedTuple):
         return self
 
     @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "Want":
+    def from_fields(cls, fields: dict[str, Any]) -> "SubscriptionSpec":
         return cls(
             optional(fields, "books", bool) is not False,
             optional(fields, "trades", bool) is not False,
@@ -73,31 +73,31 @@ class Want(NamedTuple):
         ).checked()
 
 
-def check_bars(want: Want) -> Want:
+def check_bars(spec: SubscriptionSpec) -> SubscriptionSpec:
     """For one subscription. Several may add up to more."""
-    if len(want.bars) > INTERVALS_MAX:
+    if len(spec.bars) > INTERVALS_MAX:
         raise ValueError(f"a subscription may have bars of at most {INTERVALS_MAX} intervals")
-    return want
+    return spec
 
 
-def merge(wants: Iterable[Want]) -> Want:
+def merge(specs: Iterable[SubscriptionSpec]) -> SubscriptionSpec:
     """The deepest and fastest of overlapping subscriptions."""
-    distinct = set(wants)
+    distinct = set(specs)
     if len(distinct) == 1:
         return distinct.pop()
-    books = [want for want in distinct if want.books]
-    depths = [want.depth or DEPTH_MAX + 1 for want in books]
-    return Want(
+    books = [spec for spec in distinct if spec.books]
+    depths = [spec.depth or DEPTH_MAX + 1 for spec in books]
+    return SubscriptionSpec(
         books=bool(books),
-        trades=any(want.trades for want in distinct),
+        trades=any(spec.trades for spec in distinct),
         depth=max(depths) if books and max(depths) <= DEPTH_MAX else None,
-        interval_ns=min((want.interval_ns for want in books), default=0),
-        every_update=any(want.every_update for want in books),
-        bars=tuple(sorted({interval_ns for want in distinct for interval_ns in want.bars})),
+        interval_ns=min((spec.interval_ns for spec in books), default=0),
+        every_update=any(spec.every_update for spec in books),
+        bars=tuple(sorted({interval_ns for spec in distinct for interval_ns in spec.bars})),
     )
 
 
-def fold(name: str) -> str:
+def canonical(name: str) -> str:
     """The form in which names and patterns are compared."""
     return name.lstrip("\ufeff").strip().casefold()
 
@@ -106,14 +106,14 @@ def check_pattern(pattern: object) -> str:
     """The limit counts characters as written. Folding can lengthen a name, and its folded form is accepted too."""
     if isinstance(pattern, str):
         text = pattern.lstrip("\ufeff").strip()
-        if text and (len(text) <= NAME_CHARACTERS_MAX or _is_folded_name(text)):
+        if text and (len(text) <= NAME_CHARACTERS_MAX or _is_canonical_name(text)):
             return pattern
     raise ValueError(
         f"a pattern is text of 1 to {NAME_CHARACTERS_MAX} characters, such as 'binance:BTC*', not {describe(pattern)}"
     )
 
 
-def _is_folded_name(text: str) -> bool:
+def _is_canonical_name(text: str) -> bool:
     """Whether some text within the limit folds to this, as "ß" does to "ss"."""
     if len(text) > NAME_CHARACTERS_MAX * _FOLDED_CHARACTERS_MAX or text != text.casefold():
         return False
@@ -138,10 +138,10 @@ def suggest(word: str, known: Sequence[str]) -> str:
     """The end of a message about an unknown name. A symbol typed without its venue is found too."""
     if not known:
         return "none is listed yet"
-    typed = fold(word[:NAME_CHARACTERS_MAX]).strip("*")
+    typed = canonical(word[:NAME_CHARACTERS_MAX]).strip("*")
     forms: dict[str, list[str]] = {}
     for name in _shortlist(typed, known):
-        form = fold(name) if ":" in typed else fold(name).rpartition(":")[2]
+        form = canonical(name) if ":" in typed else canonical(name).rpartition(":")[2]
         forms.setdefault(form[-_COMPARED_CHARACTERS:], []).append(name)
     typed = typed[-_COMPARED_CHARACTERS:]
     pairs = set(pairwise(f" {typed} "))

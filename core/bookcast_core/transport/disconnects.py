@@ -18,7 +18,7 @@ _EVENTS_PER_TURN: Final = 512
 log = logging.getLogger("bookcast.trunk")
 
 
-class Hangups:
+class DisconnectCounter:
     def __init__(self, router: Socket) -> None:
         self.total = 0
         self.unheard = 0  # after a handshake, and before any request

@@ -14,11 +14,11 @@ from typing import Any, Final
 
 import zmq
 
-from bookcast_core.auth.authenticator import Gate
+from bookcast_core.auth.authenticator import Authenticator
 from bookcast_core.auth.credentials import PUBLIC_KEY_CHARACTERS, Credentials
 from bookcast_core.auth.grants import EVERYTHING, Grant
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.disconnects import Hangups
+from bookcast_core.transport.disconnects import DisconnectCounter
 from bookcast_core.transport.queues import STREAM_SLOTS, UNCOUNTED_BYTES, ReplyQueues, StreamQueues
 from bookcast_core.transport.sockets import (
     DONTWAIT,
@@ -51,7 +51,7 @@ class ListenError(Exception):
 
 
 @dataclass(frozen=True)
-class Door:
+class ListenConfig:
     """Where a node listens, and whom it lets in."""
 
     listen: Address
@@ -65,23 +65,23 @@ class Door:
 class SocketListener:
     """With keys, a peer is its routing id and its public key together, so no message can pass for another's."""
 
-    def __init__(self, network: SocketNetwork, door: Door, request_bytes_max: int) -> None:
+    def __init__(self, network: SocketNetwork, config: ListenConfig, request_bytes_max: int) -> None:
         """It gives `network` the node's credentials, for its own upstreams."""
-        self.gate: Gate | None = None
+        self.authenticator: Authenticator | None = None
         self.more_facts: Callable[[], dict[str, Any]] = dict
-        self._bound = resolve(door.listen)
-        if door.key and door.grants:
-            network.credentials = Credentials.load(door.key)
-            self.gate = Gate(network.credentials, door.grants)
-            self.gate.open(process_context(os.getpid()), _REQUESTS, _STREAM)
-        elif door.key or door.grants:
+        self._bound = resolve(config.listen)
+        if config.key and config.grants:
+            network.credentials = Credentials.load(config.key)
+            self.authenticator = Authenticator(network.credentials, config.grants)
+            self.authenticator.open(process_context(os.getpid()), _REQUESTS, _STREAM)
+        elif config.key or config.grants:
             raise ListenError("a node needs both a key and grants (--key and --grants), or neither")
-        elif not (door.insecure or ipaddress.ip_address(self._bound.host).is_loopback):
+        elif not (config.insecure or ipaddress.ip_address(self._bound.host).is_loopback):
             raise ListenError(
-                f"will not listen on {door.listen} with no keys, as anyone who reaches it could read and stop it:"
+                f"will not listen on {config.listen} with no keys, as anyone who reaches it could read and stop it:"
                 " give --key and --grants (see `bookcast keys`), or --insecure"
             )
-        self._routing_id = slice(-PUBLIC_KEY_CHARACTERS if self.gate else None)
+        self._routing_id = slice(-PUBLIC_KEY_CHARACTERS if self.authenticator else None)
         # Routing ids count up from C's rand(), and a peer that picks the next one aborts the process.
         ctypes.CDLL(None).srand(secrets.randbits(31))
         self._request_bytes_max = request_bytes_max
@@ -89,49 +89,51 @@ class SocketListener:
         self._router = self._open(zmq.ROUTER, _REQUESTS, read_max, _REPLIES_QUEUED, _REPLY_STALL_MS)
         self._router.router_mandatory = True
         self._router.rcvhwm = _REQUESTS_QUEUED
-        self._hangups = Hangups(self._router)
+        self._disconnects = DisconnectCounter(self._router)
         self._reply_queues, self._stream_queues = ReplyQueues(), StreamQueues()
         self._stream = self._open_stream()
         self._send = partial(zmq.backend.Socket.send, self._router)
         self._unwritten_bytes = 0
         try:
             port = _bind(self._router, self._bound, "")
-            stream_port = door.listen.port and port + 1 if door.stream_port is None else door.stream_port
+            stream_port = config.listen.port and port + 1 if config.stream_port is None else config.stream_port
             which = " (the stream port, by default the next one up)"
             stream_port = _bind(self._stream, self._bound._replace(port=stream_port), which)
         except ListenError:
             self.close()
             raise
         everywhere = ipaddress.ip_address(self._bound.host).is_unspecified
-        self.address = door.advertise or Address(socket.gethostname() if everywhere else door.listen.host, port)
-        self.bound = door.listen._replace(port=port)
+        self.address = config.advertise or Address(socket.gethostname() if everywhere else config.listen.host, port)
+        self.bound = config.listen._replace(port=port)
         self.stream_ports = stream_port, stream_port + self.address.port - port
         network.watched[self._router] = None
 
     @property
     def grants_version(self) -> int:
-        return self.gate.version if self.gate else 0
+        return self.authenticator.version if self.authenticator else 0
 
     def grant(self, peer: bytes) -> Grant | None:
-        return self.gate.grants.get(peer[-PUBLIC_KEY_CHARACTERS:].decode()) if self.gate else EVERYTHING
+        if self.authenticator is None:
+            return EVERYTHING
+        return self.authenticator.grants.get(peer[-PUBLIC_KEY_CHARACTERS:].decode())
 
     def facts(self) -> dict[str, Any]:
-        gate = self.gate
-        facts: dict[str, Any] = {"grants_digest": gate and gate.digest, "keys_refused": gate.refused if gate else 0}
-        facts["grants_problem"] = gate and gate.alert
+        auth = self.authenticator
+        facts: dict[str, Any] = {"grants_digest": auth and auth.digest, "keys_refused": auth.refused if auth else 0}
+        facts["grants_problem"] = auth and auth.alert
         facts["counters"] = {
-            "follower_cuts": gate.follower_cuts if gate else 0,
-            "disconnects": self._hangups.total,
-            "disconnects_unheard": self._hangups.unheard,
+            "follower_cuts": auth.follower_cuts if auth else 0,
+            "disconnects": self._disconnects.total,
+            "disconnects_unheard": self._disconnects.unheard,
             "follower_stalls": self._stream_queues.stalls,
             "sends_refused": self._reply_queues.refused,
         }
-        return facts | {"alerts": [gate.alert] if gate and gate.alert else []} | self.more_facts()
+        return facts | {"alerts": [auth.alert] if auth and auth.alert else []} | self.more_facts()
 
     def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
         """A request over the limit is cut to one byte more than it, for the node to refuse."""
         router, kept = self._router, self._request_bytes_max + 1
-        if self.gate and self.gate.refresh(now_ns()):
+        if self.authenticator and self.authenticator.refresh(now_ns()):
             self._cut_followers()
         received: list[tuple[bytes, bytes]] = []
         frames: list[zmq.Frame] = []
@@ -141,13 +143,13 @@ class SocketListener:
             message = frame.bytes if len(frame) < kept else frame.buffer[:kept].tobytes()
             room -= len(frame)
             frames.append(frame)
-            if self.gate:
+            if self.authenticator:
                 peer += str(frame.get("User-Id")).encode()
             while frame.more:
                 frame = router.recv(DONTWAIT, False)
                 message = b""  # several frames are never the protocol, and neither is nothing
             received.append((peer, message))
-        self._hangups.note(frames)
+        self._disconnects.note(frames)
         return received
 
     def send(self, peer: bytes, parts: Sequence[bytes]) -> bool:
@@ -170,19 +172,19 @@ class SocketListener:
         self._stream_queues.publish(self._stream, message)
 
     def close(self) -> None:
-        self._hangups.close()
+        self._disconnects.close()
         self._router.close(GOODBYE_LINGER_MS)
         self._stream.close(GOODBYE_LINGER_MS)
-        if self.gate:
-            self.gate.close()
+        if self.authenticator:
+            self.authenticator.close()
 
     def _open(self, kind: int, domain: str, message_bytes_max: int, queued_max: int, stall_ms: int) -> Socket:
         opened = open_socket(kind, self._bound)
         opened.zap_domain = domain.encode()  # without one, any bytes at all pass for an old ZeroMQ peer
         opened.maxmsgsize, opened.sndhwm, opened.backlog = message_bytes_max, queued_max, 8192
         opened.tcp_maxrt = stall_ms
-        if self.gate:
-            opened.curve_secretkey, opened.curve_server = self.gate.secret_key, True
+        if self.authenticator:
+            opened.curve_secretkey, opened.curve_server = self.authenticator.secret_key, True
         return opened
 
     def _open_stream(self) -> Socket:

@@ -131,7 +131,7 @@ class SocketNetwork:
         self.credentials = credentials
         self.watched: dict[Socket, None] = {}
         self.links: dict[SocketLink, None] = {}
-        self.bells: list[int] = []  # descriptors by which another thread ends a wait
+        self.wake_descriptors: list[int] = []  # descriptors by which another thread ends a wait
         self.now_ns = now_ns
 
     def dial(self, address: Address) -> SocketLink:
@@ -145,11 +145,11 @@ class SocketNetwork:
             link.close(inherited=inherited)
 
     def wait(self, until_ns: int) -> list[Any]:
-        """Returns the sockets and bells that have input."""
+        """Returns the sockets and descriptors that have input."""
         timeout_ms = min(-((now_ns() - until_ns) // MS), 60_000)
         if timeout_ms <= 0:
             return []
-        sources: list[Any] = [*self.watched, *self.bells]
+        sources: list[Any] = [*self.watched, *self.wake_descriptors]
         if not sources:
             time.sleep(timeout_ms / 1000)
             return []

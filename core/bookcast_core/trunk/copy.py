@@ -23,7 +23,7 @@ _PHASES_KEPT: Final = 16
 _LEVELS_PER_COST: Final = 6  # of a digest
 
 
-class Copy(Instrument[Replica]):
+class MirroredInstrument(Instrument[Replica]):
     """`book` and `states` are up to date whenever they are read."""
 
     __slots__ = ("_entry", "_entry_stamp", "_folded_bytes", "_unfolded_runs", "has_history")
@@ -129,5 +129,5 @@ def _fold(book: Replica, runs: Iterable[Run]) -> None:
     for run in runs:
         update(zip(run.keys, run.sizes))
     book.levels.settle()
-    book.seq = book.joiner.seq = run.seq
+    book.resume_at(run.seq)
     book.ts_event, book.ts_recv = run.ts_event, run.ts_recv

@@ -9,7 +9,7 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Network
 from bookcast_core.trunk.counters import TrunkCounters
-from bookcast_core.trunk.follower import Follower, Outlet
+from bookcast_core.trunk.follower import Follower, FollowerOutput
 from bookcast_core.trunk.mirror import INTERNAL_ERROR
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
 from bookcast_core.trunk.upstream import SILENT_NS, Upstream
@@ -37,8 +37,23 @@ class Slot:
     unrivalled_ns: int = 0  # when its source was last heard in time, or no standby's was
     troubled_ns: int = 0  # when its present or last fault began
 
+    @property
+    def has_loaded_epoch(self) -> bool:
+        """A new epoch has its directory and books, and can take the place of the one that is served."""
+        return self.serving is not self.follower and not self.follower.mirror.unjoined
 
-class Feeds:
+    def adopt(self) -> Follower | None:
+        """Serve the epoch that has loaded. Returns the follower of the one before."""
+        old, self.serving = self.serving, self.follower
+        return old
+
+    def forget_changes(self) -> None:
+        """Call it after each turn. An epoch that is still loading has changes too, which nobody reads."""
+        for follower in self.follower, self.serving or self.follower:
+            follower.mirror.forget_changes()
+
+
+class FeedSelector:
     def __init__(
         self,
         network: Network,
@@ -46,7 +61,7 @@ class Feeds:
         node_id: str,
         label: str,
         log_bytes: int,
-        outlet: Outlet,
+        output: FollowerOutput,
         oldest_needed_ns: Callable[[], int],
         address: Address | None = None,
     ) -> None:
@@ -61,7 +76,7 @@ class Feeds:
         self._node_id = node_id
         self._label = label
         self._log_bytes = log_bytes
-        self._outlet = outlet
+        self._output = output
         self._oldest_needed_ns = oldest_needed_ns
         self._followers: list[Follower] = []  # all that a slot follows or serves, or did at the last review
         self._dismantling: list[Job] = []
@@ -237,7 +252,7 @@ class Feeds:
         feeds = len({name for each in self.upstreams for name in each.offers} | set(self.slots))
         for slot in self.slots.values():
             slot.follower.feed.set_log_bytes(self._log_bytes // feeds)
-        follower = Follower(self._network, offer, self._log_bytes // feeds, since_ns, self.counters, self._outlet)
+        follower = Follower(self._network, offer, self._log_bytes // feeds, since_ns, self.counters, self._output)
         self._followers.append(follower)
         self._attach(follower, upstream)
         return follower

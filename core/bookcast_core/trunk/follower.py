@@ -24,7 +24,7 @@ from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.loader import Loader
 from bookcast_core.trunk.mirror import BATCH_COST, INTERNAL_ERROR, RECORD_COST, Mirror
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
-from bookcast_core.trunk.requester import Asker
+from bookcast_core.trunk.requester import PageRequester
 from bookcast_core.trunk.stream import StreamMessage, parse_stream
 from bookcast_core.trunk.upstream import Reply, Upstream
 from bookcast_core.trunk.work import PART_BYTES, Job, Steps
@@ -40,7 +40,7 @@ _STREAM_SILENT_NS: Final = 1500 * MS
 log = logging.getLogger("bookcast.trunk")
 
 
-class Outlet(NamedTuple):
+class FollowerOutput(NamedTuple):
     """Where a follower passes on each stream message that it has applied, and its timings."""
 
     forward: Callable[[bytes, int], None]
@@ -55,7 +55,7 @@ class Follower:
         log_bytes: int,
         since_ns: int | None,
         counters: TrunkCounters,
-        outlet: Outlet,
+        output: FollowerOutput,
     ) -> None:
         """Events are backfilled from `since_ns` on the handler's clock, or from as far back as the log goes."""
         self.feed: Feed[Replica] = Feed(offer.name, offer.source, offer.epoch, offer.started_ns, log_bytes)
@@ -65,10 +65,10 @@ class Follower:
         self.upstream: Upstream
         self._network = network
         self._counters = counters
-        self._outlet = outlet
+        self._output = output
         self._since_ns = since_ns
         self._loader = Loader(self.mirror)
-        self._asker = Asker()
+        self._requester = PageRequester()
         self._reply: Reply | None = None
         self._job: Job | None = Job(self.mirror.expect(offer.instruments))
         self._batches: Joiner[bytes] = Joiner(_HELD_BYTES, seq=offer.seq)
@@ -82,7 +82,7 @@ class Follower:
         """Follow this upstream from now on. It must offer the same epoch."""
         self.close()
         self.upstream = upstream
-        self._asker.forget()
+        self._requester.forget()
 
     def close(self) -> None:
         if self._stream:
@@ -134,7 +134,7 @@ class Follower:
     def _work(self, allowance: int) -> bool:
         upstream, feed = self.upstream, self.feed
         for reply in upstream.replies.get(feed.epoch, ()):
-            if self._asker.accept(reply.request_id, self._network.now_ns()):
+            if self._requester.accept(reply.request_id, self._network.now_ns()):
                 self._reply = reply
         if clock := upstream.clocks.get(feed.epoch):
             feed.clock_offset_ns = clock.offset_ns
@@ -148,7 +148,7 @@ class Follower:
         now_ns = self._network.now_ns()
         if clock and not upstream.failure:
             self._keep_subscribed(now_ns)
-            if not self._reply and self._asker.is_ready(upstream, now_ns):
+            if not self._reply and self._requester.is_ready(upstream, now_ns):
                 self._ask(now_ns)
         if self._stream and self._stream.failure:
             self.close()
@@ -173,9 +173,9 @@ class Follower:
     def _ask(self, now_ns: int) -> None:
         feed = self.feed
         if self._batches.seq is None:
-            self._asker.ask(self.upstream, kinds.REPLAY, feed.epoch, [feed.batches.head], now_ns)
+            self._requester.ask(self.upstream, kinds.REPLAY, feed.epoch, [feed.batches.head], now_ns)
         elif wanted := self._loader.choose(now_ns):
-            self._asker.ask(self.upstream, kinds.FETCH, feed.epoch, [self._since_ns, wanted], now_ns)
+            self._requester.ask(self.upstream, kinds.FETCH, feed.epoch, [self._since_ns, wanted], now_ns)
 
     def _round(self) -> Steps:
         reply, self._reply = self._reply, None
@@ -184,7 +184,7 @@ class Follower:
                 yield from self._on_reply(reply)
             except Malformed as error:
                 self._refuse(error)
-                self._asker.due_ns = self._network.now_ns() + SECOND
+                self._requester.due_ns = self._network.now_ns() + SECOND
         for _ in range(_READS_PER_ROUND):
             messages = self._stream.receive(_MESSAGES_AT_ONCE) if self._stream else []
             if messages:
@@ -221,7 +221,7 @@ class Follower:
         elif seq == feed.batches.head:
             feed.prove(parsed.as_of_ns, parsed.heard_ns)
             feed.arrival_age_ns = now_ns - feed.proved_ns
-            self._outlet.forward(message, now_ns - feed.clock_offset_ns)
+            self._output.forward(message, now_ns - feed.clock_offset_ns)
         elif seq > feed.batches.head and self._batches.seq is not None:
             self._counters.holes += 1
             self._batches.leave()
@@ -231,7 +231,7 @@ class Follower:
         feed = self.feed
         feed.arrival_age_ns = now_ns - feed.proved_ns
         if batch.sent_ns is not None:
-            self._outlet.latencies[f"hop {feed.name}"].add(max(now_ns - feed.clock_offset_ns - batch.sent_ns, 0))
+            self._output.latencies[f"hop {feed.name}"].add(max(now_ns - feed.clock_offset_ns - batch.sent_ns, 0))
 
     def _apply(self, message: bytes, batch: StreamMessage) -> Steps:
         feed = self.feed
@@ -248,7 +248,7 @@ class Follower:
         feed.prove(batch.as_of_ns, batch.heard_ns)
         feed.batches.append(batch.seq, as_of_ns, message)
         self._counters.batches += 1
-        self._outlet.forward(message, self._network.now_ns() - feed.clock_offset_ns)
+        self._output.forward(message, self._network.now_ns() - feed.clock_offset_ns)
 
     def _apply_late(self, messages: list[bytes]) -> Steps:
         for message in messages:
@@ -282,7 +282,7 @@ class Follower:
             case [kinds.FETCHED, _, _, int(seq), *_]:
                 yield from self._loader.load(seq, reply.records)
                 if self._loader.progress:
-                    self._asker.due_ns = 0
+                    self._requester.due_ns = 0
                 return
             case [kinds.REPLAYED, _, _, int(seq), int(count), None, *_] if (
                 before < seq < SEQ_MAX and count <= INSTRUMENTS_MAX
@@ -297,4 +297,4 @@ class Follower:
         held = self._batches.join(feed.batches.head)
         yield from self._apply_late(held or [])
         if held is not None or feed.batches.head > before:
-            self._asker.due_ns = 0
+            self._requester.due_ns = 0

@@ -12,7 +12,7 @@ from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import SEQ_MAX, Malformed, Record, pack
 from bookcast_core.trunk import checks
-from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.mirror import RECORD_COST, Mirror
 from bookcast_core.trunk.work import BYTES_PER_COST, Steps
 
@@ -29,7 +29,7 @@ class Loader:
         self.progress = False  # the last reply moved something on
         self._mirror = mirror
         self._asked_at_seq = 0
-        self._aside: dict[Copy, None] = {}  # the one tried longest ago first
+        self._aside: dict[MirroredInstrument, None] = {}  # the one tried longest ago first
         self._retry_ns = 0
         self._states: Record | None = None  # the STATES before the next SNAPSHOT
 
@@ -38,7 +38,7 @@ class Loader:
         mirror = self._mirror
         if not (mirror.unjoined or self._aside):
             return []
-        chosen: list[Copy] = []
+        chosen: list[MirroredInstrument] = []
         if self._aside and now_ns >= self._retry_ns:
             self._retry_ns, chosen = now_ns + _RETRY_NS, list(islice(self._aside, _FETCH_INSTRUMENTS // 2))
         chosen += islice(mirror.unjoined, _FETCH_INSTRUMENTS - len(chosen))
@@ -64,7 +64,7 @@ class Loader:
                     self._set_aside(instrument, mirror.blame(instrument, error))
         mirror.hold_for(())
 
-    def _take(self, instrument: Copy, record: Record) -> Steps:
+    def _take(self, instrument: MirroredInstrument, record: Record) -> Steps:
         match record:
             case [kinds.DEFINE, *_]:
                 self._mirror.define(instrument, record)
@@ -79,7 +79,7 @@ class Loader:
             case _:
                 raise Malformed("a fetched record has the wrong shape, or is out of order")
 
-    def _set_aside(self, instrument: Copy, reason: str) -> None:
+    def _set_aside(self, instrument: MirroredInstrument, reason: str) -> None:
         mirror = self._mirror
         if reason != instrument.withheld:
             instrument.withheld, mirror.shifted[instrument] = reason, None
@@ -89,13 +89,13 @@ class Loader:
         self._aside.pop(instrument, None)
         instrument.set_aside, self._aside[instrument] = True, None
 
-    def _note_progress(self, instrument: Copy) -> None:
+    def _note_progress(self, instrument: MirroredInstrument) -> None:
         self.progress = True
         if instrument.set_aside:
             self._retry_ns = 0
 
     def _backfill_events(
-        self, instrument: Copy, after: int, after_stamp: int, stamps: list[object], items: list[bytes]
+        self, instrument: MirroredInstrument, after: int, after_stamp: int, stamps: list[object], items: list[bytes]
     ) -> Steps:
         tape, instruments = instrument.events, len(self._mirror.copies)
         head = tape.head
@@ -120,12 +120,12 @@ class Loader:
         if tape.head > head:
             self._note_progress(instrument)
 
-    def _join(self, instrument: Copy, snapshot: Record) -> Steps:
+    def _join(self, instrument: MirroredInstrument, snapshot: Record) -> Steps:
         mirror, book = self._mirror, instrument.book
         states, self._states = self._states, None
         if snapshot[2] < book.seq:
             raise OutOfStep("instrument_gap", "its upstream's book is older than its own")
-        book.joiner.restart()
+        book.restart()
         book.join(snapshot)
         instrument.states.restart(book.seq, mirror.feed.as_of_ns)
         if states and states[1] == instrument.id:
@@ -143,16 +143,17 @@ class Loader:
         mirror.release(instrument)
 
 
-def _announce_gap(instrument: Copy, seq: int, stamp: int, reason: str) -> None:
+def _announce_gap(instrument: MirroredInstrument, seq: int, stamp: int, reason: str) -> None:
     count, instrument.bars.gap_seq = seq - instrument.events.head, seq
     instrument.events.append(seq, stamp, pack([kinds.GAP, instrument.id, seq, count, 0, 0, 0, None, None, reason]))
 
 
-def _backfill_states(instrument: Copy, states: Record, as_of_ns: int) -> Steps:
+def _backfill_states(instrument: MirroredInstrument, states: Record, as_of_ns: int) -> Steps:
     """So that a relay that has just started can still resume a client by a delta. The book is sound without them."""
     _, _, after, stamps, chunks = states[:5]
     check, entries = Replica(instrument.id), []
-    check.joiner.seq = check.seq = check.barrier_seq = after
+    check.resume_at(after)
+    check.barrier_seq = after
     try:
         for stamp, chunk in zip(stamps, chunks):
             before = check.seq

@@ -13,7 +13,7 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import BAD_RECORD, SEQ_MAX, Malformed, Record
 from bookcast_core.tape.bars import Closed
 from bookcast_core.trunk import checks
-from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.runs import decode_run, encode, join_runs
 from bookcast_core.trunk.work import BYTES_PER_COST, PART_BYTES, Steps, parts
@@ -43,13 +43,15 @@ class Mirror:
 
     def __init__(self, feed: Feed[Replica], counters: TrunkCounters) -> None:
         self.feed = feed
-        self.copies = cast(list[Copy], feed.instruments)
+        self.copies = cast(list[MirroredInstrument], feed.instruments)
         self.changed: defaultdict[int, list[bytes]] = defaultdict(list)  # by id: state records and digests
         self.verified: dict[int, list[bytes]] = {}  # by id, with the digest if it came before any change
-        self.happened: dict[Copy, list[tuple[int, bytes]]] = {}  # events, with their kinds
-        self.shifted: dict[Copy, None] = {}  # defined, withheld or joined
-        self.unjoined: dict[Copy, None] = {}  # withheld, and not set aside
-        self.held: dict[Copy, list[tuple[bytes, int]]] = {}  # for those being fetched: records since, with stamps
+        self.happened: dict[MirroredInstrument, list[tuple[int, bytes]]] = {}  # events, with their kinds
+        self.shifted: dict[MirroredInstrument, None] = {}  # defined, withheld or joined
+        self.unjoined: dict[MirroredInstrument, None] = {}  # withheld, and not set aside
+        self.held: dict[
+            MirroredInstrument, list[tuple[bytes, int]]
+        ] = {}  # for those being fetched: records since, with stamps
         self._held_bytes = 0
         self._counters = counters
         self._stamp = NEVER  # of the newest batch
@@ -114,18 +116,18 @@ class Mirror:
             self._open_runs.clear()
             self._take_runs(open_runs.items())
 
-    def withhold(self, instrument: Copy, reason: str) -> None:
+    def withhold(self, instrument: MirroredInstrument, reason: str) -> None:
         self._close_run(instrument)
         self._heads[instrument.id] = SEQ_MAX
         if not instrument.withheld:
             instrument.withheld = reason
             self.unjoined[instrument] = self.shifted[instrument] = None
 
-    def hold_for(self, instruments: Iterable[Copy]) -> None:
+    def hold_for(self, instruments: Iterable[MirroredInstrument]) -> None:
         """Keep their records from now on, and nobody else's. A snapshot asked for now covers all that came before."""
         self.held, self._held_bytes = {instrument: [] for instrument in instruments}, 0
 
-    def release(self, instrument: Copy) -> None:
+    def release(self, instrument: MirroredInstrument) -> None:
         """It has joined the stream."""
         self._heads[instrument.id] = instrument.book.seq
         self.changed.pop(instrument.id, None)
@@ -134,7 +136,7 @@ class Mirror:
         instrument.withheld = self.shifted[instrument] = None
         self._counters.snapshots += 1
 
-    def blame(self, instrument: Copy, error: Exception) -> str:
+    def blame(self, instrument: MirroredInstrument, error: Exception) -> str:
         """Count and log the exception being handled. Returns the reason to withhold the instrument."""
         name = instrument.name or f"instrument {instrument.id} of {self.feed.name}"
         if isinstance(error, OutOfStep):
@@ -148,30 +150,31 @@ class Mirror:
         instrument.discard_entry()
         return INTERNAL_ERROR
 
-    def define(self, instrument: Copy, record: Record) -> None:
+    def define(self, instrument: MirroredInstrument, record: Record) -> None:
         if instrument.name not in ("", record[2]["name"]):
             raise Malformed("an instrument cannot change its name")
         if record[2] != instrument.definition:
             instrument.define(record[2])
             self.shifted[instrument] = None
 
-    def _add(self) -> Copy:
-        self.feed.add(Replica, Copy)
+    def _add(self) -> MirroredInstrument:
+        self.feed.add(Replica, MirroredInstrument)
         self._heads.append(SEQ_MAX)
         return self.copies[-1]
 
-    def _find(self, kind: int, instrument_id: object) -> Copy:
+    def _find(self, kind: int, instrument_id: object) -> MirroredInstrument:
         count = len(self.copies)
         if type(instrument_id) is int and 0 <= instrument_id < count:
             return self.copies[instrument_id]
         if kind != kinds.DEFINE or instrument_id != count or count >= INSTRUMENTS_MAX:
             raise Malformed("a record is about no instrument that is known")
         instrument = self._add()
-        instrument.book.joiner.seq = self._heads[count] = 0
+        instrument.book.resume_at(0)
+        self._heads[count] = 0
         instrument.has_history = True
         return instrument
 
-    def _close_run(self, instrument: Copy) -> None:
+    def _close_run(self, instrument: MirroredInstrument) -> None:
         if records := self._open_runs.pop(instrument.id, None):
             self._take_runs([(instrument.id, records)])
 
@@ -208,7 +211,7 @@ class Mirror:
             except Malformed as error:
                 self._counters.note_malformed(f"a record of {self.feed.name}", error)
 
-    def _take_record(self, instrument: Copy, kind: int, data: bytes) -> None:
+    def _take_record(self, instrument: MirroredInstrument, kind: int, data: bytes) -> None:
         try:
             if not kinds.FIRST_EVENT <= kind < kinds.DIGEST:
                 self._close_run(instrument)
@@ -233,7 +236,7 @@ class Mirror:
         except Exception as error:
             self.withhold(instrument, self.blame(instrument, error))
 
-    def _hold(self, instrument: Copy, data: bytes) -> None:
+    def _hold(self, instrument: MirroredInstrument, data: bytes) -> None:
         self.held[instrument].append((data, self._stamp))
         self._held_bytes += len(data) + _HELD_OVERHEAD
         if self._held_bytes > _HELD_BYTES:  # the reply is then of no use, and newer snapshots are asked for

@@ -10,7 +10,7 @@ from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import MS, SECOND, STALE_AFTER_NS
 from bookcast_core.log import NEVER
 from bookcast_core.metering.meters import Latencies, Rates
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 
 BEAT_NS: Final = 200 * MS
 
@@ -40,7 +40,7 @@ class _Tally:
             if reason and reason.endswith(REMOVED):
                 self.removed += 1
                 continue
-            self.names_sum += zlib.crc32(fold(each.name).encode(errors="replace"))
+            self.names_sum += zlib.crc32(canonical(each.name).encode(errors="replace"))
             if len(self.first_names) < _EXAMPLES:
                 self.first_names.append(each.name)
             if each.withheld or state not in (LIVE, PARTIAL):

@@ -10,7 +10,7 @@ _RETRY_NS: Final = 50 * MS
 _PAGE_BYTES_MIN: Final = 2048
 
 
-class Asker:
+class PageRequester:
     def __init__(self) -> None:
         self.due_ns = 0
         self._request_id = 0

@@ -11,7 +11,7 @@ from bookcast_core.archive.segments import ArchiveError
 from bookcast_core.book.numbers import to_decimal
 from bookcast_core.freshness import FAR_FUTURE
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.tape.bars import Closed
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.publish.writer import Writer
@@ -40,7 +40,7 @@ class ArchiveReplay:
         self.ended = False
         self._archive = archive
         self._items = chain(ahead, items)
-        self._symbols = set(map(fold, symbols))
+        self._symbols = set(map(canonical, symbols))
         self._speed = speed
         self._start_ns = start_after_ns
         self._next: Item | None = None

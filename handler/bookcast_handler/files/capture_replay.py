@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any, Final
 
 from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_handler.files.capture import NOTES_FORMAT, BadLine, Capture, CaptureError, Entry
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.venue import Signal, Unreadable
-from bookcast_handler.websocket.journal import Desk, Journal
+from bookcast_handler.websocket.journal import Journal, JournaledMarket
 from bookcast_handler.websocket.market import Market
 from bookcast_handler.websocket.stream import Stream
 from bookcast_handler.websocket.venues import find_venue
@@ -28,7 +28,7 @@ class Replay:
         self, capture: Capture, symbols: Sequence[str] = (), speed: float | None = 1.0, start_after_ns: int = 0
     ) -> None:
         """A `speed` of None is as fast as possible."""
-        self.name = fold(capture.header.venue)
+        self.name = canonical(capture.header.venue)
         try:
             self._adapter = find_venue(self.name)()
         except ValueError as error:
@@ -56,7 +56,7 @@ class Replay:
         self._publication = publication
         self.market = Market(self.name, self._adapter.sequencing, publication, open_ended=self._open_ended)
         self._stream = Stream(self.market, self._adapter)
-        self._desk = Desk(self.market, type(self._adapter))
+        self._journaled = JournaledMarket(self.market, type(self._adapter))
         for symbol in () if self._noted else self._symbols:
             self.market.add(symbol)
         # So that those who connect while the replay waits to start find its instruments.
@@ -70,7 +70,7 @@ class Replay:
         if self.ended or now_ns < self._start_ns:
             return FAR_FUTURE if self.ended else self._start_ns
         due_ns = self._play_some(now_ns)
-        sign = None if self.ended else self._desk.sign_of_life
+        sign = None if self.ended else self._journaled.sign_of_life
         self._publication.sign_of_life = sign and sign.replayed(self._position_ns(now_ns), now_ns)
         return due_ns
 
@@ -109,7 +109,7 @@ class Replay:
                     return entry
                 self.market.unreadable(Unreadable(entry.cause), self._ts_recv)
                 if self._noted:
-                    self._desk.lose_notes(self._ts_recv)
+                    self._journaled.lose_notes(self._ts_recv)
                 if self.journal:
                     self.journal.write(Entry(self._ts_recv, "frame"))  # as unreadable as the line was
         except CaptureError as error:
@@ -129,10 +129,10 @@ class Replay:
         if entry.symbol and not self._open_ended and entry.symbol.upper() not in self._symbols:
             return
         try:
-            self._desk.repeat(entry)
+            self._journaled.repeat(entry)
         except (ValueError, LookupError) as error:
             self.market.counters.note("unreadable", f"cannot repeat a {entry.kind:.20} of the capture: {error!r:.200}")
-            self._desk.lose_notes(entry.ts_recv)
+            self._journaled.lose_notes(entry.ts_recv)
 
     def _play(self, entry: Entry) -> None:
         market, data = self.market, entry.data

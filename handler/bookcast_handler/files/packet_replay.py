@@ -12,9 +12,9 @@ from bookcast_handler.files.capture import CaptureError
 from bookcast_handler.files.packets import UNNUMBERED, PacketFile, Recorded
 from bookcast_handler.multicast.channel import Channel
 from bookcast_handler.multicast.counters import ChannelCounters
-from bookcast_handler.multicast.directory import Board, check_symbols
+from bookcast_handler.multicast.directory import StockDirectory, check_symbols
 from bookcast_handler.multicast.lines import Line
-from bookcast_handler.multicast.services import Patience, Services
+from bookcast_handler.multicast.services import RecoveryTimeouts, Services
 from bookcast_handler.publish.publication import Publication
 
 _BYTES_PER_TURN: Final = 64 << 10
@@ -30,7 +30,7 @@ class PacketReplay:
         self,
         file: PacketFile,
         symbols: Sequence[str],
-        patience: Patience,
+        timeouts: RecoveryTimeouts,
         speed: float | None = 1.0,
         start_after_ns: int = 0,
         lines: Sequence[Address] = (),
@@ -43,7 +43,7 @@ class PacketReplay:
         self._packets = iter(file)
         self._symbols = symbols
         # A capture may hold the answers to its recorder's requests, so a hole gets the time that those took.
-        self._patience = replace(patience, reorder_ns=patience.reorder_ns + patience.retransmit_ns)
+        self._timeouts = replace(timeouts, reorder_ns=timeouts.reorder_ns + timeouts.retransmit_ns)
         self._speed = speed
         self._start_ns = start_after_ns
         self._chosen = [(IPv4Address(line.host).packed, line.port) for line in lines]
@@ -55,9 +55,9 @@ class PacketReplay:
 
     def start(self, publication: Publication, now_ns: int) -> None:
         self._start_ns += now_ns
-        self.board = Board(self.name, self._symbols, publication, ChannelCounters())
+        self.directory = StockDirectory(self.name, self._symbols, publication, ChannelCounters())
         self.channel = Channel(
-            self._file.protocol, self.board, Services(), self._patience, 2, beats=self._file.has_heartbeats
+            self._file.protocol, self.directory, Services(), self._timeouts, 2, beats=self._file.has_heartbeats
         )
         self._publication = publication
         self._lines = dict(zip(self._chosen, self.channel.lines.all))
@@ -143,15 +143,15 @@ class PacketReplay:
         channel.flush(clock)
         if channel.tick(clock, clock, clock) <= clock:
             return now_ns
-        self.board.clock.end(clock)
-        if self.board.clock.busy:
+        self.directory.clock.end(clock)
+        if self.directory.clock.busy:
             return now_ns
         self.ended, self._publication.feed.ended_at = True, clock
-        self.board.close(clock)
+        self.directory.close(clock)
         if channel.session is None:
             self._faults.append("books stay stale: no packet was numbered from the start of a session on these lines")
             log.warning("%s", self._faults[-1])
-        for advice in self.board.unmatched_advice():
+        for advice in self.directory.unmatched_advice():
             log.warning("%s", advice)
         figures = counters.updates, counters.trades, counters.restarts, counters.gaps
         log.info("the replay has ended after %d messages, %d trades, %d restarts and %d gaps", *figures)

@@ -9,7 +9,7 @@ from typing import Final
 
 from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_handler.multicast.directory import Board
+from bookcast_handler.multicast.directory import StockDirectory
 from bookcast_handler.multicast.protocol import FeedProtocol, Session
 from bookcast_handler.multicast.services import Conversation, Services
 from bookcast_handler.venue import Alignment
@@ -34,7 +34,7 @@ class _Rebuild:
     def __init__(self, books: "Books", conversation: Conversation, login: bytes, now_ns: int) -> None:
         self.conversation = conversation
         self.reader = books.protocol.snapshot_reader(books.session, books.last, login)
-        self.fold = books.protocol.fold(books.board, taping=False, whole=True)
+        self.fold = books.protocol.fold(books.directory, taping=False, whole=True)
         self.backlog: deque[list[bytes]] | None = None  # once the snapshot has joined
         self.heard_ns = self.beat_ns = now_ns
         conversation.send(self.reader.request)
@@ -54,15 +54,15 @@ class _Rebuild:
 
 
 class Books:
-    def __init__(self, protocol: FeedProtocol, board: Board, services: Services) -> None:
+    def __init__(self, protocol: FeedProtocol, directory: StockDirectory, services: Services) -> None:
         self.protocol = protocol
-        self.board = board
+        self.directory = directory
         self.session: Session = 0
         self.last = 0  # the number that the stream has reached
-        self.fold = protocol.fold(board, taping=True, whole=False)
+        self.fold = protocol.fold(directory, taping=True, whole=False)
         self.failure: str | None = None  # why the last rebuild failed
         self._services = services
-        self._counters = board.counters
+        self._counters = directory.counters
         self._joiner: Joiner[Held] = Joiner(JOIN_MESSAGES_MAX if services.snapshots else 0)
         self._rebuild: _Rebuild | None = None
         self._retry_ns = 0
@@ -73,8 +73,8 @@ class Books:
         """A session starts, with empty books."""
         self._abandon()
         self.fold.hide("waiting for the venue to list it in this session", ts_recv)
-        self.fold = self.protocol.fold(self.board, taping=True, whole=True)
-        self.session, self.last, self.board.missing = session, 0, None
+        self.fold = self.protocol.fold(self.directory, taping=True, whole=True)
+        self.session, self.last, self.directory.missing = session, 0, None
         self._joiner.restart()
         self._joiner.join(0)
 
@@ -157,7 +157,7 @@ class Books:
             raise ValueError("its snapshot has a message that cannot be read")
         self.fold.hide("waiting for the venue to list it after a snapshot", ts_recv)
         rebuild.fold.take_over(self.fold)
-        self.fold, self._rebuild, self.failure, self.board.missing = rebuild.fold, None, None, None
+        self.fold, self._rebuild, self.failure, self.directory.missing = rebuild.fold, None, None, None
         self._counters.joins += 1
         self._counters.recoveries += self._was_whole
         self._was_whole = True

@@ -11,13 +11,13 @@ from dataclasses import asdict
 from typing import Any, Final, NamedTuple
 
 from bookcast_core.freshness import FAR_FUTURE, MS
+from bookcast_core.metering.meters import Histogram
 from bookcast_handler.multicast.books import Books
-from bookcast_handler.multicast.directory import Board
+from bookcast_handler.multicast.directory import StockDirectory
 from bookcast_handler.multicast.lines import HEARTBEAT_NS, SILENCE_NS, Line, Lines
 from bookcast_handler.multicast.protocol import END_OF_SESSION, FeedProtocol, Session
 from bookcast_handler.multicast.reorder import Hole, ReorderBuffer, Run
-from bookcast_handler.multicast.services import Patience, Services
-from bookcast_handler.multicast.spread import Spread
+from bookcast_handler.multicast.services import RecoveryTimeouts, Services
 from bookcast_handler.publish.publication import JITTER_NS, SignOfLife
 from bookcast_handler.venue import Restart
 
@@ -34,7 +34,7 @@ _SILENT: Final = "no line from the venue has been heard for three heartbeats"
 log = logging.getLogger("bookcast.handler")
 
 
-class _Fall(NamedTuple):
+class _Renumbering(NamedTuple):
     """Where the numbering began again within one session id, by the venue's send times."""
 
     old_ns: int
@@ -42,31 +42,31 @@ class _Fall(NamedTuple):
     new_stop: int
 
 
-_NO_FALL: Final = _Fall(-1, 0, 0)
+_NO_FALL: Final = _Renumbering(-1, 0, 0)
 
 
 class Channel:
     def __init__(
         self,
         protocol: FeedProtocol,
-        board: Board,
+        directory: StockDirectory,
         services: Services,
-        patience: Patience,
+        timeouts: RecoveryTimeouts,
         lines: int,
         *,
         beats: bool = True,
     ) -> None:
         """`beats` is False for a file that holds no heartbeats, where a pause is no sign of a fault."""
-        self.counters = board.counters
+        self.counters = directory.counters
         self.lines = Lines(lines)
-        self.books = Books(protocol, board, services)
+        self.books = Books(protocol, directory, services)
         self.session: Session | None = None
         self._protocol = protocol
-        self._board = board
+        self._directory = directory
         self._services = services
         self._retransmitter = services.retransmitter if protocol.sequencing.retransmission else None
-        self._patience = patience
-        self._delays = Spread()
+        self._timeouts = timeouts
+        self._delays = Histogram()
         self._buffer = ReorderBuffer(1, self.counters, self._delays)
         self._retired: deque[Session] = deque(maxlen=64)
         self._fell = _NO_FALL
@@ -136,7 +136,7 @@ class Channel:
         else:
             line.wins += buffer.offer(first, Run(messages, now_ns, ts_recv))
             self._release()
-            while buffer.size > self._patience.reorder_messages:
+            while buffer.size > self._timeouts.reorder_messages:
                 if buffer.is_blocked():
                     self.counters.reorder_overflows += 1
                     self._give_up(ts_recv)
@@ -167,7 +167,7 @@ class Channel:
         wakes.append(self.books.tick(now_ns, ts_recv, current=not self._silent and buffer.next >= self._current_from))
         if self._ends_at == buffer.next and wakes[-1] > now_ns:
             self._ends_at = 0
-            self._board.close(ts_recv)
+            self._directory.close(ts_recv)
         return min(wakes)
 
     def sign_of_life(self) -> SignOfLife | None:
@@ -182,7 +182,7 @@ class Channel:
         if self._complete_ns < self._doubt_ns and not self._silent:
             return self._complete_ns
         since_ns = self._buffer.behind_since_ns()
-        return since_ns if since_ns is not None and now_ns - since_ns > self._patience.reorder_ns else FAR_FUTURE
+        return since_ns if since_ns is not None and now_ns - since_ns > self._timeouts.reorder_ns else FAR_FUTURE
 
     def flush(self, ts_recv: int) -> None:
         """Nothing more will come for this session: every hole is a gap."""
@@ -192,23 +192,23 @@ class Channel:
             self._release()
 
     def status(self) -> dict[str, Any]:
-        figures = self._delays.figures("reorder_delay") | self.lines.figures()
-        return asdict(self.counters) | figures | {"reorder_fill": self._buffer.size / self._patience.reorder_messages}
+        figures = self._delays.figures_ns("reorder_delay") | self.lines.figures()
+        return asdict(self.counters) | figures | {"reorder_fill": self._buffer.size / self._timeouts.reorder_messages}
 
     def alerts(self) -> list[str]:
-        unmatched = ", ".join(self._board.unmatched())
+        unmatched = ", ".join(self._directory.unmatched())
         alerts = [f"the venue has not listed {unmatched:.200}"] if unmatched else []
         if self.session is not None and self.books.is_wanting():
             remedy = (
                 "waiting for a snapshot" if self._services.snapshots else "there is no snapshot service to mend them"
             )
             alerts.append(f"books are stale: {self.books.failure or remedy}")
-        if self._buffer.size > self._patience.reorder_messages // 2:
+        if self._buffer.size > self._timeouts.reorder_messages // 2:
             alerts.append("the reorder buffer is over half full; when it is full, the first hole is a gap")
         return alerts
 
     def _move_bars(self, read_ns: int, ts_recv: int) -> None:
-        clock = self._board.clock
+        clock = self._directory.clock
         if not self._beats:
             clock.advance(ts_recv)
         elif read_ns >= self._bars_due_ns or clock.busy:
@@ -234,7 +234,7 @@ class Channel:
             self._begin(session, first, ts_recv)
             if after_leap:
                 self._distrust_history(first, ts_recv)
-            self._fell = _Fall(line.sent_ns, sent_ns, stop)
+            self._fell = _Renumbering(line.sent_ns, sent_ns, stop)
             return True
         if line.astray_since_ns is None or line.astray_since_ns < self._heard_ns - SILENCE_NS:
             line.astray_since_ns = now_ns
@@ -284,15 +284,15 @@ class Channel:
 
     def _deadline_ns(self, hole: Hole) -> int:
         if not self._retransmitter:
-            return hole.opened_ns + self._patience.reorder_ns
-        return FAR_FUTURE if hole.waiting_since_ns is None else hole.waiting_since_ns + self._patience.retransmit_ns
+            return hole.opened_ns + self._timeouts.reorder_ns
+        return FAR_FUTURE if hole.waiting_since_ns is None else hole.waiting_since_ns + self._timeouts.retransmit_ns
 
     def _chase(self, hole: Hole, now_ns: int, read_ns: int) -> int:
         """Ask for a hole's messages if it is time to. Returns when that will next be."""
         if not self._retransmitter or self.session is None:
             return FAR_FUTURE
         answered = hole.first >= hole.asked_stop
-        due_ns = hole.opened_ns + self._patience.reorder_ns if answered else hole.asked_ns + _ASK_AGAIN_NS
+        due_ns = hole.opened_ns + self._timeouts.reorder_ns if answered else hole.asked_ns + _ASK_AGAIN_NS
         if read_ns < due_ns:
             return due_ns
         if hole.waiting_since_ns is None or (answered and not self._services.snapshots):
@@ -310,4 +310,4 @@ class Channel:
     def _lose(self, stop: int, reason: str, ts_recv: int) -> None:
         self.counters.note("gaps", f"every book is stale: {reason}")
         self.books.skip(stop, reason, ts_recv)
-        self._board.trade_gap(reason, ts_recv)
+        self._directory.trade_gap(reason, ts_recv)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from bookcast_core.book.replica import LIVE
-from bookcast_core.protocol.subscription import fold, is_glob, suggest
+from bookcast_core.protocol.subscription import canonical, is_glob, suggest
 from bookcast_handler.multicast.counters import ChannelCounters
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.publish.writer import Side, Writer
@@ -60,7 +60,7 @@ def check_symbols(symbols: Sequence[str]) -> None:
             raise ValueError(f"{symbol!r:.60} is neither a symbol of up to 8 ASCII characters nor a pattern like 'A*'")
 
 
-class Board:
+class StockDirectory:
     def __init__(self, venue: str, symbols: Sequence[str], publication: Publication, counters: ChannelCounters) -> None:
         """`symbols` are names or globs. With none, every symbol is published."""
         self.counters = counters
@@ -69,7 +69,7 @@ class Board:
         self._venue = venue
         self.clock = publication.clock
         self._publication = publication
-        self._unmatched = dict.fromkeys(map(fold, symbols))
+        self._unmatched = dict.fromkeys(map(canonical, symbols))
         self._names = {name for name in self._unmatched if not is_glob(name)}
         self._globs = {name: re.compile(fnmatch.translate(name)) for name in self._unmatched if is_glob(name)}
         self._seen: set[str] = set()
@@ -83,7 +83,7 @@ class Board:
             symbol = padded.decode("ascii").strip()
             if not (symbol and symbol.isprintable()):
                 raise ValueError("it is blank or unprintable")
-            key = fold(symbol)
+            key = canonical(symbol)
             if self._names or self._globs:
                 self._seen.add(symbol)
                 matches = [name for name, glob in self._globs.items() if glob.match(key)]
@@ -120,7 +120,7 @@ class Board:
 
     def _list(self, symbol: str, ts_recv: int) -> Listed:
         writer = self._publication.define(f"{self._venue}:{symbol}")
-        if self._spellings.setdefault(fold(symbol), symbol) != symbol:
+        if self._spellings.setdefault(canonical(symbol), symbol) != symbol:
             raise ValueError("another differs from it only in letter case")
         listed = self.listed[symbol] = Listed(writer, self.counters)
         if self.missing:

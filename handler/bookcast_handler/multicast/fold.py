@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Final
 
-from bookcast_handler.multicast.directory import Board, Listed
+from bookcast_handler.multicast.directory import Listed, StockDirectory
 
 # Both venues use the same system event codes, but for the start of regular hours.
 _HOURS: Final = {
@@ -56,12 +56,12 @@ class Stock:
 
 
 class Fold(ABC):
-    def __init__(self, board: Board, *, taping: bool, whole: bool) -> None:
+    def __init__(self, directory: StockDirectory, *, taping: bool, whole: bool) -> None:
         self.taping = taping  # it publishes trades, breaks and phases
         self.whole = whole  # it has had every message, or a snapshot in their place
         self.spoiled = False  # a book is unsound, and only a snapshot can mend it
         self.showing = False
-        self._board = board
+        self._directory = directory
         self._stocks: dict[Hashable, Stock | None] = {}  # None for those not wanted
         self._unshown: dict[Stock, None] = {}
         self._hours: str | None = None
@@ -97,7 +97,7 @@ class Fold(ABC):
         self._unshown.clear()
         for stock in filter(None, self._stocks.values()):
             stock.live = False
-        self._board.hide(reason, ts_recv)
+        self._directory.hide(reason, ts_recv)
 
     def lose_place(self, reason: str, ts_recv: int) -> None:
         self.whole = False
@@ -106,7 +106,7 @@ class Fold(ABC):
             stock.in_event = False  # its end may be among what was lost
 
     def _add(self, key: Hashable, symbol: bytes, ts_recv: int) -> Stock | None:
-        listed = self._board.find(symbol, ts_recv)
+        listed = self._directory.find(symbol, ts_recv)
         stock = self._stocks[key] = Stock(listed) if listed else None
         if stock and self.showing:
             self._unshown[stock] = None
@@ -122,7 +122,7 @@ class Fold(ABC):
 
     def _spoil(self, stock: Stock, reason: str, ts_recv: int) -> None:
         if stock.sound and self.whole:
-            self._board.counters.note("contradictions", f"{stock.writer.instrument.name} is stale: {reason}")
+            self._directory.counters.note("contradictions", f"{stock.writer.instrument.name} is stale: {reason}")
             self.spoiled = True
             stock.sound = stock.live = False
             if self.taping:
@@ -131,12 +131,12 @@ class Fold(ABC):
     def _unreadable(self, message: bytes, key: Hashable, ts_recv: int) -> None:
         """`key` is of the symbol that it was for, if the message is long enough to say."""
         reason = f"the venue sent a {message[:1].decode('latin-1')!r} message that cannot be read"
-        self._board.counters.note("unreadable", f"{reason} ({len(message)} bytes)")
+        self._directory.counters.note("unreadable", f"{reason} ({len(message)} bytes)")
         if key not in self._stocks:
             self.spoiled, self.whole = True, False
             if self.taping:
                 self.hide(reason, ts_recv)
-                self._board.trade_gap(reason, ts_recv)
+                self._directory.trade_gap(reason, ts_recv)
         elif stock := self._stocks[key]:
             self._spoil(stock, reason, ts_recv)
             if self.taping:

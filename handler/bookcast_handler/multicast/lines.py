@@ -5,7 +5,7 @@ from typing import Final
 
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
-from bookcast_handler.multicast.spread import Spread
+from bookcast_core.metering.meters import Histogram
 
 HEARTBEAT_NS: Final = SECOND  # of both venues
 SILENCE_NS: Final = 3 * HEARTBEAT_NS
@@ -30,7 +30,7 @@ class Line:
 class Lines:
     def __init__(self, count: int) -> None:
         self.all = [Line(name) for name in "AB"[:count]]
-        self._skew = Spread()
+        self._skew = Histogram()
         self._firsts: list[int] = []  # of the packets that led, in rising order
         self._leaders: list[tuple[int, int, Line]] = []  # where each stopped, when it came, and on which line
 
@@ -58,7 +58,7 @@ class Lines:
         return [line for line in self.all if now_ns - line.heard_ns >= SILENCE_NS]
 
     def figures(self) -> dict[str, int]:
-        figures = self._skew.figures("line_skew")
+        figures = self._skew.figures_ns("line_skew")
         for line in self.all:
             name = f"line_{line.name.lower()}"
             figures |= {f"{name}_packets": line.packets, f"{name}_wins": line.wins}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Final, NamedTuple
 
+from bookcast_core.metering.meters import Histogram
 from bookcast_handler.multicast.counters import ChannelCounters
-from bookcast_handler.multicast.spread import Spread
 
 _REMEMBERED_GAPS: Final = 256
 _STOP: Final = attrgetter("stop")
@@ -34,7 +34,7 @@ class Run(NamedTuple):
 class ReorderBuffer:
     """Every number from `next` up to `end` is either held or in a hole."""
 
-    def __init__(self, start: int, counters: ChannelCounters, delays: Spread) -> None:
+    def __init__(self, start: int, counters: ChannelCounters, delays: Histogram) -> None:
         self.next = self.end = start
         self.holes: list[Hole] = []
         self.size = 0  # messages held

@@ -34,7 +34,7 @@ class Services:
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class RecoveryTimeouts:
     reorder_ns: int = 10 * MS  # for a hole to fill by itself
     retransmit_ns: int = 500 * MS  # and then for the venue to fill it
     reorder_messages: int = 200_000  # that may wait behind holes

@@ -7,10 +7,10 @@ from typing import Any, Final, NamedTuple, Protocol
 from bookcast_core.freshness import SECOND
 from bookcast_handler.multicast.channel import Channel
 from bookcast_handler.multicast.counters import ChannelCounters
-from bookcast_handler.multicast.directory import Board, check_symbols
+from bookcast_handler.multicast.directory import StockDirectory, check_symbols
 from bookcast_handler.multicast.lines import SILENCE_NS
 from bookcast_handler.multicast.protocol import FeedProtocol
-from bookcast_handler.multicast.services import Patience, Services
+from bookcast_handler.multicast.services import RecoveryTimeouts, Services
 from bookcast_handler.publish.publication import Publication
 
 _DROP_ALERT_NS: Final = 60 * SECOND
@@ -41,20 +41,22 @@ class Receiver(Protocol):
 class Multicast:
     kind = "live"
 
-    def __init__(self, protocol: FeedProtocol, symbols: Sequence[str], receiver: Receiver, patience: Patience) -> None:
+    def __init__(
+        self, protocol: FeedProtocol, symbols: Sequence[str], receiver: Receiver, timeouts: RecoveryTimeouts
+    ) -> None:
         check_symbols(symbols)
         self.name = protocol.venue
         self._protocol = protocol
         self._symbols = symbols
         self._receiver = receiver
-        self._patience = patience
+        self._timeouts = timeouts
         self._drops = 0
         self._dropped_ns = -_DROP_ALERT_NS
         self._alerts: list[str] = []
 
     def start(self, publication: Publication, now_ns: int) -> None:
-        board, receiver = Board(self.name, self._symbols, publication, ChannelCounters()), self._receiver
-        self.channel = Channel(self._protocol, board, receiver.services, self._patience, len(receiver.names))
+        directory, receiver = StockDirectory(self.name, self._symbols, publication, ChannelCounters()), self._receiver
+        self.channel = Channel(self._protocol, directory, receiver.services, self._timeouts, len(receiver.names))
         self._lines = [*self.channel.lines.all, None]
         self._read_ns = self._review_ns = now_ns
         self._started_ns = now_ns

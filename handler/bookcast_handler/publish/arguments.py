@@ -15,7 +15,7 @@ from bookcast_handler.publish.checks import check_depth, check_trade
 from bookcast_handler.publish.conversion import TextLevels
 
 Exact = str | int | Decimal | SupportsIndex
-Levels = Iterable[tuple[Exact, Exact]]
+LevelPairs = Iterable[tuple[Exact, Exact]]
 
 
 def number_text(number: Exact) -> str:
@@ -26,7 +26,7 @@ def number_text(number: Exact) -> str:
     )
 
 
-def level_texts(bids: Levels, asks: Levels) -> tuple[TextLevels, TextLevels]:
+def level_texts(bids: LevelPairs, asks: LevelPairs) -> tuple[TextLevels, TextLevels]:
     """It reads no further than the limit, so an endless side is refused too."""
     bid_texts, ask_texts = (
         [(number_text(price), number_text(size)) for price, size in islice(side, LEVELS_MAX + 1)]

@@ -10,7 +10,7 @@ from bookcast_core.feed import LOG_BYTES_DEFAULT, Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.protocol.wire import (
     BAD_RECORD,
     VERSION,
@@ -188,9 +188,9 @@ class Handler:
             raise Malformed("a symbol must be text")
         if not isinstance(source, Adjustable):
             return pack([kinds.FOLLOWING, {}, "only a live venue's symbols can be listed or changed"])
-        refusal, present = None, {fold(symbol): symbol for symbol in source.symbols()}
-        leaving = set(map(fold, removed))
-        if unknown := next((symbol for symbol in removed if fold(symbol) not in present), None):
+        refusal, present = None, {canonical(symbol): symbol for symbol in source.symbols()}
+        leaving = set(map(canonical, removed))
+        if unknown := next((symbol for symbol in removed if canonical(symbol) not in present), None):
             refusal = f"it does not follow {unknown!r:.60}; {suggest(unknown[:200], [*present.values()])}"
         elif added or removed:
             try:

@@ -8,7 +8,7 @@ from bookcast_core.book.replica import BookState
 from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.metering.meters import Latencies
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.tape.bars import Rules
 from bookcast_core.trunk.monitor import BEAT_NS
 from bookcast_handler.publish.bars import BarClock
@@ -40,7 +40,7 @@ class Publication:
     def __init__(
         self, feed: Feed[BookState], names: Mapping[str, str] | None = None, bars: Rules | None = None
     ) -> None:
-        """`names` gives the name to publish in place of a folded symbol, or of a folded `venue:symbol`."""
+        """`names` gives the name to publish in place of a canonical symbol, or of a canonical `venue:symbol`."""
         self._names = names or {}
         self._claims: dict[str, str] = {}
         self.feed = feed
@@ -48,7 +48,7 @@ class Publication:
         self.sweep: Sweep[Writer] = Sweep()
         self.clock = BarClock(bars or Rules(), self.outbox.records.append, self.sweep.is_pending)
         self.sign_of_life: SignOfLife | None = None  # set by a source that can fall silent
-        self.writers: dict[str, Writer] = {}  # by folded name
+        self.writers: dict[str, Writer] = {}  # by canonical name
         self.latencies = Latencies()
         self.negative_latency: tuple[int, int] | None = None  # the newest, and when it was seen
         self.waiting_since_ns = FAR_FUTURE  # set by a source that knows of input which it cannot get yet
@@ -63,14 +63,14 @@ class Publication:
 
         `bars` is for a source that brings its own, already built.
         """
-        original = fold(name)
+        original = canonical(name)
         name = self._names.get(original) or self._names.get(original.partition(":")[2]) or name
         if not (0 < len(name) <= NAME_CHARACTERS_MAX and name.isprintable()):
             raise ValueError(f"{name!r:.60} is not a name of 1 to {NAME_CHARACTERS_MAX} printable characters")
-        if self._claims.get(fold(name), original) != original:
-            raise ValueError(f"both {self._claims[fold(name)]} and {original} would be published as {name}")
+        if self._claims.get(canonical(name), original) != original:
+            raise ValueError(f"both {self._claims[canonical(name)]} and {original} would be published as {name}")
         sizes: dict[str, Any] = {key: parse(text) for key, text in (("tick", tick), ("lot", lot)) if text is not None}
-        writer = self.writers.get(fold(name))
+        writer = self.writers.get(canonical(name))
         instrument = writer.instrument if writer else self.feed.add(BookState)
         definition = {"name": name} | instrument.definition | sizes
         if (rules := bars or self.clock.rules).intervals_ns:
@@ -79,8 +79,8 @@ class Publication:
             instrument.define(definition)
             self.outbox.records.append(instrument.definition_record())
         if writer is None:
-            writer = self.writers[fold(name)] = Writer(instrument, self.outbox, self.clock)
-            self._claims[fold(name)] = original
+            writer = self.writers[canonical(name)] = Writer(instrument, self.outbox, self.clock)
+            self._claims[canonical(name)] = original
             self.sweep.add(writer)
         return writer
 

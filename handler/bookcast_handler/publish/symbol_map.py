@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 
 from bookcast_core.auth.credentials import read_text
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 
 _SEPARATOR = re.compile(r"\s*[,;=\t]\s*|\s+")
 
 
 def read_symbol_map(path: Path) -> dict[str, str]:
-    """Each line is a symbol and its `venue:SYMBOL`. Returns the names by folded symbol, or raises ValueError."""
+    """Each line is a symbol and its `venue:SYMBOL`. Returns the names by canonical symbol, or raises ValueError."""
     names: dict[str, str] = {}
     taken: set[str] = set()
     for number, line in enumerate(read_text(path).splitlines(), 1):
@@ -19,13 +19,13 @@ def read_symbol_map(path: Path) -> dict[str, str]:
             continue
         if len(cells) != 2 or not all(cells[1].partition(":")):
             raise ValueError(f"{path}, line {number}: expected a symbol and a name, like 'XBT/USD, binance:BTCUSDT'")
-        symbol, name = fold(cells[0]), cells[1]
+        symbol, name = canonical(cells[0]), cells[1]
         if names.get(symbol) == name:
             continue
-        if symbol in names or fold(name) in taken:
+        if symbol in names or canonical(name) in taken:
             raise ValueError(f"{path}, line {number}: {cells[0] if symbol in names else name} is mapped twice")
         names[symbol] = name
-        taken.add(fold(name))
+        taken.add(canonical(name))
     if not names:
         raise ValueError(f"{path} maps no symbol")
     return names

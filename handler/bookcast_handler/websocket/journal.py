@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Final, Protocol
 
 from bookcast_core.freshness import FAR_FUTURE
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_handler.files.capture import Entry
 from bookcast_handler.publish.checks import check_message
 from bookcast_handler.publish.publication import JITTER_NS, SignOfLife
@@ -30,7 +30,7 @@ class Journal(Protocol):
     def alerts(self) -> list[str]: ...
 
 
-class Notes:
+class JournalWriter:
     """A journal's entries. What finds no room is dropped, and the hole is marked once there is room again."""
 
     def __init__(self, journal: Journal) -> None:
@@ -47,7 +47,7 @@ class Notes:
             journal.dropped += 1
             self._hole_ns = self._hole_ns or entry.ts_recv
         if entry.kind in ("listing", "socket", "doubt"):
-            self._standing[entry.kind, fold(entry.symbol) or entry.socket] = entry
+            self._standing[entry.kind, canonical(entry.symbol) or entry.socket] = entry
         elif entry.kind == "closed":
             self._standing.pop(("socket", entry.socket), None)
 
@@ -58,8 +58,8 @@ class Notes:
             self._hole_ns = None
 
 
-class Desk:
-    def __init__(self, market: Market, venue: type[Adapter], notes: Notes | None = None) -> None:
+class JournaledMarket:
+    def __init__(self, market: Market, venue: type[Adapter], notes: JournalWriter | None = None) -> None:
         self.sign_of_life: SignOfLife | None = None  # as last noted, on the clock of `ts_recv`
         self._market = market
         self._venue = venue
@@ -85,7 +85,7 @@ class Desk:
         return symbol
 
     def socket(self, number: int, symbols: Collection[str], books: bool, ts_recv: int) -> None:
-        """A new socket, or new folded symbols for one."""
+        """A new socket, or new canonical symbols for one."""
         self._note(ts_recv, "socket", [list(symbols), books], socket=number)
         if number not in self._sockets:
             among: dict[str, None] = {}
@@ -194,11 +194,11 @@ class Desk:
     def _apply(self, number: int, messages: Decoded, ts_recv: int) -> None:
         among = self._sockets[number][1]
         for message in messages:
-            if not isinstance(message, Signal) and fold(message.symbol) in among:
+            if not isinstance(message, Signal) and canonical(message.symbol) in among:
                 self._market.handle(message, ts_recv)
 
     def _symbol(self, name: str) -> Symbol:
-        return self._market.symbols[fold(name)]
+        return self._market.symbols[canonical(name)]
 
     def _note(self, ts_recv: int, kind: str, data: object = None, symbol: str = "", socket: int = 0) -> None:
         if self._notes:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.publish.writer import Writer
 from bookcast_handler.venue import (
@@ -34,7 +34,7 @@ class Market:
     def __init__(self, venue: str, sequencing: Sequencing, publication: Publication, *, open_ended: bool) -> None:
         """With `open_ended`, a symbol is listed when data for it first comes; otherwise such data is skipped."""
         self.counters = VenueCounters()
-        self.symbols: dict[str, Symbol] = {}  # by folded symbol
+        self.symbols: dict[str, Symbol] = {}  # by canonical symbol
         self.clock = publication.clock
         self._venue = venue
         self._sequencing = sequencing
@@ -43,14 +43,14 @@ class Market:
 
     def add(self, symbol: str, tick: str | None = None, lot: str | None = None) -> Symbol:
         writer = self._publication.define(f"{self._venue}:{symbol}", tick, lot)
-        if fold(symbol) not in self.symbols:
+        if canonical(symbol) not in self.symbols:
             recovery = Recovery(writer, self._sequencing, self.counters)
-            self.symbols[fold(symbol)] = Symbol(writer, recovery, Tape(writer, self.counters))
-        return self.symbols[fold(symbol)]
+            self.symbols[canonical(symbol)] = Symbol(writer, recovery, Tape(writer, self.counters))
+        return self.symbols[canonical(symbol)]
 
     def handle(self, message: Message, ts_recv: int) -> None:
         clock = self.clock
-        symbol = self.symbols.get(fold(message.symbol))
+        symbol = self.symbols.get(canonical(message.symbol))
         try:
             if symbol is None:
                 if not self._open_ended or isinstance(message, Listing | Interruption):
@@ -83,11 +83,11 @@ class Market:
             self.unreadable(Unreadable(error, message.symbol, books=not isinstance(message, Print)), ts_recv)
 
     def unreadable(self, error: Unreadable, ts_recv: int, among: Collection[str] | None = None) -> None:
-        """What the message may have touched resyncs. `among` is the folded symbols of its connection."""
+        """What the message may have touched resyncs. `among` is the canonical symbols of its connection."""
         about = f" for {error.symbol}" if error.symbol else ""
         reason = self.counters.note_failure(f"a message{about}", error.cause)
         if error.symbol is not None:
-            among = [fold(error.symbol)] if among is None or fold(error.symbol) in among else []
+            among = [canonical(error.symbol)] if among is None or canonical(error.symbol) in among else []
         self.interrupt(reason, ts_recv, among, CHANNELS if error.books else ("trades",))
 
     def interrupt(

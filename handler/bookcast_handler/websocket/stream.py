@@ -11,7 +11,7 @@ class Stream:
     def __init__(
         self, market: Market, adapter: Adapter, symbols: Collection[str] | None = None, *, books: bool = True
     ) -> None:
-        """A fault touches only the connection's folded `symbols`, and their books only if it carries `books`."""
+        """A fault touches only the connection's canonical `symbols`, and their books only if it carries `books`."""
         self._market = market
         self._adapter = adapter
         self._symbols = symbols

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Final, Protocol, TypeVar
 
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.transport.address import Address
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.sinks import Sink
@@ -37,7 +37,7 @@ class Driver(Protocol[S]):
     address: Address
     pids: list[int]  # of the server, the one that has the sessions last
 
-    def sink(self, ranks: list[int], want: Want) -> S: ...
+    def sink(self, ranks: list[int], spec: SubscriptionSpec) -> S: ...
 
     def start(self, start_ns: int) -> None: ...
 

@@ -14,7 +14,7 @@ from typing import Final
 
 from bookcast_core.freshness import SECOND
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_handler.files.capture import Capture, Entry
 from bookcast_handler.files.capture_replay import Replay
@@ -50,7 +50,7 @@ def run_handler(capture: Loaded, *, paced: bool) -> tuple[float, Handler]:
     network, source, time_ns = SocketNetwork(), Replay(capture, speed=1 if paced else None), 0
     if paced:
         network.now_ns = lambda: time_ns
-    with closing(SocketListener(network, Door(Address("127.0.0.1", 0)), REQUEST_BYTES_MAX)) as listener:
+    with closing(SocketListener(network, ListenConfig(Address("127.0.0.1", 0)), REQUEST_BYTES_MAX)) as listener:
         handler = Handler(network, listener, source, new_id())
         started = time.process_time()
         while not source.ended:

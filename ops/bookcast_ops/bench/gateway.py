@@ -15,7 +15,7 @@ from bookcast_core.book.numbers import Scale
 from bookcast_core.book.replica import Replica, updates_of
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import VERSION, new_packer, unpack, unpack_one
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
@@ -60,8 +60,8 @@ class _Sink:
         if form == "json":
             self._send(json.dumps({"subscribe": names, "depth": _DEPTH, "interval": _INTERVAL_NS / SECOND}).encode())
         else:
-            want = Want(depth=_DEPTH, interval_ns=_INTERVAL_NS).to_fields()
-            wishes = ([kinds.SUBSCRIBE, number, name, want, 0] for number, name in enumerate(names))
+            spec = SubscriptionSpec(depth=_DEPTH, interval_ns=_INTERVAL_NS).to_fields()
+            wishes = ([kinds.SUBSCRIBE, number, name, spec, 0] for number, name in enumerate(names))
             self._send(b"".join(map(_pack, [[kinds.HELLO, VERSION, now_ns(), {}], *wishes])))
 
     def read(self) -> None:

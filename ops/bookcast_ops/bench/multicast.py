@@ -6,10 +6,10 @@ from typing import Final
 
 from bookcast_core.freshness import SECOND
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_handler.multicast.feeds import FEEDS
-from bookcast_handler.multicast.services import Patience
+from bookcast_handler.multicast.services import RecoveryTimeouts
 from bookcast_handler.multicast.sockets import LineAddress, SocketReceiver
 from bookcast_handler.multicast.source import Multicast
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
@@ -40,8 +40,8 @@ def run(venue: str, messages: int, symbols: int, per_packet: int, followed: int 
         sender = cleanup.enter_context(line_sender(lines[0]))
         # Evenly through the ranks, so that they have their share of the traffic.
         wanted = names[symbols // followed // 2 :: symbols // followed][:followed] if followed else ()
-        source, network = Multicast(FEEDS[venue], wanted, receiver, Patience()), SocketNetwork()
-        listener = cleanup.enter_context(closing(SocketListener(network, Door(_LOOPBACK), REQUEST_BYTES_MAX)))
+        source, network = Multicast(FEEDS[venue], wanted, receiver, RecoveryTimeouts()), SocketNetwork()
+        listener = cleanup.enter_context(closing(SocketListener(network, ListenConfig(_LOOPBACK), REQUEST_BYTES_MAX)))
         handler = Handler(network, listener, source, runner.new_id())
         trunk = cleanup.enter_context(closing(network.follow(_LOOPBACK._replace(port=listener.stream_ports[0]), b"")))
         while not trunk.receive(1):

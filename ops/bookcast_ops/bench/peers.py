@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from bookcast_core.book.replica import updates_of
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import new_packer, unpack_one
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
@@ -112,7 +112,7 @@ class Peer:
         self._pipe, _ = stack.enter_context(child(publish, broker, running.inlet, authority, self._script.writes))
         self._pipe.recv()
 
-    def sink(self, ranks: list[int], want: Want) -> PeerSink:
+    def sink(self, ranks: list[int], spec: SubscriptionSpec) -> PeerSink:
         return PeerSink(ranks, self._script, self.address, self._tls)
 
     def start(self, start_ns: int) -> None:

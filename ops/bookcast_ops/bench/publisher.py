@@ -7,7 +7,7 @@ from typing import Any
 
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
 from bookcast_handler.publish.publication import Publication
@@ -48,13 +48,13 @@ class Prepared:
 
 def publish(workload: Workload, parent: Connection) -> None:
     """Sends the parent its address and the measured spans, takes the start time, and runs until the parent goes."""
-    play(workload, *workload.prepare(), Door(Address("127.0.0.1", 0)), parent)
+    play(workload, *workload.prepare(), ListenConfig(Address("127.0.0.1", 0)), parent)
 
 
-def play(workload: Workload, ticks: Ticks, spans: Spans, door: Door, parent: Connection) -> None:
+def play(workload: Workload, ticks: Ticks, spans: Spans, listen_config: ListenConfig, parent: Connection) -> None:
     """The same, with ticks that the parent has prepared."""
     source, network = Prepared(workload, ticks), SocketNetwork()
-    listener = SocketListener(network, door, REQUEST_BYTES_MAX)
+    listener = SocketListener(network, listen_config, REQUEST_BYTES_MAX)
     handler = Handler(network, listener, source, new_id(), log_bytes=64 << 20)
     parent.send((str(listener.address), spans))
     while not parent.poll():

@@ -8,7 +8,7 @@ from bookcast_core.auth.credentials import Credentials
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import BEHIND, CATCH_UP, NO_REPLY, PAGE_BYTES, VERSION, new_packer, split, unpack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import DONTWAIT, Socket, is_readable, now_ns
@@ -24,12 +24,12 @@ _pack: Final = new_packer()
 class RelaySink(Sink):
     """Unless it is sampled, it keeps only the messages that may be conflated."""
 
-    def __init__(self, ranks: list[int], relay: Address, patterns: list[str], want: Want) -> None:
+    def __init__(self, ranks: list[int], relay: Address, patterns: list[str], spec: SubscriptionSpec) -> None:
         super().__init__(ranks)
         self.away_ns = 0  # how long it stays away between reads
         self._relay = relay
         self._patterns = patterns
-        self._want = want
+        self._spec = spec
         self._reset()
 
     def _reset(self) -> None:
@@ -83,8 +83,8 @@ class RelaySink(Sink):
 
     def _say_hello(self) -> None:
         hello = [kinds.HELLO, VERSION, now_ns(), {"name": "bookcast bench"}]
-        want = self._want._asdict()
-        subscriptions = [[kinds.SUBSCRIBE, index, pattern, want, 0] for index, pattern in enumerate(self._patterns)]
+        spec = self._spec._asdict()
+        subscriptions = [[kinds.SUBSCRIBE, index, pattern, spec, 0] for index, pattern in enumerate(self._patterns)]
         self._send(b"".join(map(_pack, [hello, *subscriptions])))
 
     def _on_message(self, message: bytes | memoryview) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import zmq
 
 from bookcast_core.auth.credentials import Credentials
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door
+from bookcast_core.transport.listening import ListenConfig
 from bookcast_core.transport.sockets import Socket
 from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
 from bookcast_ops.bench.publisher import play
@@ -30,21 +30,25 @@ class Relays:
         self._workload = workload
         self._tape = record_tape(workload)
         self._key: Credentials | None = None
-        door = self._secure(stack) if server.encrypted else Door(LOOPBACK)
-        self._pipe, _ = stack.enter_context(child(play, workload, *self._tape[:2], door))
+        listen_config = self._secure(stack) if server.encrypted else ListenConfig(LOOPBACK)
+        self._pipe, _ = stack.enter_context(child(play, workload, *self._tape[:2], listen_config))
         self.address = self._handler = Address.parse(self._pipe.recv()[0])
-        options = ["--max-sessions", 2 * sessions + 2, *["--key", door.key, "--grants", door.grants] * server.encrypted]
+        options = [
+            "--max-sessions",
+            2 * sessions + 2,
+            *["--key", listen_config.key, "--grants", listen_config.grants] * server.encrypted,
+        ]
         for _ in range(server.tiers):
             with cores.of_server():
                 relay = stack.enter_context(NodeProcess("relay", "--upstream", self.address, *options))
             self.address = Address.parse(relay.address)
             self.pids.append(relay.process.pid)
 
-    def sink(self, ranks: list[int], want: Want) -> RelaySink:
+    def sink(self, ranks: list[int], spec: SubscriptionSpec) -> RelaySink:
         patterns = ["*"] if self._workload.everything else [self._workload.name(rank) for rank in ranks]
         if self._key is None:
-            return RelaySink(ranks, self.address, patterns, want)
-        sink = CurveSink(ranks, self.address, patterns, want)
+            return RelaySink(ranks, self.address, patterns, spec)
+        sink = CurveSink(ranks, self.address, patterns, spec)
         sink.context, sink.key = self._context, self._key
         return sink
 
@@ -69,7 +73,7 @@ class Relays:
             if not sink.is_done(end_ns):
                 tally.behind_until_ns = end_ns
 
-    def _secure(self, stack: ExitStack) -> Door:
+    def _secure(self, stack: ExitStack) -> ListenConfig:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         with redirect_stdout(io.StringIO()):
             for words in (["init"], ["new", "node", "--node"], ["new", "crowd", "--allow", "bench:*", "--admin"]):
@@ -79,4 +83,4 @@ class Relays:
         self._context: zmq.Context[Socket] = zmq.Context(io_threads=2)
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         stack.callback(self._context.destroy, 0)
-        return Door(LOOPBACK, key=folder / "node.key", grants=folder / "grants.toml")
+        return ListenConfig(LOOPBACK, key=folder / "node.key", grants=folder / "grants.toml")

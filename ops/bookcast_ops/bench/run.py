@@ -11,7 +11,7 @@ from typing import Any, Final
 import psutil
 
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import SocketNetwork, now_ns
 from bookcast_ops import Failure
@@ -31,7 +31,7 @@ BOOKCAST: Final = Server()
 
 _SAMPLED_MAX: Final = 10
 _SLOW_READ_NS: Final = 500 * MS
-_VIEW: Final = Want(depth=10, interval_ns=SECOND)
+_VIEW: Final = SubscriptionSpec(depth=10, interval_ns=SECOND)
 _LOAD_CPU_MAX: Final = 0.9
 _PUBLISHER_LATE_MS_MAX: Final = 20
 
@@ -102,7 +102,9 @@ class _Run:
         self._servers = [psutil.Process(pid) for pid in driver.pids]
         watchlists = iter(workload.watchlists(crowd.total))
         self._groups = {
-            group: [driver.sink(next(watchlists), _VIEW if group == "viewers" else Want()) for _ in range(count)]
+            group: [
+                driver.sink(next(watchlists), _VIEW if group == "viewers" else SubscriptionSpec()) for _ in range(count)
+            ]
             for group, count in vars(crowd).items()
         }
         measured, sampled = self._groups["sessions"], min(max(crowd.sessions // 4, 2), _SAMPLED_MAX)

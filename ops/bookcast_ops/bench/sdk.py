@@ -19,10 +19,10 @@ from bookcast_core.book.replica import BookState, updates_of
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import Record, pack, unpack_one
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door
+from bookcast_core.transport.listening import ListenConfig
 from bookcast_core.transport.sockets import now_ns
 from bookcast_handler.publish.publication import Publication
 from bookcast_ops import Failure
@@ -96,7 +96,7 @@ def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]
     figures = {}
     for name, consume in (("sync", _consume), ("async", _consume_async)):
         with ExitStack() as stack:
-            publisher, _ = stack.enter_context(child(play, workload, *prepared, Door(LOOPBACK)))
+            publisher, _ = stack.enter_context(child(play, workload, *prepared, ListenConfig(LOOPBACK)))
             relay = stack.enter_context(NodeProcess("relay", "--upstream", publisher.recv()[0]))
             address = Address.parse(relay.address)
             if chosen.others:
@@ -163,7 +163,7 @@ def _rate(consume: Callable[..., None], address: str, task: _Task, start: Callab
 def _crowd(workload: Workload, count: int, relay: Address, parent: Connection) -> None:
     raise_descriptor_limit()
     sinks, watchlists = Sinks(), workload.watchlists(count + 1)[1:]
-    crowd = [RelaySink(ranks, relay, [*map(workload.name, ranks)], Want()) for ranks in watchlists]
+    crowd = [RelaySink(ranks, relay, [*map(workload.name, ranks)], SubscriptionSpec()) for ranks in watchlists]
     for sink in crowd:
         sinks.connect(sink)
     sinks.run(now_ns() + 60 * SECOND, lambda: all(sink.is_ready() for sink in crowd))

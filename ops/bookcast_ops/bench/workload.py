@@ -32,7 +32,7 @@ Ticks = list[list[bytes]]  # the records of each
 Spans = list[tuple[int, int]]
 
 
-class Levels(NamedTuple):
+class UpdateShape(NamedTuple):
     depth: int  # of each side of a book
     counts: list[int]  # an update changes one of these, drawn evenly
 
@@ -42,8 +42,8 @@ class Levels(NamedTuple):
 
 
 LEVELS: Final = {
-    "small": Levels(50, [1, 2, 3]),
-    "binance": Levels(500, [round(30 * 20 ** (step / 99)) for step in range(100)]),  # 30 to 600, on a log scale
+    "small": UpdateShape(50, [1, 2, 3]),
+    "binance": UpdateShape(500, [round(30 * 20 ** (step / 99)) for step in range(100)]),  # 30 to 600, on a log scale
 }
 
 

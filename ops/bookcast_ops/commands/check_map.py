@@ -6,7 +6,7 @@ import click
 from bookcast_core.book.numbers import to_decimal
 from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Feed, Instrument
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.transport.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.commands.options import ADDRESS, Finite, key_option
@@ -44,9 +44,9 @@ def command(primary: Address, standby: Address, tolerance: float) -> None:
 
 
 def _compare(primary: Feed[Replica], standby: Feed[Replica], tolerance: Decimal) -> Iterator[str]:
-    others = {fold(instrument.name): instrument for instrument in standby.instruments}
+    others = {canonical(instrument.name): instrument for instrument in standby.instruments}
     for instrument in primary.instruments:
-        name, other = instrument.name, others.get(fold(instrument.name))
+        name, other = instrument.name, others.get(canonical(instrument.name))
         if other is None:
             yield f"{name}: the standby lacks it"
             continue

@@ -9,14 +9,18 @@ import click
 from bookcast_handler.sim import SYMBOLS
 from bookcast_ops import Failure
 from bookcast_ops.commands.options import Finite
-from bookcast_ops.rehearsal.audience import Audience, Seat, audience_of, differences
+from bookcast_ops.rehearsal.audience import Audience, SessionPlan, audience_of, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
 from bookcast_ops.runtime.processes import NodeProcess
 from bookcast_ops.runtime.runner import exit_on_sigterm
 
 _START_SECONDS = 2
 _INSTRUMENTS = [f"sim:{symbol}" for symbol in SYMBOLS]
-_SEATS = [Seat(_INSTRUMENTS), Seat(_INSTRUMENTS, depth=1), Seat(_INSTRUMENTS, depth=10, interval=0.1)]
+_SEATS = [
+    SessionPlan(_INSTRUMENTS),
+    SessionPlan(_INSTRUMENTS, depth=1),
+    SessionPlan(_INSTRUMENTS, depth=10, interval=0.1),
+]
 
 
 @click.command("demo")

@@ -8,7 +8,7 @@ import psutil
 
 from bookcast_ops import Failure
 from bookcast_ops.commands.options import Finite
-from bookcast_ops.rehearsal.audience import Audience, Seat, audience_of, differences
+from bookcast_ops.rehearsal.audience import Audience, SessionPlan, audience_of, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
 from bookcast_ops.runtime.runner import exit_on_sigterm
 
@@ -88,7 +88,7 @@ def command(sessions: int, rate: float, soak: float) -> None:
     exit_on_sigterm()
     origin, hours = time.time(), _ROUND_SECONDS + soak * 60
     rng = random.Random(1)
-    seats = [Seat([f"sim:{symbol}" for symbol in rng.sample(_SYMBOLS, _WATCHED)]) for _ in range(sessions)]
+    seats = [SessionPlan([f"sim:{symbol}" for symbol in rng.sample(_SYMBOLS, _WATCHED)]) for _ in range(sessions)]
     logs: list[object] = ["--max-log-bytes", _LOG_BYTES]
     with (
         Cluster([*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", hours, *logs], logs) as cluster,

@@ -19,7 +19,7 @@ from bookcast_ops.monitor.problems import overview
 from bookcast_ops.runtime import runner
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.origins import parse_origin
-from bookcast_relay.gateway.server import Front, Gateway
+from bookcast_relay.gateway.server import Gateway, WebConfig
 
 _LOOPBACKS = {"*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -53,10 +53,10 @@ def command(
     stop = runner.StopFlag()
     runner.raise_descriptor_limit()
     runner.tune_process()
-    front, addresses = Front(control, tls_cert, tls_key, origins), list(dict.fromkeys(upstreams))
+    web_config, addresses = WebConfig(control, tls_cert, tls_key, origins), list(dict.fromkeys(upstreams))
     with ExitStack() as stack:
         stack.callback(flush_and_close_all)
-        gateway = Gateway(node.door, front, addresses, runner.new_id(), GatewayLimits(**limits))
+        gateway = Gateway(node.listen_config, web_config, addresses, runner.new_id(), GatewayLimits(**limits))
         stack.enter_context(closing(gateway.control))
         turns = runner.report_vitals(gateway.control)
         exporter = stack.enter_context(closing(Exporter(node.metrics))) if node.metrics else None
@@ -85,8 +85,8 @@ async def _serve(gateway: Gateway, exporter: Exporter | None, stop: runner.StopF
 
 
 def _reload(gateway: Gateway) -> None:
-    if gateway.control.gate:
-        gateway.control.gate.reload_soon()
+    if gateway.control.authenticator:
+        gateway.control.authenticator.reload_soon()
     try:
         gateway.reload_tls()
     except BadFile as error:

@@ -12,7 +12,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from bookcast_core.auth.credentials import BadFile
 from bookcast_core.auth.grants import NO_KEYS, grants_text, parse_grants, sections
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_ops import Failure
 
 
@@ -23,7 +23,7 @@ class GrantsEditor:
         self._found = parse_grants(path, text)
         text = text.replace(NO_KEYS, "")
         pieces = [("", text)] if self._found.is_toml else sections(text)
-        self._parts = [(fold(name), _parse(piece)) for name, piece in pieces]  # a document, or unreadable text
+        self._parts = [(canonical(name), _parse(piece)) for name, piece in pieces]  # a document, or unreadable text
 
     def require_sound(self) -> None:
         """For an edit that adds a right."""
@@ -31,7 +31,7 @@ class GrantsEditor:
             raise BadFile(self._found.problems[0])
 
     def add(self, name: str, fields: dict[str, str]) -> Any:
-        if any(fold(entry.name) == name for entry in self._found.entries):
+        if any(canonical(entry.name) == name for entry in self._found.entries):
             raise Failure(f"{name} is already in {self._path}")
         document = self._parts[-1][1]
         document[name] = fields
@@ -42,19 +42,19 @@ class GrantsEditor:
         self._require(name)
         if any(section == name and isinstance(part, str) for section, part in self._parts):
             raise Failure(f"{self._path}, [{name}] cannot be read: mend it, or revoke the whole key")
-        return [document[section] for document, section in self._tables() if fold(section) == name]
+        return [document[section] for document, section in self._tables() if canonical(section) == name]
 
     def remove(self, name: str) -> None:
         self._require(name)
         self._parts = [(section, part) for section, part in self._parts if section != name or not isinstance(part, str)]
         for document, section in self._tables():
-            if fold(section) == name:
+            if canonical(section) == name:
                 del document[section]
         self.remove_copies(name, "key", "token")
 
     def remove_copies(self, name: str, *settings: str) -> None:
         """Takes a key or token out of every entry, as a copy under another name would keep it alive."""
-        text = "\n".join(entry.text for entry in self._found.entries if fold(entry.name) == name)
+        text = "\n".join(entry.text for entry in self._found.entries if canonical(entry.name) == name)
         for document, section in self._tables():
             for setting in settings:
                 if isinstance(value := document[section].get(setting), str) and f'"{value}"' in text:
@@ -66,7 +66,7 @@ class GrantsEditor:
 
     def _require(self, name: str) -> None:
         names = [entry.name for entry in self._found.entries]
-        if name not in map(fold, names):
+        if name not in map(canonical, names):
             raise Failure(f"no key is named {name!r}; {suggest(name, names)}")
 
     def _tables(self) -> list[tuple[Any, str]]:

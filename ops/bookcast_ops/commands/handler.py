@@ -9,7 +9,7 @@ from yarl import URL
 from bookcast_core.archive.segments import is_archive
 from bookcast_core.feed import LOG_BYTES_DEFAULT
 from bookcast_core.freshness import SECOND
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.transport.address import HANDLER_DEFAULT
 from bookcast_core.transport.listening import SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
@@ -101,11 +101,11 @@ def command(
     iex and nasdaq are multicast feeds: a SYMBOL may be a pattern, and with none, all are published.
     `sim` is a built-in market. With --replay, the capture names its own venue.
     """
-    venue = venue and fold(venue)
+    venue = venue and canonical(venue)
     if not venue and not replay:
         raise click.UsageError("give a VENUE, such as `sim`, or --replay FILE")
     cleanup = click.get_current_context().with_resource(ExitStack())
-    bells: list[int] = []
+    wake_descriptors: list[int] = []
     try:
         archived = replay is not None and is_archive(replay)  # its feed may have any name
         adapter = find_venue(venue, "sim", *FEEDS) if venue and venue not in ("sim", *FEEDS) and not archived else None
@@ -115,7 +115,9 @@ def command(
         packets = replay and not (archived or replay.is_dir()) and is_packet_file(replay)
         is_multicast = packets or (venue in FEEDS and not archived)
         if is_multicast:
-            source = multicast_source(venue, split_symbols(symbols), replay, speed, start_after_ns, bells, **multicast)
+            source = multicast_source(
+                venue, split_symbols(symbols), replay, speed, start_after_ns, wake_descriptors, **multicast
+            )
         elif replay:
             source = recording.replay(replay, symbols, speed, start_after_ns)
         elif venue and adapter:
@@ -124,7 +126,7 @@ def command(
             from bookcast_handler.websocket.live.reader import Reader  # aiohttp takes a third of the time to start
 
             reader = cleanup.enter_context(closing(Reader()))
-            bells.append(reader.fileno())
+            wake_descriptors.append(reader.fileno())
             source = Live(
                 venue, adapter, symbols, reader, stream_url=stream_url or endpoint, rest_url=rest_url or endpoint
             )
@@ -140,14 +142,14 @@ def command(
         raise click.ClickException(str(error)) from None
 
     def build(network: SocketNetwork, listener: SocketListener) -> Handler:
-        network.bells += bells
+        network.wake_descriptors += wake_descriptors
         try:
             return Handler(
                 network,
                 listener,
                 source,
                 runner.new_id(),
-                feed_name=feed and fold(feed),
+                feed_name=feed and canonical(feed),
                 names=names,
                 log_bytes=max_log_bytes,
                 bars=bars,

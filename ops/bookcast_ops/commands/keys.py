@@ -12,7 +12,7 @@ import zmq
 from bookcast_core.auth.credentials import Credentials, is_key
 from bookcast_core.auth.grants import Entry, grants_text, hash_token, parse_grants
 from bookcast_core.auth.reloading import covers
-from bookcast_core.protocol.subscription import check_pattern, fold
+from bookcast_core.protocol.subscription import canonical, check_pattern
 from bookcast_ops import Failure
 from bookcast_ops.commands.grants_editor import editing
 from bookcast_ops.runtime.logs import printable
@@ -32,11 +32,11 @@ _folder_option = click.option(
 
 
 def _name(ctx: click.Context, param: click.Parameter, value: str) -> str:
-    if not _NAME.fullmatch(fold(value)) or fold(value) == _NETWORK:
+    if not _NAME.fullmatch(canonical(value)) or canonical(value) == _NETWORK:
         raise click.BadParameter(
             f"{value!r} cannot name a key: use up to 64 letters, digits and . _ @ -, such as relay-a"
         )
-    return fold(value)
+    return canonical(value)
 
 
 def _patterns(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -191,7 +191,7 @@ def _held_patterns(entry: Any) -> list[str]:
 
 
 def _add_rights(name: str, entry: Any, patterns: list[str], follow: bool, admin: bool) -> None:
-    held = {fold(each): each for each in [*_held_patterns(entry), *patterns]}
+    held = {canonical(each): each for each in [*_held_patterns(entry), *patterns]}
     if follow and "key" not in entry:
         raise Failure(f"{name} has only a token, and following needs a key")
     if (follow or (patterns and entry.get("follow"))) and held and "*" not in held:
@@ -206,16 +206,18 @@ def _add_rights(name: str, entry: Any, patterns: list[str], follow: bool, admin:
 
 
 def _take_rights(name: str, entries: list[Any], patterns: list[str], follow: bool, admin: bool) -> None:
-    held, taken = [each for entry in entries for each in _held_patterns(entry)], set(map(fold, patterns))
+    held, taken = [each for entry in entries for each in _held_patterns(entry)], set(map(canonical, patterns))
     for pattern in patterns:
-        if fold(pattern) not in map(fold, held):
+        if canonical(pattern) not in map(canonical, held):
             raise Failure(f"{name} has no pattern {pattern!r} to take away; it has {', '.join(held) or 'none'}")
     for entry in entries:
         if patterns:
-            entry["instruments"] = [each for each in _held_patterns(entry) if fold(each) not in taken]
+            entry["instruments"] = [each for each in _held_patterns(entry) if canonical(each) not in taken]
         for right in ["follow"] * follow + ["admin"] * admin:
             entry.pop(right, None)
-    wider = [each for each in held if fold(each) not in taken and any(covers(fold(each), lost) for lost in taken)]
+    wider = [
+        each for each in held if canonical(each) not in taken and any(covers(canonical(each), lost) for lost in taken)
+    ]
     wider += ["follow"] * any(patterns and entry.get("follow") for entry in entries)
     if wider:
         click.echo(printable(f"warning: {name} can still read that, through {', '.join(wider)}"), err=True)

@@ -21,7 +21,7 @@ from bookcast_handler.files.packet_replay import PacketReplay
 from bookcast_handler.files.packets import PacketFile
 from bookcast_handler.multicast.directory import check_symbols
 from bookcast_handler.multicast.feeds import FEEDS
-from bookcast_handler.multicast.services import Patience
+from bookcast_handler.multicast.services import RecoveryTimeouts
 from bookcast_handler.multicast.sockets import RECEIVE_BUFFER_DEFAULT, LineAddress, SocketReceiver
 from bookcast_handler.multicast.source import Multicast
 from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite
@@ -37,7 +37,7 @@ _STAND_IN_LINES: Final = ("239.255.72.1:7201@127.0.0.1", "239.255.72.2:7202@127.
 _STAND_IN_SYMBOLS: Final = ("AAPL", "MSFT", "SPY", "ZVZZT")
 _SYMBOLS_MAX: Final = 60_000  # ITCH numbers them in 16 bits
 _SHARE: Final = Finite(0, 1)
-_PATIENCE: Final = Patience()
+_PATIENCE: Final = RecoveryTimeouts()
 
 log = logging.getLogger("bookcast")
 
@@ -121,7 +121,7 @@ def multicast_source(
     replay: Path | None,
     speed: float | None,
     start_after_ns: int,
-    bells: list[int],
+    wake_descriptors: list[int],
     *,
     lines: list[LineAddress],
     retransmit: Address | None,
@@ -132,16 +132,16 @@ def multicast_source(
     receive_buffer: int,
     date: datetime | None,
 ) -> Multicast | PacketReplay:
-    """Adds the descriptors that should end the handler's wait to `bells`."""
+    """Adds the descriptors that should end the handler's wait to `wake_descriptors`."""
     context = click.get_current_context()
-    patience = Patience(round(reorder_wait * SECOND), round(retransmit_wait * SECOND), reorder_messages)
+    timeouts = RecoveryTimeouts(round(reorder_wait * SECOND), round(retransmit_wait * SECOND), reorder_messages)
     refuse_given(
         ("endpoint", "stream_url", "rest_url"), "is for WebSocket venues: give --line, --retransmit, --snapshot"
     )
     if replay:
         refuse_given(("retransmit", "snapshot"), "is for a live feed: a replay asks for nothing")
         file = PacketFile(replay, date and date.date(), _open_with_progress)
-        source = PacketReplay(file, symbols, patience, speed, start_after_ns, [line.address for line in lines])
+        source = PacketReplay(file, symbols, timeouts, speed, start_after_ns, [line.address for line in lines])
         return context.with_resource(closing(source))
     if not (venue and lines):
         raise click.UsageError(f"give {venue}'s lines, as in `--line GROUP:PORT@INTERFACE` twice, or --replay FILE")
@@ -149,11 +149,11 @@ def multicast_source(
     check_symbols(symbols)
     receiver = SocketReceiver(lines, retransmit, snapshot, protocol.login(os.environ), receive_buffer)
     context.call_on_close(receiver.close)
-    bells += [each.fileno() for each in receiver.sockets]
+    wake_descriptors += [each.fileno() for each in receiver.sockets]
     log.info("receiving %s on %s", venue, " and ".join(receiver.names))
     if not snapshot:
         log.warning("with no --snapshot, books stay stale after a gap that retransmission does not fill")
-    return Multicast(protocol, symbols, receiver, patience)
+    return Multicast(protocol, symbols, receiver, timeouts)
 
 
 def serve_multicast(

@@ -12,7 +12,7 @@ import click
 from bookcast_core.auth.credentials import Credentials
 from bookcast_core.freshness import SECOND
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door
+from bookcast_core.transport.listening import ListenConfig
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_ops.monitor import probe, tree
 from bookcast_ops.runtime import settings
@@ -79,8 +79,10 @@ def node_options(default: str, *, stream: bool = True) -> Callable[[Callable[...
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def with_node(metrics: Address | None, **given: Any) -> None:
-            door = Door(**{field.name: given.pop(field.name, None) for field in dataclasses.fields(Door)})
-            command(node=NodeSettings(door, metrics), **given)
+            listen_config = ListenConfig(
+                **{field.name: given.pop(field.name, None) for field in dataclasses.fields(ListenConfig)}
+            )
+            command(node=NodeSettings(listen_config, metrics), **given)
 
         return functools.reduce(lambda inner, option: option(inner), reversed(options), with_node)
 

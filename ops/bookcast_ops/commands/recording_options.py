@@ -18,7 +18,7 @@ from bookcast_handler.files.capture import NOTES_FORMAT, Capture, Header
 from bookcast_handler.files.capture_replay import Replay
 from bookcast_handler.files.capture_writer import CaptureWriter
 from bookcast_handler.publish.node import Source
-from bookcast_handler.websocket.journal import Notes
+from bookcast_handler.websocket.journal import JournalWriter
 from bookcast_handler.websocket.live.source import Live, split_symbols
 from bookcast_ops.commands.options import FILE, SECONDS
 
@@ -61,7 +61,7 @@ class Recording(NamedTuple):
                 source.journal = cleanup.enter_context(closing(CaptureWriter(self.record, header)))
             elif isinstance(source, Live):
                 header = Header(NOTES_FORMAT, source.name, list(source.symbols()), rules._asdict())
-                source.notes = Notes(cleanup.enter_context(closing(CaptureWriter(self.record, header))))
+                source.notes = JournalWriter(cleanup.enter_context(closing(CaptureWriter(self.record, header))))
                 cleanup.callback(source.notes.mark_hole)
             else:
                 raise ValueError("--record is for WebSocket venues; `bookcast record` archives any feed")

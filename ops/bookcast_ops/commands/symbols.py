@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import VERSION
 from bookcast_core.transport.address import HANDLER_DEFAULT, Address
 from bookcast_handler.websocket.live.source import split_symbols
@@ -33,8 +33,8 @@ def command(action: str, symbols: tuple[str, ...], handler: Address) -> None:
     while "" in states.values() and time.monotonic() < deadline:
         time.sleep(0.1)
         states = _ask(handler, [], [])
-    keys = set(map(fold, added))
-    refused = {symbol: why for symbol, why in states.items() if why and fold(symbol) in keys}
+    keys = set(map(canonical, added))
+    refused = {symbol: why for symbol, why in states.items() if why and canonical(symbol) in keys}
     if refused:
         states = _ask(handler, [], [*refused])
     for symbol, why in sorted(states.items()):

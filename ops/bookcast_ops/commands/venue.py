@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.transport.address import Address
 from bookcast_handler.files.capture import Capture, CaptureError
 from bookcast_handler.websocket.live.source import split_symbols
@@ -62,11 +62,11 @@ def command(
     """
     if not venue and not replay:
         raise click.UsageError("give a VENUE, such as `binance`, or --replay FILE")
-    if venue and fold(venue) in MULTICAST_DIALECTS:
+    if venue and canonical(venue) in MULTICAST_DIALECTS:
         faults_of_frames = "gap_every", "repeat_every", "stall_every", "stall_for", "disconnect_every", "refuse_every"
         refuse_given(("replay", "speed", *faults_of_frames), "is for WebSocket venues: see --loss, --reorder, --repeat")
         try:
-            serve_multicast(fold(venue), split_symbols(symbols), listen, seed, rate, **multicast)
+            serve_multicast(canonical(venue), split_symbols(symbols), listen, seed, rate, **multicast)
         except ValueError as error:
             raise Failure(str(error)) from None
         return
@@ -75,8 +75,8 @@ def command(
         raise click.UsageError("a capture names its own symbols")
     try:
         capture = Capture(replay) if replay else None
-        name = fold(capture.header.venue if capture else venue or "")
-        if venue and fold(venue) != name:
+        name = canonical(capture.header.venue if capture else venue or "")
+        if venue and canonical(venue) != name:
             raise Failure(f"{replay} is a capture of {name}, not of {venue}")
         if name not in DIALECTS:
             raise Failure(f"unknown venue {name!r}; {suggest(name, [*DIALECTS, *MULTICAST_DIALECTS])}")

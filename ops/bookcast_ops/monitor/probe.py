@@ -15,8 +15,8 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import BAD_RECORD, VERSION, Record, pack, unpack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import SocketNetwork
-from bookcast_core.trunk.failover import Feeds
-from bookcast_core.trunk.follower import Outlet
+from bookcast_core.trunk.failover import FeedSelector
+from bookcast_core.trunk.follower import FollowerOutput
 from bookcast_ops import Failure
 from bookcast_ops.runtime.runner import new_id
 
@@ -64,9 +64,9 @@ class Following:
         _trunk_log.setLevel(logging.ERROR)
         self._address = address
         self._network = SocketNetwork(KEY.get())
-        outlet = Outlet(lambda message, sent_ns: None, Latencies())
-        self._feeds = Feeds(
-            self._network, [address], new_id(), "bookcast", LOG_BYTES_DEFAULT, outlet, lambda: FAR_FUTURE
+        output = FollowerOutput(lambda message, sent_ns: None, Latencies())
+        self._feeds = FeedSelector(
+            self._network, [address], new_id(), "bookcast", LOG_BYTES_DEFAULT, output, lambda: FAR_FUTURE
         )
 
     @property
@@ -95,7 +95,7 @@ class Following:
             self._network.wait(wake_ns)
             wake_ns = self._feeds.turn()
             for slot in self._feeds.slots.values():
-                slot.follower.mirror.forget_changes()
+                slot.forget_changes()
         return True
 
     def close(self) -> None:

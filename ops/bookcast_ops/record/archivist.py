@@ -12,7 +12,7 @@ from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER, Page
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import Record, pack, required
 from bookcast_core.tape.events import TradeMark, last_trade
 from bookcast_core.tape.splice import UNJOINED, Splice, Splicer
@@ -36,7 +36,7 @@ class Bookmark:
 
 
 def bookmarks_in(blocks: Iterable[list[Record]], found: dict[str, Bookmark]) -> None:
-    """Fills `found`, by folded name, as it reads one segment: what it has then is right wherever the segment tears."""
+    """Fills `found`, by canonical name, as it reads one segment, so it is right wherever the segment tears."""
     keys: dict[int, str] = {}
     epoch = None
     for records in blocks:
@@ -84,7 +84,7 @@ class Archivist:
         self._started_ns = started_ns
         self._proved_ns = NEVER  # when the last epoch was last known to be whole
         self._written: dict[Instrument[Replica], _Written] = {}
-        self._met = set(bookmarks)  # folded names
+        self._met = set(bookmarks)  # canonical names
         self._splicers: dict[Instrument[Replica], Splicer] = {}
         self._closed: object = None
         self._lapse_ns = 0  # when it began, on the feed's time line
@@ -148,7 +148,7 @@ class Archivist:
         return records
 
     def _states(self, instrument: Instrument[Replica], written: _Written, now_ns: int) -> list[bytes]:
-        key = fold(instrument.name)
+        key = canonical(instrument.name)
         is_new = key not in self._met
         if reason := instrument.withheld or self.lapse:
             was, written.withheld, written.state_seq = written.withheld, reason, None
@@ -176,7 +176,7 @@ class Archivist:
     def _events(
         self, feed: Feed[Replica], instrument: Instrument[Replica], written: _Written, now_ns: int
     ) -> list[bytes]:
-        key, log, gap = fold(instrument.name), instrument.events, None
+        key, log, gap = canonical(instrument.name), instrument.events, None
         bookmark = self._bookmarks.get(key)
         if bookmark is None or bookmark.epoch != feed.epoch:
             place = self._find_place(feed, instrument, bookmark, now_ns)

@@ -15,8 +15,8 @@ from bookcast_core.log import NEVER
 from bookcast_core.metering.meters import Latencies
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Network
-from bookcast_core.trunk.failover import Feeds, Slot
-from bookcast_core.trunk.follower import Outlet
+from bookcast_core.trunk.failover import FeedSelector, Slot
+from bookcast_core.trunk.follower import FollowerOutput
 from bookcast_ops import Failure
 from bookcast_ops.monitor.timeline import Timeline
 from bookcast_ops.record.archivist import Archivist, Bookmark, bookmarks_in
@@ -35,7 +35,7 @@ class Rotation(NamedTuple):
     age_ns: int = 3600 * SECOND
 
 
-class _Shelf:
+class _SegmentWriter:
     """One feed's segments. A file is written once: after any stop, the next number begins."""
 
     def __init__(self, folder: Path, feed: str) -> None:
@@ -96,8 +96,8 @@ class _Recording:
         self._folder = folder
         self._rotation = rotation
         self._wall_ns = wall_ns
-        self._shelf = _Shelf(folder, slot.follower.feed.name)
-        self._archivist = Archivist(self._shelf.bookmarks(), started_ns)
+        self._segment_writer = _SegmentWriter(folder, slot.follower.feed.name)
+        self._archivist = Archivist(self._segment_writer.bookmarks(), started_ns)
         self._expiry_ns = FAR_FUTURE  # of the proof that the last turn left
         self._turned_ns = self._resumed_ns = NEVER
 
@@ -109,23 +109,25 @@ class _Recording:
         self._turned_ns = now_ns
 
     def after_reading(self, now_ns: int, *, full: bool) -> None:
-        slot, shelf, archivist = self._slot, self._shelf, self._archivist
+        slot, segment_writer, archivist = self._slot, self._segment_writer, self._archivist
         follower, holes = slot.follower, archivist.holes
         if now_ns >= max(self._expiry_ns, self._turned_ns + _PAUSE_NS) and not archivist.lapse:
-            self._lapse(shelf.written_ns, now_ns)  # held up while reading, so late updates are mixed with the others
+            self._lapse(
+                segment_writer.written_ns, now_ns
+            )  # held up while reading, so late updates are mixed with the others
         self._take_changes(now_ns)
-        moving = slot.serving is not follower and not follower.mirror.unjoined
+        moving = slot.has_loaded_epoch
         if slot.serving:
             if archivist.timeline:
                 self._expiry_ns = slot.serving.feed.proved_ns + STALE_AFTER_NS
             if archivist.lapse and self._resumed_ns + _RESUME_EVERY_NS <= now_ns < self._expiry_ns:
                 self._resumed_ns, full = now_ns, True
                 archivist.set_lapse(None, now_ns)
-            if moving or full or now_ns >= shelf.written_ns + _BLOCK_NS:
+            if moving or full or now_ns >= segment_writer.written_ns + _BLOCK_NS:
                 self._write(now_ns)
-                aged = shelf.size and now_ns >= shelf.opened_ns + self._rotation.age_ns
-                if not moving and (aged or shelf.size >= self._rotation.bytes):
-                    shelf.begin(archivist.open_segment(slot.serving.feed, now_ns), now_ns)
+                aged = segment_writer.size and now_ns >= segment_writer.opened_ns + self._rotation.age_ns
+                if not moving and (aged or segment_writer.size >= self._rotation.bytes):
+                    segment_writer.begin(archivist.open_segment(slot.serving.feed, now_ns), now_ns)
         if moving:
             self._begin_epoch(now_ns)
         if archivist.holes > holes:
@@ -134,29 +136,28 @@ class _Recording:
     def close(self, now_ns: int) -> None:
         if self._archivist.feed:
             self.before_reading(now_ns)
-            self._shelf.add(self._archivist.collect(now_ns, last=True), now_ns)
-            self._shelf.close()
+            self._segment_writer.add(self._archivist.collect(now_ns, last=True), now_ns)
+            self._segment_writer.close()
 
     def _take_changes(self, now_ns: int) -> None:
         slot, archivist = self._slot, self._archivist
-        for each in {slot.follower, slot.serving or slot.follower}:
-            mirror = each.mirror
-            if each is slot.serving:
-                changed = [mirror.copies[instrument_id] for instrument_id in mirror.changed]
-                archivist.due |= dict.fromkeys([*changed, *mirror.happened, *mirror.shifted])
-                if changed and archivist.timeline:
-                    archivist.timeline.observe(changed[-1].book.ts_recv, now_ns, current=not archivist.lapse)
-            mirror.forget_changes()
+        if slot.serving:
+            mirror = slot.serving.mirror
+            changed = [mirror.copies[instrument_id] for instrument_id in mirror.changed]
+            archivist.due |= dict.fromkeys([*changed, *mirror.happened, *mirror.shifted])
+            if changed and archivist.timeline:
+                archivist.timeline.observe(changed[-1].book.ts_recv, now_ns, current=not archivist.lapse)
+        slot.forget_changes()
 
     def _begin_epoch(self, now_ns: int) -> None:
         archivist, feed = self._archivist, self._slot.follower.feed
-        self._slot.serving = self._slot.follower
+        self._slot.adopt()
         if feed.source != "replay":
             guess_ns = archivist.timeline.at(now_ns) if archivist.timeline else self._wall_ns()
             archivist.timeline = Timeline(feed, now_ns, guess_ns)
             self._expiry_ns = feed.proved_ns + STALE_AFTER_NS
             archivist.lapse = self._reason(now_ns) if now_ns >= self._expiry_ns else None
-        self._shelf.begin(archivist.open_segment(feed, now_ns), now_ns)
+        self._segment_writer.begin(archivist.open_segment(feed, now_ns), now_ns)
         log.info("recording %s to %s", feed.name, self._folder)
 
     def _lapse(self, since_ns: int, now_ns: int) -> None:
@@ -168,7 +169,7 @@ class _Recording:
         return feed.fault or (_PAUSED if now_ns > self._turned_ns + _PAUSE_NS else "the feed is lagging")
 
     def _write(self, now_ns: int) -> None:
-        self._shelf.add(self._archivist.collect(now_ns), now_ns)
+        self._segment_writer.add(self._archivist.collect(now_ns), now_ns)
 
 
 class Recorder:
@@ -200,8 +201,10 @@ class Recorder:
         self._unwritten = 0
         self._wall_ns = wall_ns
         self._recordings: dict[Slot, _Recording | None] = {}  # None for a feed that cannot be recorded
-        outlet = Outlet(self._count, Latencies())
-        self._feeds = Feeds(network, upstreams, node_id, "recorder", LOG_BYTES_DEFAULT, outlet, lambda: FAR_FUTURE)
+        output = FollowerOutput(self._count, Latencies())
+        self._feeds = FeedSelector(
+            network, upstreams, node_id, "recorder", LOG_BYTES_DEFAULT, output, lambda: FAR_FUTURE
+        )
 
     def turn(self) -> int:
         self._for_each(lambda recording: recording.before_reading(self._network.now_ns()))
@@ -213,7 +216,7 @@ class Recorder:
             if slot not in self._recordings:
                 self._recordings[slot] = self._begin(slot)
             elif self._recordings[slot] is None:
-                slot.follower.mirror.forget_changes()
+                slot.forget_changes()
         self._for_each(lambda recording: recording.after_reading(self._network.now_ns(), full=full))
         return wake_ns
 

@@ -21,7 +21,7 @@ _ROUND_SECONDS: Final = 0.04
 _PATIENCE_SECONDS: Final = 30
 
 
-class Seat(NamedTuple):
+class SessionPlan(NamedTuple):
     """What one session subscribes to."""
 
     instruments: list[str]
@@ -40,7 +40,7 @@ class Picture(NamedTuple):
 
 @dataclass
 class _Session:
-    seat: Seat
+    seat: SessionPlan
     client: Client
     books: dict[str, Book] = field(default_factory=dict)
     last_ids: dict[str, int] = field(default_factory=dict)
@@ -49,10 +49,10 @@ class _Session:
         return len(self.books) == len(self.seat.instruments) and all(map(condition, self.books.values()))
 
 
-class _Hall:
+class _SessionHost:
     """The child's side. Each public method is a question that the parent can ask."""
 
-    def __init__(self, relays: Sequence[str], seats: Sequence[Seat]) -> None:
+    def __init__(self, relays: Sequence[str], seats: Sequence[SessionPlan]) -> None:
         self._counts: Counter[str] = Counter()
         self._sessions = []
         for number, seat in enumerate(seats):
@@ -113,9 +113,9 @@ class _Hall:
         return max(reached.values()) - since
 
 
-def _attend(relays: Sequence[str], seats: Sequence[Seat], parent: Connection) -> None:
+def _attend(relays: Sequence[str], seats: Sequence[SessionPlan], parent: Connection) -> None:
     raise_descriptor_limit()
-    hall = _Hall(relays, seats)
+    hall = _SessionHost(relays, seats)
     while True:
         hall.read_round()
         if parent.poll():
@@ -124,7 +124,7 @@ def _attend(relays: Sequence[str], seats: Sequence[Seat], parent: Connection) ->
 
 
 @contextmanager
-def audience_of(relays: Sequence[str], seats: Sequence[Seat]) -> Iterator["Audience"]:
+def audience_of(relays: Sequence[str], seats: Sequence[SessionPlan]) -> Iterator["Audience"]:
     with child(_attend, relays, seats) as (pipe, pid):
         yield Audience(pipe, pid)
 

@@ -21,7 +21,7 @@ from bookcast_core.freshness import MS
 from bookcast_core.metering.garbage import collect_young
 from bookcast_core.metering.turns import TurnMeter
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door, SocketListener
+from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.ports import Node
 from bookcast_core.transport.sockets import SocketNetwork, flush_and_close_all, now_ns
 from bookcast_ops.runtime.vitals import Vitals
@@ -67,7 +67,7 @@ def exit_on_sigterm() -> None:
 
 
 class NodeSettings(NamedTuple):
-    door: Door
+    listen_config: ListenConfig
     metrics: Address | None
 
 
@@ -86,7 +86,7 @@ def serve(
     network = SocketNetwork()
     with ExitStack() as stack:
         stack.callback(flush_and_close_all)
-        listener = stack.enter_context(closing(SocketListener(network, settings.door, request_bytes_max)))
+        listener = stack.enter_context(closing(SocketListener(network, settings.listen_config, request_bytes_max)))
         turns = report_vitals(listener)
         node = build(network, listener)
         exporter = None
@@ -158,8 +158,8 @@ class TimedSelector(selectors.DefaultSelector):
 
 
 def _reload(listener: SocketListener, reload: Callable[[], None]) -> None:
-    if listener.gate:
-        listener.gate.reload_soon()
+    if listener.authenticator:
+        listener.authenticator.reload_soon()
     try:
         reload()
     except (ValueError, click.ClickException) as error:

@@ -45,7 +45,7 @@ def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
         mark = TradeMark("", instrument.book.ts_event)  # forgotten: matches nothing, so the client hears of a gap
     mark = mark or attachment.floor_trade
     epoch, phase = attachment.channel.feed.epoch, _last_phase(attachment, event_seq)
-    return Cursor(epoch, None, False, event_seq, attachment.want.trades, mark, proved_ns, phase)
+    return Cursor(epoch, None, False, event_seq, attachment.spec.trades, mark, proved_ns, phase)
 
 
 def _last_phase(attachment: Attachment, event_seq: int) -> PhaseMark:
@@ -79,18 +79,18 @@ class CatchUp:
             self._find_place(now_ns)
             if not self.done:
                 return
-        if attachment.want.bars and attachment.event_seq is not None and not attachment.bars_sent:
+        if attachment.spec.bars and attachment.event_seq is not None and not attachment.bars_sent:
             self._recent_bars()
-        if attachment.want.every_update:
+        if attachment.spec.every_update:
             self._every_update(room)
             state_seq_max = None if self.done else attachment.state_seq
             while self._events(room, state_seq_max, now_ns) and state_seq_max is not None:
                 pass  # a page of updates takes all its events with it
         else:
             self._events(room, None, now_ns)
-            if self.done and attachment.want.books:
+            if self.done and attachment.spec.books:
                 self._state()
-        if self.done and attachment.want.bars and attachment.has_every_event():
+        if self.done and attachment.spec.bars and attachment.has_every_event():
             self.records.append(attachment.channel.closed_record())
         if self.done and not attachment.synced:
             attachment.synced = True
@@ -99,20 +99,20 @@ class CatchUp:
     def _open(self) -> None:
         attachment, instrument = self._attachment, self._instrument
         attachment.opened, attachment.bars_sent = True, False
-        self.records.append(pack([kinds.OPEN, instrument.id, instrument.name, attachment.want.to_fields()]))
+        self.records.append(pack([kinds.OPEN, instrument.id, instrument.name, attachment.spec.to_fields()]))
         if cursor := attachment.session.cursors.pop(attachment.channel.key):
             attachment.resumed = cursor._replace(state_seq=None, whole=False)  # its book is about to change
             attachment.floor_phase = cursor.phase
             if cursor.epoch == attachment.channel.feed.epoch:
                 attachment.floor_seq = cursor.state_seq or 0
-                attachment.state_seq = cursor.state_seq if cursor.whole and not attachment.want.view_depth else None
+                attachment.state_seq = cursor.state_seq if cursor.whole and not attachment.spec.view_depth else None
 
     def _recent_bars(self) -> None:
         """A long bar may have begun before the tape did, and another epoch may have closed one before the splice."""
         attachment, instrument = self._attachment, self._instrument
         attachment.bars_sent = True
         rules = Rules.from_fields(instrument.definition.get("bars"))
-        for interval_ns in attachment.want.bars:
+        for interval_ns in attachment.spec.bars:
             page = instrument.bars.page(rules, interval_ns, attachment.event_seq or 0, None)
             self.records.append(pack([kinds.RECENT, instrument.id, interval_ns, rules._asdict(), page]))
 
@@ -120,7 +120,7 @@ class CatchUp:
         attachment, cursor = self._attachment, self._attachment.resumed
         if cursor is None:
             self._start_tape(self._since_subscribed(), None)
-        elif not attachment.want.trades:
+        elif not attachment.spec.trades:
             self._resume_phases(cursor, now_ns)
         elif not cursor.trades:
             event_seq = self._since_subscribed()
@@ -261,16 +261,16 @@ class CatchUp:
             return False
         if attachment.event_seq < log.floor and not attachment.splicer:
             lapped_seq = attachment.event_seq
-            if not attachment.want.trades:  # a gap in the trades will not reach its application
+            if not attachment.spec.trades:  # a gap in the trades will not reach its application
                 self._send_phases(lapped_seq, log.floor)
             self._start_tape(lapped_seq, None)
         page = log.read(attachment.event_seq, room)
         if not isinstance(page, Page):
             return False
-        if attachment.want.trades and state_seq_max is None and not attachment.is_splicing():
+        if attachment.spec.trades and state_seq_max is None and not attachment.is_splicing():
             self.records += page.items
             attachment.event_seq = page.seq
-        elif not attachment.want.trades and state_seq_max is None:
+        elif not attachment.spec.trades and state_seq_max is None:
             self.records += [data for data in page.items if is_kind(data, kinds.PHASE)]
             attachment.event_seq = page.seq
         else:
@@ -291,7 +291,7 @@ class CatchUp:
                         attachment.phase_splicer = None
                 if had:
                     self._tell_place(record[2], None, None)
-                elif attachment.want.trades or record[0] == kinds.PHASE:
+                elif attachment.spec.trades or record[0] == kinds.PHASE:
                     self.records.append(data)
                 attachment.event_seq = record[2]
         self.done &= attachment.event_seq == log.head
@@ -299,7 +299,7 @@ class CatchUp:
 
     def _state(self) -> None:
         attachment, book, log = self._attachment, self._instrument.book, self._instrument.states
-        cursor, depth = attachment.state_seq, attachment.want.view_depth
+        cursor, depth = attachment.state_seq, attachment.spec.view_depth
         if cursor is None:
             self.records.append(book.snapshot(depth))
         elif cursor >= book.seq:

@@ -5,7 +5,7 @@ from typing import Final
 from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import pack
 from bookcast_relay.catchup.deltas import NetDeltas
 from bookcast_relay.session.state import Attachment, Place, Session
@@ -66,7 +66,7 @@ class Listing:
         self.ended_ns: int | None = None  # once another epoch has taken over: up to when this one was swept
 
 
-class Stint:
+class SweepSpan:
     """A stretch for which a channel's sweep has been unbroken."""
 
     __slots__ = ("last_event_seq",)
@@ -88,8 +88,8 @@ class Channel:
         "matched",
         "phase_splicing",
         "phases",
+        "span",
         "splicing",
-        "stint",
         "stream",
         "trades",
         "views",
@@ -99,15 +99,15 @@ class Channel:
         self.listing = listing
         self.feed = listing.feed
         self.instrument = instrument
-        self.key = fold(instrument.name)
+        self.key = canonical(instrument.name)
         self.deltas = NetDeltas(instrument)
         self.matched = False  # against the subscriptions from before its listing; until then nobody is caught up
         self.attachments: dict[Attachment, None] = {}
         self.ahead: dict[Attachment, None] = {}  # parked until the book reaches theirs
-        self._begin_stint()
+        self._begin_span()
 
-    def _begin_stint(self) -> None:
-        self.stint = Stint()
+    def _begin_span(self) -> None:
+        self.span = SweepSpan()
         self.stream: Outboxes = {}  # every state record
         self.trades: Outboxes = {}  # every event
         self.phases: Outboxes = {}  # only phase changes
@@ -118,10 +118,10 @@ class Channel:
 
     def cut(self, last_event_seq: int) -> None:
         """Stop sweeping everyone at once. Each learns where it had got to when it leaves, however much later."""
-        self.stint.last_event_seq = last_event_seq
+        self.span.last_event_seq = last_event_seq
         for view in self.views.values():
             view.members = {}
-        self._begin_stint()
+        self._begin_span()
 
     def note_digest(self) -> None:
         self.deltas.release_if_unused()
@@ -168,19 +168,19 @@ class Channel:
 
     def join(self, attachment: Attachment) -> None:
         """The attachment has caught up with the heads of the logs."""
-        session, want = attachment.session, attachment.want
-        attachment.place, attachment.stint = Place.SWEPT, self.stint
-        if attachment.phase_splicer and not want.trades:
+        session, spec = attachment.session, attachment.spec
+        attachment.place, attachment.span = Place.SWEPT, self.span
+        if attachment.phase_splicer and not spec.trades:
             self.phase_splicing[attachment] = None
         elif attachment.event_seq is None or attachment.is_splicing():
             self.splicing[attachment] = None
         else:
-            (self.trades if want.trades else self.phases)[session] = session.outbox
-        if want.bars and attachment.has_every_event():
+            (self.trades if spec.trades else self.phases)[session] = session.outbox
+        if spec.bars and attachment.has_every_event():
             self.bars[session], self.listing.with_bars[self] = session.outbox, None
-        if not want.books:
+        if not spec.books:
             return
-        key = want.view_depth, want.interval_ns
+        key = spec.view_depth, spec.interval_ns
         if key == (None, 0):
             self.stream[session] = session.outbox
             return
@@ -193,13 +193,13 @@ class Channel:
 
     def note_place(self, attachment: Attachment) -> None:
         """Write down where a swept attachment has got to."""
-        cut_seq = attachment.stint.last_event_seq if attachment.stint else None
+        cut_seq = attachment.span.last_event_seq if attachment.span else None
         if attachment.event_seq is not None and not attachment.is_splicing():
             reached = self.instrument.events.head if cut_seq is None else cut_seq
             attachment.event_seq = max(attachment.event_seq, reached)
         if cut_seq is not None:
             attachment.void()
-        elif attachment.want.books:
+        elif attachment.spec.books:
             # Reading the log's head also ends an entry of the log just there.
             reached = attachment.view.seq if attachment.view else self.instrument.states.head
             attachment.state_seq = max(attachment.state_seq or 0, reached)
@@ -213,6 +213,6 @@ class Channel:
         self.phase_splicing.pop(attachment, None)
         if view:
             view.members.pop(session, None)
-            if not view.members and attachment.stint is self.stint:
+            if not view.members and attachment.span is self.span:
                 self.views.pop((view.depth, view.interval_ns), None)
-        attachment.place, attachment.stint, attachment.view = Place.PARKED, None, None
+        attachment.place, attachment.span, attachment.view = Place.PARKED, None, None

@@ -1,7 +1,7 @@
 """Sends sessions their messages, and takes out of the sweep those that are out of window or have missed something."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Final
 
@@ -11,11 +11,11 @@ from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import BEHIND, NO_REPLY, CloseReason
 from bookcast_core.transport.ports import Listener
-from bookcast_relay.chores import Budget, Chore, Chores, Series
+from bookcast_relay.chores import STEP_COST, Budget, Chore, Chores, Series
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.fanout.cadences import Cadences
 from bookcast_relay.fanout.channel import Channel, Outboxes
-from bookcast_relay.fanout.proof import Proof, older, proved, quiet
+from bookcast_relay.fanout.proof import Proof, held_back, older, proved, quiet
 from bookcast_relay.faults import Faults
 from bookcast_relay.session.state import Attachment, Backlog, Close, Place, Session
 
@@ -30,6 +30,8 @@ _SENDS_PER_CLOCK: Final = 8
 _BACKLOG_ATTACHMENTS: Final = 1024  # a backlog is sorted in one step
 _COVERED_NS_PER_INTERVAL: Final = 20_000
 _QUEUE_COST: Final = 3
+_UNHURRIED_PER_STEP: Final = 64
+_SLACK_NS_MAX: Final = 500 * MS
 
 _Freshness = tuple[list[int | None]] | tuple[list[int | None], list[int]]  # the end of a header
 
@@ -55,13 +57,44 @@ class Delivery:
         self._counters = counters
         self._reply_every_ns = min(_REPLY_EVERY_NS, silence_ns // 4)
 
+    @property
+    def has_urgent(self) -> bool:
+        return bool(self.urgent)
+
+    @property
+    def has_spare_work(self) -> bool:
+        """Whether anything waits for the time that a turn has left after its sweep."""
+        return bool(self.ending or self.upkeep or self.chores or self.needy or self.cadences.rounds or self.unhurried)
+
+    def next_due_ns(self, now_ns: int, latest_ns: int) -> int:
+        return now_ns if self.urgent or self.broken else self.cadences.next_due_ns(latest_ns)
+
+    def note_delay(self, delay_ns: int) -> None:
+        """A turn's sockets are served after it, so its length delays acknowledgements several times over."""
+        self.slack_ns = min(max(4 * delay_ns, self.slack_ns * 7 // 8), _SLACK_NS_MAX)
+
+    def end_sweep(self, swept: Proof, now_ns: int) -> None:
+        self.advance_proof(swept)
+        self.cadences.schedule(self.proof, now_ns)
+
+    def step_chores(self) -> int:
+        """Returns the cost."""
+        return sum(chores.step() for chores in (self.upkeep, self.chores) if chores)
+
+    def step_unhurried(self, clock: Callable[[], int]) -> int:
+        """Publish some timed views, and send some of the messages that can wait. Returns the cost."""
+        cost = 0
+        while self.cadences.rounds and cost < STEP_COST:
+            cost += self.cadences.publish_one(self.unhurried)
+        return cost + self._send_unhurried(clock()) if self.unhurried else cost
+
     def advance_proof(self, swept: Proof) -> None:
         self.swept, self.proof = swept, older(swept, self._holds[0]) if self._holds else swept
 
     def proof_for(self, session: Session, now_ns: int) -> Proof:
-        """A header vouches for every instrument of the session, so it is as old as the one furthest behind."""
+        """A header vouches for all that the session has of each feed, so it is as old as the one furthest behind."""
         proof = self._limit_by_views(session, now_ns)
-        return older(proof, session.backlogs[0].proof) if session.backlogs else proof
+        return held_back(proof, session.backlogs[0].proof, session.feeds_behind) if session.backlogs else proof
 
     def post(self, session: Session, record: bytes) -> None:
         session.outbox.append(record)
@@ -91,9 +124,9 @@ class Delivery:
                 return share - count
         return 0
 
-    def send_unhurried(self, count: int, now_ns: int) -> int:
+    def _send_unhurried(self, now_ns: int) -> int:
         """Returns the cost. Replies cost more than heartbeats, so an idle session is asked for one only seldom."""
-        freshness, due = _freshness(self.proof, now_ns), list(islice(self.unhurried, count))
+        freshness, due = _freshness(self.proof, now_ns), list(islice(self.unhurried, _UNHURRIED_PER_STEP))
         for session in due:
             del self.unhurried[session]
             idle = (
@@ -191,6 +224,9 @@ class Delivery:
         session, place = attachment.session, attachment.place
         if place is Place.QUEUED or place is Place.GONE or session.closed or not attachment.channel.matched:
             return
+        if not session.backlogs:
+            session.feeds_behind = set()
+        session.feeds_behind.add(attachment.channel.listing.number)
         backlog = self._newest_backlog(session)  # first, so that its proof allows for the view that is being left
         if place is Place.SWEPT:
             attachment.channel.note_place(attachment)

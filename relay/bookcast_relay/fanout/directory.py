@@ -27,7 +27,7 @@ _DETACH_COST: Final = 3
 
 class Directory:
     def __init__(self, delivery: Delivery, limits: Limits) -> None:
-        self.channels: dict[str, Channel] = {}  # by folded name
+        self.channels: dict[str, Channel] = {}  # by canonical name
         self.version = 0  # changes with `channels`
         self._names = NameIndex()
         self._shared: PatternIndex[Interest] = PatternIndex()
@@ -203,7 +203,7 @@ class Directory:
         if demands is None:
             self._detach(attachment)
             return
-        old, new = attachment.want, demands.total.want
+        old, new = attachment.spec, demands.total.spec
         attachment.demands = demands
         if new == old:
             return
@@ -214,7 +214,7 @@ class Directory:
             attachment.resumed = cursor._replace(event_seq=None) if cursor and attachment.phase_splicer else cursor
             attachment.event_seq = None
             attachment.stop_splicing()
-        attachment.want, attachment.opened, attachment.synced = new, False, False
+        attachment.spec, attachment.opened, attachment.synced = new, False, False
         if (old.books, old.view_depth) != (new.books, new.view_depth):
             attachment.state_seq = None
         if new.trades and not old.trades and attachment.resumed:
@@ -240,7 +240,7 @@ def _selecting(index: PatternIndex[Interest], key: str) -> Generator[int, None, 
 
 
 def _checked(demands: Demands | None) -> Demands | None:
-    if demands and len(demands.total.want.bars) > _BAR_INTERVALS_MAX:
+    if demands and len(demands.total.spec.bars) > _BAR_INTERVALS_MAX:
         detail = f"a session may have bars of {_BAR_INTERVALS_MAX} intervals for one instrument"
         raise Close(CloseReason.LIMIT_EXCEEDED, detail)
     return demands

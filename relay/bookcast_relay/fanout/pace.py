@@ -1,7 +1,8 @@
-"""How a relay shares its turns between reading the trunk and sending to sessions.
+"""How a relay shares its turns between reading the trunk, sending to sessions and chores.
 
-Both have a cost for each pass, whatever it carries. So a busy relay does best with few, large passes: it reads all that
-waits, and then sends to all its sessions. Where the two would make one turn too long, they take a turn each.
+Reading and sending each have a cost for each pass, whatever it carries. So a busy relay does best with few, large
+passes: it reads all that waits, and then sends to all its sessions. Where the two would make one turn too long, they
+take a turn each.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,11 @@ _TURNS_PER_ROUND: Final = 4
 _SENDS_MIN: Final = 34
 _SENDING_NS_MIN: Final = 10 * MS
 _TURN_NS: Final = 32 * MS  # sending stops here, which leaves room for a turn's chores
+_SPARE_NS_MIN: Final = MS
+_SPARE_NS_MAX: Final = 8 * MS
+_SPARE_NS_WHEN_LATE: Final = 5 * MS  # in a turn that has already taken `_LATE_NS`
+_LATE_NS: Final = 15 * MS
+_FULL_NS: Final = 25 * MS
 
 
 class Pace:
@@ -25,6 +31,7 @@ class Pace:
         self._sending_ns_max = sending_ns_max
         self._reading_turns = self._reading_ns = self._trunk_ns = 0  # since sessions were last sent to
         self._sends_due = self._sending_ns = 0  # what is left of the present pass
+        self._chores_put_off = False
 
     @property
     def is_sending(self) -> bool:
@@ -47,9 +54,18 @@ class Pace:
             self._reading_turns = self._reading_ns = self._trunk_ns = 0
 
     def send(self, delivery: Delivery, turn_began_ns: int, *, storm: bool) -> None:
-        if self._sends_due and delivery.urgent:
+        if self._sends_due and delivery.has_urgent:
             length_ns = min(self._sending_ns, self._sending_ns_max, turn_began_ns + _TURN_NS - self._clock())
             self._sends_due = delivery.send_urgent(Budget(self._clock, length_ns), self._sends_due, storm=storm)
             self._sending_ns -= max(length_ns, MS)
-        if self._sending_ns <= 0 or not delivery.urgent:
+        if self._sending_ns <= 0 or not delivery.has_urgent:
             self._sends_due = 0
+
+    def spare_time(self, taken_ns: int, *, storm: bool) -> Budget | None:
+        """What is left for chores in a turn that has taken so long. They are never put off twice in a row."""
+        # One step can be a whole snapshot, which a turn that has just loaded another has no room for.
+        self._chores_put_off = taken_ns > _FULL_NS and not self._chores_put_off
+        if self._chores_put_off:
+            return None
+        spare_ns = max(taken_ns // (1 if storm else 4), _SPARE_NS_MIN)
+        return Budget(self._clock, min(spare_ns, _SPARE_NS_WHEN_LATE if taken_ns > _LATE_NS else _SPARE_NS_MAX))

@@ -1,6 +1,6 @@
 """How current the relay's data is, and how a header says so."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from bookcast_core.feed import Feed
@@ -36,6 +36,12 @@ def older(proof: Proof, other: Proof) -> Proof:
     """`other` may be from before some feeds appeared."""
     pairs = zip(proof, other + (None,) * len(proof))
     return tuple([None if now is None or then is None else now if now < then else then for now, then in pairs])
+
+
+def held_back(proof: Proof, other: Proof, numbers: Container[int]) -> Proof:
+    """`older`, for the feeds of those numbers alone."""
+    times = enumerate(zip(proof, older(proof, other)))
+    return tuple([then if index // 2 in numbers else now for index, (now, then) in times])
 
 
 def quiet(proof: Proof) -> list[int]:

@@ -7,9 +7,9 @@ from typing import Final
 from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Instrument
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import pack
-from bookcast_core.trunk.copy import Copy
+from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.failover import Slot
 from bookcast_core.trunk.mirror import Mirror
 from bookcast_relay.catchup.deltas import NetDeltas
@@ -61,7 +61,6 @@ class Sweep:
         if listing.feed.bars_closed != self._bars_closed.get(number) and not self._closings[number]:
             self._bars_closed[number] = listing.feed.bars_closed
             self._closings[number].add(self._close_bars(listing))
-        mirror.forget_changes()
 
     def adopt(self, slot: Slot, several: bool) -> None:
         """Serve the epoch that has just finished loading. Nothing more of the old one is sent from now on."""
@@ -116,7 +115,7 @@ class Sweep:
                 for attachment in channel.attachments:
                     self._delivery.fail(attachment.session, error)
 
-    def _sweep_shifts(self, listing: Listing, copies: Iterable[Copy]) -> None:
+    def _sweep_shifts(self, listing: Listing, copies: Iterable[MirroredInstrument]) -> None:
         unlisted = []
         for copy in copies:
             channel = listing.channels.get(copy.id)
@@ -144,7 +143,7 @@ class Sweep:
 
     def _replace(self, old: Listing | None, new: Listing, copies: list[Instrument[Replica]]) -> Chore:
         for copy in copies if old else ():  # sessions are waiting for these, so they go first
-            if self._directory.is_wanted(fold(copy.name)):
+            if self._directory.is_wanted(canonical(copy.name)):
                 yield from self._list(new, [copy])
             yield 1
         yield from self._list(new, copies)

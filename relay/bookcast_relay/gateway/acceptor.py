@@ -16,7 +16,7 @@ from aiohttp import web
 
 from bookcast_core.protocol.wire import CloseReason
 from bookcast_relay.gateway.connection import GOODBYE_SECONDS
-from bookcast_relay.gateway.pending import Strangers
+from bookcast_relay.gateway.pending import PendingConnections
 from bookcast_relay.session.state import Close
 
 _ACCEPTS_PER_PASS: Final = 16  # a TLS handshake takes about a millisecond
@@ -28,16 +28,16 @@ class Acceptor:
         self,
         new_protocol: Callable[[], web.RequestHandler],
         tls: ssl.SSLContext | None,
-        strangers: Strangers,
+        pending: PendingConnections,
         refuse: Callable[[Close], None],
     ) -> None:
         """`refuse` counts and logs the end of a connection that never became a session."""
         self._new_protocol = new_protocol
-        self._strangers = strangers
+        self._pending = pending
         self._refuse = refuse
         self._openings: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
-        # `Strangers` ends a slow handshake, so asyncio's own limit must be the later one.
-        timeouts = {"ssl_handshake_timeout": 2 * strangers.seconds, "ssl_shutdown_timeout": GOODBYE_SECONDS}
+        # `PendingConnections` ends a slow handshake, so asyncio's own limit must be the later one.
+        timeouts = {"ssl_handshake_timeout": 2 * pending.seconds, "ssl_shutdown_timeout": GOODBYE_SECONDS}
         self._tls_options: dict[str, Any] = {"ssl": tls, **timeouts} if tls else {}
 
     async def run(self, listening: socket.socket) -> None:
@@ -54,7 +54,7 @@ class Acceptor:
 
     def _take(self, client: socket.socket) -> None:
         protocol = self._new_protocol()
-        self._strangers.renew(protocol, partial(self._drop, client))
+        self._pending.renew(protocol, partial(self._drop, client))
         opening = asyncio.create_task(self._open(client, protocol))
         self._openings.add(opening)
         opening.add_done_callback(self._openings.discard)
@@ -63,7 +63,7 @@ class Acceptor:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, client, **self._tls_options)
         except OSError as error:
-            if self._strangers.forget(protocol):  # otherwise it was dropped, and has been counted
+            if self._pending.forget(protocol):  # otherwise it was dropped, and has been counted
                 if isinstance(error, ssl.SSLError):
                     self._refuse(Close(CloseReason.PROTOCOL_ERROR, f"the TLS handshake failed: {error.reason}"))
                 else:

@@ -5,7 +5,7 @@ from typing import Final
 
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import CloseReason, Malformed, close_record, requests
-from bookcast_core.transport.listening import Door, ListenError, SocketListener
+from bookcast_core.transport.listening import ListenConfig, ListenError, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
 
 _REQUEST_BYTES_MAX: Final = 64 << 10
@@ -16,12 +16,12 @@ _TOO_LARGE: Final = close_record(CloseReason.LIMIT_EXCEEDED, f"a request may hav
 class Control(SocketListener):
     """It serves no session and no follower, so it keeps no stream."""
 
-    def __init__(self, network: SocketNetwork, door: Door) -> None:
+    def __init__(self, network: SocketNetwork, listen_config: ListenConfig) -> None:
         try:
-            super().__init__(network, replace(door, stream_port=0), _REQUEST_BYTES_MAX)
+            super().__init__(network, replace(listen_config, stream_port=0), _REQUEST_BYTES_MAX)
         except ListenError as error:
-            which = f"{door.listen} (the control port, by default the next one up)"
-            raise ListenError(str(error).replace(str(door.listen), which, 1)) from None
+            which = f"{listen_config.listen} (the control port, by default the next one up)"
+            raise ListenError(str(error).replace(str(listen_config.listen), which, 1)) from None
         self._stream.close(0)
 
     def receive(self, limit: int) -> list[tuple[bytes, bytes]]:

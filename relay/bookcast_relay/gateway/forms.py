@@ -11,7 +11,7 @@ _TRUNK_KINDS: Final = {bytes([kind]) for kind in range(kinds.POLL, kinds.REPORT 
 _RESTATING_KINDS: Final = {bytes([kinds.CURSOR]), bytes([kinds.SUBSCRIBE])}
 
 
-class Ends(Protocol):
+class FormEndpoints(Protocol):
     """The two ends that a form stands between."""
 
     def to_relay(self, message: bytes) -> None: ...
@@ -53,7 +53,7 @@ class BinaryForm:
 
     busy = False
 
-    def __init__(self, ends: Ends) -> None:
+    def __init__(self, ends: FormEndpoints) -> None:
         self._ends = ends
 
     def work(self, now_ns: int) -> None:

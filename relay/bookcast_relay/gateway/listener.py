@@ -58,8 +58,8 @@ class WebListener:
         """Raises `Close` if it opens nothing."""
         if grant := self._by_hash(hash_token(token or "")):
             return grant
-        if self._control.gate:
-            self._control.gate.refused += 1
+        if self._control.authenticator:
+            self._control.authenticator.refused += 1
         raise Close(CloseReason.UNAUTHORIZED, BAD_TOKEN if token else NO_TOKEN)
 
     def facts(self) -> dict[str, Any]:
@@ -119,8 +119,8 @@ class WebListener:
         form.on_frame(frame, arrived_ns)
 
     def _by_hash(self, token_hash: str) -> Grant | None:
-        gate = self._control.gate
-        return gate.grants.get(token_hash) if gate else EVERYTHING
+        authenticator = self._control.authenticator
+        return authenticator.grants.get(token_hash) if authenticator else EVERYTHING
 
     def _say_goodbye(self, connection: Connection, record: bytes) -> None:
         if connection.told:

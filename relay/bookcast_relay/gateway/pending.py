@@ -14,7 +14,7 @@ from bookcast_relay.session.state import Close
 _EXPIRIES_PER_TICK: Final = 256
 
 
-class Strangers:
+class PendingConnections:
     """The oldest makes room for a newcomer, so that idle connections cannot keep clients out."""
 
     def __init__(self, limits: GatewayLimits, clock: Callable[[], int]) -> None:

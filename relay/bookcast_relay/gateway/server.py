@@ -21,7 +21,7 @@ from bookcast_core.auth.credentials import BadFile, read_text
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol.wire import CloseReason
 from bookcast_core.transport.address import Address
-from bookcast_core.transport.listening import Door, ListenError, resolve
+from bookcast_core.transport.listening import ListenConfig, ListenError, resolve
 from bookcast_core.transport.sockets import Socket, SocketNetwork, now_ns
 from bookcast_relay.gateway.acceptor import Acceptor
 from bookcast_relay.gateway.connection import OUR_BUG, Connection
@@ -29,7 +29,7 @@ from bookcast_relay.gateway.control import Control
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
-from bookcast_relay.gateway.pending import Strangers
+from bookcast_relay.gateway.pending import PendingConnections
 from bookcast_relay.gateway.site import Site, Survey
 from bookcast_relay.node import Relay
 from bookcast_relay.session.state import Close
@@ -46,8 +46,8 @@ log = logging.getLogger("bookcast.gateway")
 
 
 @dataclass(frozen=True)
-class Front:
-    """What a gateway has beyond a node's `Door`."""
+class WebConfig:
+    """What a gateway has beyond a node's `ListenConfig`."""
 
     control: Address | None = None  # None for the next port up
     tls_cert: Path | None = None
@@ -57,29 +57,34 @@ class Front:
 
 class Gateway:
     def __init__(
-        self, door: Door, front: Front, upstreams: Sequence[Address], node_id: str, limits: GatewayLimits
+        self,
+        config: ListenConfig,
+        web_config: WebConfig,
+        upstreams: Sequence[Address],
+        node_id: str,
+        limits: GatewayLimits,
     ) -> None:
-        self._door = door
-        self._front = front
+        self._config = config
+        self._web = web_config
         self._limits = limits
-        self._host = resolve(door.listen).host
-        self._tls = _load_tls(front)
-        if not (door.insecure or ipaddress.ip_address(self._host).is_loopback or (door.key and self._tls)):
+        self._host = resolve(config.listen).host
+        self._tls = _load_tls(web_config)
+        if not (config.insecure or ipaddress.ip_address(self._host).is_loopback or (config.key and self._tls)):
             raise ListenError(
-                f"will not listen on {door.listen} without both tokens and TLS, as anyone who reaches it could read it:"
-                " give --key and --grants (see `bookcast keys`) with --tls-cert and --tls-key, or --insecure"
+                f"will not listen on {config.listen} without both tokens and TLS, as anyone who reaches it could read"
+                " it: give --key and --grants (see `bookcast keys`) with --tls-cert and --tls-key, or --insecure"
             )
-        if front.control is None and door.listen.port == 65535:
+        if web_config.control is None and config.listen.port == 65535:
             raise ListenError("there is no port above 65535 to be the control port: give --control")
         self.network = SocketNetwork()
-        next_up = door.listen._replace(port=door.listen.port and door.listen.port + 1)
+        next_up = config.listen._replace(port=config.listen.port and config.listen.port + 1)
         with ExitStack() as unless_started:
             self._socket = unless_started.enter_context(self._listen())
-            self.control = Control(self.network, replace(door, listen=front.control or next_up))
+            self.control = Control(self.network, replace(config, listen=web_config.control or next_up))
             unless_started.pop_all()
-        self.bound = door.listen._replace(port=self._socket.getsockname()[1])
+        self.bound = config.listen._replace(port=self._socket.getsockname()[1])
         self._listener = WebListener(self.control, limits)
-        self._strangers = Strangers(limits, now_ns)
+        self._pending = PendingConnections(limits, now_ns)
         self.relay = Relay(self.network, self._listener, upstreams, node_id, limits, _SENDING_NS, self._public())
         self._watched: dict[Socket, int] = {}
         self._tick_ns = self._closes = 0
@@ -92,17 +97,17 @@ class Gateway:
 
     @asynccontextmanager
     async def serving(self, survey: Survey) -> AsyncIterator[None]:
-        door, limits = self._door, self._limits
-        names = [door.listen.host, self.control.address.host]
-        origins = Origins(self._front.origins, names, secured=self.control.gate is not None)
-        site = Site(self._listener, self._strangers, origins, survey, limits)
+        config, limits = self._config, self._limits
+        names = [config.listen.host, self.control.address.host]
+        origins = Origins(self._web.origins, names, secured=self.control.authenticator is not None)
+        site = Site(self._listener, self._pending, origins, survey, limits)
         self._listener.more_facts = lambda: {"url": self.url, "origins_refused": site.origins_refused}
         asyncio.get_running_loop().set_exception_handler(self._on_stray_error)
         runner = web.AppRunner(site.application, access_log=None, logger=_Discreet(self._refuse), shutdown_timeout=0.1)
         await runner.setup()
         assert runner.server
         with self._socket as listening:
-            acceptor = Acceptor(runner.server, self._tls, self._strangers, self._refuse)
+            acceptor = Acceptor(runner.server, self._tls, self._pending, self._refuse)
             accepting = asyncio.create_task(acceptor.run(listening))
             try:
                 yield
@@ -121,8 +126,8 @@ class Gateway:
 
     def reload_tls(self) -> None:
         """For connections from now on. Raises `BadFile`, and keeps the old certificate, if the new one is bad."""
-        if self._tls and self._front.tls_cert and _load_tls(self._front):
-            self._tls.load_cert_chain(self._front.tls_cert, self._front.tls_key)
+        if self._tls and self._web.tls_cert and _load_tls(self._web):
+            self._tls.load_cert_chain(self._web.tls_cert, self._web.tls_key)
 
     async def turn(self) -> None:
         """The relay's turns and their writes, and then the wait for more to do.
@@ -158,7 +163,7 @@ class Gateway:
         return self.bound._replace(host=self.control.address.host) if vague else self.bound
 
     def _listen(self) -> socket.socket:
-        listen, family = self._door.listen, socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        listen, family = self._config.listen, socket.AF_INET6 if ":" in self._host else socket.AF_INET
         try:
             return socket.create_server((self._host, listen.port), family=family, backlog=_BACKLOG)
         except OSError as error:
@@ -175,7 +180,7 @@ class Gateway:
 
     def _tick(self, tick_ns: int) -> None:
         self._tick_ns = tick_ns + _TICK_NS
-        self._strangers.expire()
+        self._pending.expire()
         # asyncio leaves each closed transport in a small cycle, and a node never makes a full pass unasked.
         if self._closes >= _CLOSES_PER_COLLECTION:
             self._closes = 0
@@ -238,17 +243,17 @@ class _Discreet(logging.Logger):
             self._refuse(Close(CloseReason.INTERNAL_ERROR, OUR_BUG))
 
 
-def _load_tls(front: Front) -> ssl.SSLContext | None:
-    if front.tls_cert is None:
-        if front.tls_key:
+def _load_tls(web_config: WebConfig) -> ssl.SSLContext | None:
+    if web_config.tls_cert is None:
+        if web_config.tls_key:
             raise BadFile("--tls-key needs --tls-cert")
         return None
-    files = [path for path in (front.tls_cert, front.tls_key) if path]
+    files = [path for path in (web_config.tls_cert, web_config.tls_key) if path]
     for path in files:
         read_text(path)  # OpenSSL does not say which file it cannot read
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(front.tls_cert, front.tls_key, password="")
+        context.load_cert_chain(web_config.tls_cert, web_config.tls_key, password="")
     except OSError:
         names = " and ".join(map(str, files))
         raise BadFile(f"{names} must hold a certificate and its own private key, in PEM, with no password") from None

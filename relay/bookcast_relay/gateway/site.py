@@ -21,7 +21,7 @@ from bookcast_relay.gateway.connection import GOODBYE_SECONDS, Connection
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
-from bookcast_relay.gateway.pending import Strangers
+from bookcast_relay.gateway.pending import PendingConnections
 from bookcast_relay.session.state import Close
 
 STATIC: Final = Path(__file__).with_name("static")
@@ -62,12 +62,17 @@ class _Socket(web.WebSocketResponse):
 
 class Site:
     def __init__(
-        self, listener: WebListener, strangers: Strangers, origins: Origins, survey: Survey, limits: GatewayLimits
+        self,
+        listener: WebListener,
+        pending: PendingConnections,
+        origins: Origins,
+        survey: Survey,
+        limits: GatewayLimits,
     ) -> None:
         """`survey` may block, and is called on another thread."""
         self.origins_refused = 0
         self._listener = listener
-        self._strangers = strangers
+        self._pending = pending
         self._origins = origins
         self._survey = survey
         self._limits = limits
@@ -94,7 +99,7 @@ class Site:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._strangers.renew(request.protocol, partial(_abort, request.protocol))
+        self._pending.renew(request.protocol, partial(_abort, request.protocol))
         origin = request.headers.get(hdrs.ORIGIN)
         if refusal := self._origins.refusal(request.scheme, request.headers.get(hdrs.HOST, "localhost"), origin):
             self.origins_refused += 1
@@ -146,7 +151,7 @@ class Site:
             return _error(400, "/stream is a WebSocket")
         await socket.prepare(request)
         connection = self._listener.connect(socket, transport)
-        self._strangers.renew(request.protocol, connection.end)
+        self._pending.renew(request.protocol, connection.end)
         self._streams.add(request.task)
         request.task.add_done_callback(self._streams.discard)
         reader = asyncio.create_task(self._read(connection, request.protocol))
@@ -155,7 +160,7 @@ class Site:
         with suppress(asyncio.CancelledError):
             await reader
         await connection.hang_up()
-        self._strangers.forget(request.protocol)
+        self._pending.forget(request.protocol)
         return socket
 
     async def _read(self, connection: Connection, protocol: web.RequestHandler) -> None:
@@ -179,7 +184,7 @@ class Site:
                 greeting, frame = connection.form is None, data.encode() if isinstance(data, str) else bytes(data)
                 on_frame(connection, opcode, frame)
                 if greeting and connection.form:
-                    self._strangers.forget(protocol)
+                    self._pending.forget(protocol)
                 if opcode is WSMsgType.PING:
                     await socket.pong(frame)
                 read_bytes += max(len(frame), _FRAME_COST_BYTES)

@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-from bookcast_core.protocol.subscription import Want, merge
+from bookcast_core.protocol.subscription import SubscriptionSpec, merge
 
 
 class Demand(NamedTuple):
-    want: Want
+    spec: SubscriptionSpec
     since_ns: int  # when the application asked, however long it then took to connect
 
     def plus(self, other: "Demand") -> "Demand":
         """A tape starts when trades were first asked for, whatever was asked for before that."""
-        starts = [each.since_ns for each in (self, other) if each.want.trades >= self.want.trades | other.want.trades]
-        return Demand(self.want if self.want == other.want else merge((self.want, other.want)), min(starts))
+        starts = [each.since_ns for each in (self, other) if each.spec.trades >= self.spec.trades | other.spec.trades]
+        return Demand(self.spec if self.spec == other.spec else merge((self.spec, other.spec)), min(starts))
 
 
 class Demands(NamedTuple):

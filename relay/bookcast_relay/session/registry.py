@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple
 
-from bookcast_core.freshness import SECOND, ClockBound
+from bookcast_core.freshness import FAR_FUTURE, SECOND, ClockBound
 from bookcast_core.metering.meters import Latencies
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import CloseReason, Malformed, Record, close_record, pack, requests
@@ -15,6 +15,7 @@ from bookcast_relay.chores import STEP_COST, Chore, Series
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.fanout.delivery import Delivery
 from bookcast_relay.fanout.directory import Directory
+from bookcast_relay.fanout.proof import proved
 from bookcast_relay.limits import Limits
 from bookcast_relay.session.requests import QUEUED, read_hello, read_request, size_of
 from bookcast_relay.session.service import Service
@@ -64,6 +65,13 @@ class Sessions:
     @property
     def in_storm(self) -> bool:
         return len(self._joining) >= _STORM_SESSIONS
+
+    def oldest_needed_ns(self) -> int:
+        """How far back the session that is furthest behind needs a new epoch's events."""
+        proofs = (session.backlogs[0].proof for session in self.by_peer.values() if session.backlogs)
+        return min(
+            (time_ns for proof in proofs for time_ns in proved(proof) if time_ns is not None), default=FAR_FUTURE
+        )
 
     def on_message(self, peer: bytes, message: bytes, first: Record, rest: Iterator[Record], now_ns: int) -> int:
         """Takes a message whose first record has been decoded. Returns the cost. `refuse` takes what it raises."""

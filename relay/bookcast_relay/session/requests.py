@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 
 from bookcast_core.freshness import MS, check_time
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want, check_bars, check_pattern, fold
+from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, check_bars, check_pattern
 from bookcast_core.protocol.wire import VERSION, CloseReason, Malformed, Record, optional, version_refusal
 from bookcast_core.tape.bars import check_intervals
 from bookcast_core.tape.cursor import Cursor
@@ -63,15 +63,15 @@ def _read_request(record: Record, now_ns: int) -> Record:
             return [kinds.ACK, seq, check_time(asked_ns), away_ns, timing, unread_ns]
         case [kinds.CURSOR, name, dict(fields), *_]:
             return [kinds.CURSOR, _key(name), Cursor.from_fields(fields, now_ns)]
-        case [kinds.SUBSCRIBE, int(number), pattern, dict(want), age_ns, *_]:
-            demand = Demand(check_bars(Want.from_fields(want)).as_served(), now_ns - check_time(age_ns))
+        case [kinds.SUBSCRIBE, int(number), pattern, dict(spec), age_ns, *_]:
+            demand = Demand(check_bars(SubscriptionSpec.from_fields(spec)).as_served(), now_ns - check_time(age_ns))
             return [kinds.SUBSCRIBE, number, _key(pattern), demand]
         case [kinds.UNSUBSCRIBE, int(), *_]:
             return record[:2]
         case [kinds.RESYNC, name, *_]:
             return [kinds.RESYNC, _key(name)]
         case [kinds.LIST, int(query), pattern, str(after), *_]:
-            return [kinds.LIST, query, _key(pattern), fold(after[:1000])]
+            return [kinds.LIST, query, _key(pattern), canonical(after[:1000])]
         case [kinds.TRADES, int(query), name, int(count), int() | None as cursor, *_] if count >= 0:
             return [kinds.TRADES, query, _key(name), count, cursor]
         case [kinds.BARS, int(query), name, interval_ns, int(count), *_] if count > 0:
@@ -89,4 +89,4 @@ def _read_timing(timing: object) -> tuple[int, int, bool]:
 
 
 def _key(pattern: object) -> str:
-    return fold(check_pattern(pattern))
+    return canonical(check_pattern(pattern))

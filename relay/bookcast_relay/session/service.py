@@ -153,7 +153,7 @@ class Service:
             else:
                 caught_up.append(attachment)
         _next_queued(session)
-        timed = session.intervals or any(attachment.want.interval_ns for attachment in caught_up)
+        timed = session.intervals or any(attachment.spec.interval_ns for attachment in caught_up)
         # A reader that keeps falling behind would only drop out of the sweep again. It gets one catch-up per
         # acknowledgement instead, until one comes promptly.
         if not backlogs and window.late_acks > 1 and caught_up and not timed:

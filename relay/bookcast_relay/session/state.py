@@ -20,7 +20,7 @@ from bookcast_relay.session.demands import Demand, Demands
 from bookcast_relay.session.window import Window
 
 if TYPE_CHECKING:
-    from bookcast_relay.fanout.channel import Channel, Stint, View
+    from bookcast_relay.fanout.channel import Channel, SweepSpan, View
 
 _CURSOR_BYTES: Final = 400  # apart from its texts
 
@@ -39,7 +39,7 @@ class Interest:
     """All of a session's subscriptions to one pattern. Many cost its instruments no more than one."""
 
     session: "Session"
-    pattern: str  # folded
+    pattern: str  # canonical
     key: int  # among an attachment's demands
     demands: Demands | None = None  # of its subscriptions
     applied: Demand | None = None  # what its instruments were last given
@@ -75,24 +75,24 @@ class Attachment:
         "place",
         "resumed",
         "session",
+        "span",
+        "spec",
         "splice_due_ns",
         "splicer",
         "state_seq",
-        "stint",
         "synced",
         "view",
-        "want",
     )
 
     def __init__(self, session: "Session", channel: "Channel", demands: Demands) -> None:
         self.session = session
         self.channel = channel
         self.demands = demands  # of the interests that select it
-        self.want = demands.total.want
+        self.spec = demands.total.spec
         self.place = Place.PARKED
-        self.stint: Stint | None = None  # of its channel, while it is swept
+        self.span: SweepSpan | None = None  # of its channel, while it is swept
         self.view: View | None = None  # while it is swept with one
-        self.opened = False  # the client has been told the id and the want
+        self.opened = False  # the client has been told the id and the spec
         self.bars_sent = False  # and the bars from before its place in the events
         self.synced = False  # and that the header's freshness now applies to it
         self.state_seq: int | None = None
@@ -134,7 +134,7 @@ class Backlog:
 
 
 class Cursors:
-    """Those that have been restated and not yet used, by folded name."""
+    """Those that have been restated and not yet used, by canonical name."""
 
     __slots__ = ("_by_key", "bytes")
 
@@ -174,6 +174,7 @@ class Session:
         "conflated_updates",
         "covered",
         "cursors",
+        "feeds_behind",
         "grant",
         "heard_ns",
         "heartbeat_ns",
@@ -228,8 +229,9 @@ class Session:
         self.own_globs: PatternIndex[Interest] | None = None  # the rest
         self.arrivals: dict[str, None] = {}  # listings that have yet to be matched against its own globs
         self.unconfirmed: dict[int, None] = {}  # subscriptions, by number
-        self.attachments: dict[str, Attachment] = {}  # by folded name
+        self.attachments: dict[str, Attachment] = {}  # by canonical name
         self.cursors = Cursors()
         self.backlogs: deque[Backlog] = deque()
+        self.feeds_behind: set[int] = set()  # by number: all that those backlogs can hold instruments of
         self.conflated_updates = 0
         self.resyncs = 0

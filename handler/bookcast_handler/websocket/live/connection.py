@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_handler.publish.writer import as_reason
 from bookcast_handler.venue import (
     Channel,
@@ -21,7 +21,7 @@ from bookcast_handler.venue import (
 )
 from bookcast_handler.websocket.live.context import Context
 from bookcast_handler.websocket.live.followed import Followed, Task
-from bookcast_handler.websocket.live.liveness import LATE_NS, RATE_WINDOW_NS, Pulse, RateHistory
+from bookcast_handler.websocket.live.liveness import LATE_NS, RATE_WINDOW_NS, Liveness, RateHistory
 from bookcast_handler.websocket.live.ports import Input, Kind
 
 WATCHDOG_NS: Final = 15 * SECOND
@@ -39,7 +39,7 @@ log = logging.getLogger("bookcast.handler")
 class _Socket:
     def __init__(self, socket_id: int) -> None:
         self.id = socket_id
-        self.pulse: Pulse | None = None  # until it opens
+        self.pulse: Liveness | None = None  # until it opens
         self.outbox: deque[str] = deque()
         self.opened_ns = self.written_ns = self.probed_ns = 0
         self.probes = 0  # in a row, with no frame between them
@@ -56,9 +56,9 @@ class Connection:
     def __init__(self, context: Context, name: str, url: str, channels: Sequence[Channel]) -> None:
         self.name = name
         self.channels = channels
-        self.symbols: dict[str, Followed] = {}  # by folded symbol
+        self.symbols: dict[str, Followed] = {}  # by canonical symbol
         self.fault: str | None = None
-        self.last_pulse: Pulse | None = None  # of the socket in use, or else of the last that was
+        self.last_pulse: Liveness | None = None  # of the socket in use, or else of the last that was
         self._context = context
         self._url = url
         self._socket: _Socket | None = None
@@ -74,7 +74,7 @@ class Connection:
         return self.pulse is not None and not self.fault
 
     @property
-    def pulse(self) -> Pulse | None:
+    def pulse(self) -> Liveness | None:
         return self._socket.pulse if self._socket else None
 
     @property
@@ -90,7 +90,7 @@ class Connection:
         return self._socket is not None and self._socket.settled(_SETTLE_NS)
 
     def add(self, symbols: Sequence[Followed]) -> None:
-        self.symbols.update({fold(each.name): each for each in symbols})
+        self.symbols.update({canonical(each.name): each for each in symbols})
         self._rate = RateHistory()
         self._declare(self._sockets())
         self._doubt(self.fault, symbols)
@@ -99,7 +99,7 @@ class Connection:
 
     def remove(self, symbols: Sequence[Followed]) -> None:
         for each in symbols:
-            del self.symbols[fold(each.name)]
+            del self.symbols[canonical(each.name)]
         self._rate = RateHistory()
         self._declare(self._sockets())
         self._ask(self._sockets(), symbols, self.channels, wanted=False)
@@ -140,7 +140,7 @@ class Connection:
 
     def _declare(self, sockets: Sequence[_Socket]) -> None:
         for socket in sockets:
-            self._context.desk.socket(socket.id, self.symbols, "book" in self.channels, self._context.wall_ns)
+            self._context.journaled.socket(socket.id, self.symbols, "book" in self.channels, self._context.wall_ns)
 
     def _on_input(self, item: Input) -> None:
         context = self._context
@@ -155,25 +155,25 @@ class Connection:
             socket.pulse.hear(item.arrived_ns, item.ts_recv)
         elif socket.pulse:
             context.counters.frames += 1
-            messages = context.desk.read(socket.id, item.data, item.ts_recv)
+            messages = context.journaled.read(socket.id, item.data, item.ts_recv)
             self._listen(socket, socket.pulse, messages, item)
             if socket is not self._socket:
-                context.desk.hold(socket.id, item.data, messages, item.ts_recv)
+                context.journaled.hold(socket.id, item.data, messages, item.ts_recv)
                 socket.backlog.append((messages, item))
                 socket.backlog_bytes += len(item.data)
             elif (fault := socket.pulse.fault(item.arrived_ns)) == self.fault:
                 self._note(messages, item)
-                context.desk.take(socket.id, item.data, messages, item.ts_recv)
+                context.journaled.take(socket.id, item.data, messages, item.ts_recv)
             else:
-                context.desk.hold(socket.id, item.data, messages, item.ts_recv)
+                context.journaled.hold(socket.id, item.data, messages, item.ts_recv)
                 self._set_fault(fault)  # first, so that late data is never live
                 self._note(messages, item)
-                context.desk.release(socket.id, item.ts_recv)
+                context.journaled.release(socket.id, item.ts_recv)
 
     def _on_open(self, socket: _Socket, item: Input) -> None:
         context, access = self._context, self._context.access
         log.info("%s is open to %s", self.name, self._url)
-        socket.pulse = Pulse(access.heartbeat_ns, item.arrived_ns, item.ts_recv, context.quickest)
+        socket.pulse = Liveness(access.heartbeat_ns, item.arrived_ns, item.ts_recv, context.quickest)
         socket.opened_ns = item.arrived_ns
         if access.lifetime_ns:
             socket.retire_ns = item.arrived_ns + access.lifetime_ns * 23 // 24
@@ -188,7 +188,7 @@ class Connection:
             self._rate.count, self._window_ns = 0, item.arrived_ns + RATE_WINDOW_NS
         self._write(socket)
 
-    def _listen(self, socket: _Socket, pulse: Pulse, messages: Decoded, item: Input) -> None:
+    def _listen(self, socket: _Socket, pulse: Liveness, messages: Decoded, item: Input) -> None:
         context = self._context
         pulse.hear(item.arrived_ns, item.ts_recv)
         for message in messages:
@@ -207,11 +207,11 @@ class Connection:
 
     def _note(self, messages: Decoded, item: Input) -> None:
         for message in messages:
-            if not isinstance(message, Signal) and (followed := self.symbols.get(fold(message.symbol))):
+            if not isinstance(message, Signal) and (followed := self.symbols.get(canonical(message.symbol))):
                 self._rate.count += 1
                 followed.note(message, item.ts_recv, item.arrived_ns)
 
-    def _watch(self, socket: _Socket, pulse: Pulse) -> None:
+    def _watch(self, socket: _Socket, pulse: Liveness) -> None:
         context = self._context
         self._set_fault(pulse.fault(context.read_ns))
         if pulse.failing_since_ns is not None and context.read_ns - pulse.failing_since_ns >= WATCHDOG_NS:
@@ -233,7 +233,7 @@ class Connection:
         context = self._context
         self._retry.pending, self._retry.failures, self._refusal = False, self._retry.failures + 1, None
         unheard = {key: each for key, each in self.symbols.items() if "trades" in self.channels and not each.trading}
-        context.desk.interrupt("", context.wall_ns, unheard, ["trades"])
+        context.journaled.interrupt("", context.wall_ns, unheard, ["trades"])
         for each in unheard.values():
             self._renew([each], ["trades"])
             self._ask([socket], [each], ["trades"], wanted=True)
@@ -261,7 +261,7 @@ class Connection:
         self._socket, self._successor = successor, None
         self.last_pulse = successor.pulse or self.last_pulse
         backlog, successor.backlog = successor.backlog, []
-        self._context.desk.release(successor.id, self._context.wall_ns)
+        self._context.journaled.release(successor.id, self._context.wall_ns)
         for messages, item in backlog:
             self._note(messages, item)
 
@@ -281,7 +281,7 @@ class Connection:
             return
         self._socket = None
         if socket.pulse:
-            context.desk.interrupt(reason, context.wall_ns, self.symbols, self.channels)
+            context.journaled.interrupt(reason, context.wall_ns, self.symbols, self.channels)
         self._renew(list(self.symbols.values()), self.channels)
         self._set_fault(reason)
         if successor:
@@ -289,7 +289,7 @@ class Connection:
 
     def _close(self, socket: _Socket) -> None:
         del self._context.receivers[socket.id]
-        self._context.desk.closed(socket.id, self._context.wall_ns)
+        self._context.journaled.closed(socket.id, self._context.wall_ns)
         self._context.transport.disconnect(socket.id)
 
     def _set_fault(self, fault: str | None) -> None:
@@ -299,7 +299,7 @@ class Connection:
 
     def _doubt(self, fault: str | None, symbols: Sequence[Followed]) -> None:
         for each in symbols if "book" in self.channels else ():
-            self._context.desk.doubt(each.name, fault, self._context.wall_ns)
+            self._context.journaled.doubt(each.name, fault, self._context.wall_ns)
 
     def _renew(self, symbols: Sequence[Followed], channels: Sequence[Channel]) -> None:
         for each in symbols:
@@ -332,7 +332,7 @@ class Connection:
             else:
                 context.transport.ping(socket.id)
 
-    def _probe_due_ns(self, socket: _Socket, pulse: Pulse) -> int:
+    def _probe_due_ns(self, socket: _Socket, pulse: Liveness) -> int:
         """A probe goes at each heartbeat interval, and sooner once the socket is quiet. A ping goes only then.
 
         It leaves halfway through the quiet that is allowed, so that the answer is back in time. The answer to a

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Final
 
 from bookcast_handler.venue import Access, Adapter
-from bookcast_handler.websocket.journal import Desk, Notes
+from bookcast_handler.websocket.journal import JournaledMarket, JournalWriter
 from bookcast_handler.websocket.live.budget import Budget, backoff_ns
-from bookcast_handler.websocket.live.liveness import Quickest
+from bookcast_handler.websocket.live.liveness import LeastDelay
 from bookcast_handler.websocket.live.ports import Input, Transport
 from bookcast_handler.websocket.market import Market
 
@@ -39,18 +39,18 @@ class Context:
         venue: type[Adapter],
         access: Access,
         jitter: random.Random,
-        notes: Notes | None,
+        notes: JournalWriter | None,
     ) -> None:
         self.transport = transport
         self.market = market  # to look at: every change goes through the desk, so that it can be recorded
-        self.desk = Desk(market, venue, notes)
+        self.journaled = JournaledMarket(market, venue, notes)
         self.venue = venue
         self.adapter = venue()  # for what belongs to no connection
         self.access = access
         self.counters = LiveCounters()
         self.messages = Budget(access.messages, _MESSAGE_SHARE)
         self.connections = Budget(access.connections, _SHARE)
-        self.quickest = Quickest()
+        self.quickest = LeastDelay()
         self.receivers: dict[int, Callable[[Input], None]] = {}  # by the id of a socket or request
         self.quiet_ns = access.quiet_ns(0)
         self.now_ns = 0

@@ -4,7 +4,7 @@ from typing import Final
 
 from bookcast_core.feed import INSTRUMENTS_MAX
 from bookcast_core.freshness import SECOND
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_handler.venue import Listing, Request
 from bookcast_handler.websocket.live.context import Context
 from bookcast_handler.websocket.live.rest import Rest
@@ -16,7 +16,7 @@ _PAGES_MAX: Final = 100
 
 class Directory:
     def __init__(self, context: Context, rest: Rest) -> None:
-        self.listings: dict[str, Listing] = {}  # by folded symbol; empty until the venue has answered
+        self.listings: dict[str, Listing] = {}  # by canonical symbol; empty until the venue has answered
         self.attempts = 0  # that have ended, well or badly
         self._context = context
         self._rest = rest
@@ -53,7 +53,7 @@ class Directory:
         self._request, self._pages, self._ended_ns = context.adapter.listing_request(), [], context.now_ns
         self.attempts += 1
         if listings:
-            self.listings = {fold(listing.symbol): listing for listing in listings}
+            self.listings = {canonical(listing.symbol): listing for listing in listings}
             self._due_ns, self._failures = context.now_ns + _REFRESH_NS, 0
         else:
             self._failures += 1

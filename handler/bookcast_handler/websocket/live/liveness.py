@@ -18,7 +18,7 @@ _WINDOWS_REMEMBERED: Final = 900  # five days of a slot
 _BUSY_MESSAGES: Final = 50  # in a window; below this, a lull says nothing
 
 
-class Quickest:
+class LeastDelay:
     """The least seen of arrival time less `ts_event`: the clocks' offset plus the best transit time."""
 
     def __init__(self) -> None:
@@ -32,16 +32,16 @@ class Quickest:
         self._offset_ns, self._seen_ns = min(self.at(now_ns), offset_ns), now_ns
 
 
-class Pulse:
+class Liveness:
     """One socket's signs of life."""
 
-    def __init__(self, interval_ns: int, now_ns: int, ts_recv: int, venue_quickest: Quickest) -> None:
+    def __init__(self, interval_ns: int, now_ns: int, ts_recv: int, venue_quickest: LeastDelay) -> None:
         self.heard_ns = self.beat_ns = now_ns
         self.heard_ts_recv = ts_recv
         self.lag_ns = 0  # how much older than the quickest the newest event was when it came
         self.failing_since_ns: int | None = None
         self._interval_ns = interval_ns
-        self._quickest = Quickest()
+        self._quickest = LeastDelay()
         self._venue_quickest = venue_quickest
         self._newest_ts_event = 0
         self._fault: str | None = None

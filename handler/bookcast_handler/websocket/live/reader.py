@@ -12,7 +12,7 @@ import aiohttp
 
 from bookcast_core import __version__
 from bookcast_core.transport.sockets import now_ns
-from bookcast_handler.publish.bell import Bell
+from bookcast_core.transport.wake_signal import WakeSignal
 from bookcast_handler.websocket.live.ports import Input, Kind
 
 QUEUE_BYTES_DEFAULT: Final = 64 << 20
@@ -33,7 +33,7 @@ class Reader:
         self._capacity = queue_bytes
         self._queue: deque[Input] = deque()
         self._put_bytes = self._taken_bytes = 0  # each written by one thread only
-        self._bell = Bell()
+        self._wake_signal = WakeSignal()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._outboxes: dict[int, _Outbox] = {}  # bounded by the pace of what is sent, and the watchdog
         self._loop = asyncio.new_event_loop()
@@ -46,7 +46,7 @@ class Reader:
 
     def fileno(self) -> int:
         """Readable when input has come since `peek` last found none."""
-        return self._bell.fileno()
+        return self._wake_signal.fileno()
 
     def connect(self, socket_id: int, url: str) -> None:
         self._loop.call_soon_threadsafe(self._start, socket_id, self._read_socket(socket_id, url))
@@ -65,7 +65,7 @@ class Reader:
 
     def peek(self) -> Input | None:
         if not self._queue:
-            self._bell.reset()
+            self._wake_signal.reset()
         return self._queue[0] if self._queue else None
 
     def pop(self) -> Input:
@@ -81,7 +81,7 @@ class Reader:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        self._bell.close()
+        self._wake_signal.close()
 
     async def _open_session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -169,7 +169,8 @@ class Reader:
             await asyncio.sleep(_FULL_SECONDS)
         self._put_bytes += len(data) + _ITEM_BYTES
         self._queue.append(item)
-        self._bell.ring()
+        if len(self._queue) <= 1:  # otherwise the handler has yet to empty the queue, and does not wait until it has
+            self._wake_signal.ring()
 
 
 async def _write(venue: aiohttp.ClientWebSocketResponse, outbox: _Outbox) -> None:

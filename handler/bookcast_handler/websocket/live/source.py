@@ -9,10 +9,10 @@ from typing import Any, Final
 from bookcast_core.book.replica import REMOVED
 from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import MS
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.venue import Adapter, Listing
-from bookcast_handler.websocket.journal import Notes
+from bookcast_handler.websocket.journal import JournalWriter
 from bookcast_handler.websocket.live.connection import Connection
 from bookcast_handler.websocket.live.context import Context
 from bookcast_handler.websocket.live.directory import Directory
@@ -54,14 +54,14 @@ class Live:
         jitter: random.Random | None = None,
     ) -> None:
         self.name = name
-        self.notes: Notes | None = None  # where to record; set it before the start
+        self.notes: JournalWriter | None = None  # where to record; set it before the start
         self._venue = venue
         self._access = replace(
             venue.access, stream_url=stream_url or venue.access.stream_url, rest_url=rest_url or venue.access.rest_url
         )
         self._transport = transport
         self._jitter = jitter or random.Random()
-        self._wanted: dict[str, str] = {}  # by folded symbol, as is each of these
+        self._wanted: dict[str, str] = {}  # by canonical symbol, as is each of these
         self._followed: dict[str, Followed] = {}
         self._refused: dict[str, str] = {}
         self._shards: list[list[Connection]] = []  # each carries some of the symbols, on every route
@@ -83,7 +83,7 @@ class Live:
 
     def set_symbols(self, symbols: Iterable[str]) -> None:
         """Follow just these, from the next step on. Raises ValueError, with nothing changed, for an impossible list."""
-        wanted = {fold(word): word for word in split_symbols(symbols)}
+        wanted = {canonical(word): word for word in split_symbols(symbols)}
         if len(wanted) > SYMBOLS_MAX:
             raise ValueError(f"a handler follows at most {SYMBOLS_MAX:,} symbols")
         for word in wanted.values():
@@ -134,7 +134,7 @@ class Live:
     def _move_bars(self, ts_recv: int) -> None:
         context, sign = self._context, self._publication.sign_of_life
         silence = (context.read_ns - sign.heard_ns, sign.fault) if sign else None
-        context.desk.tick(ts_recv, tapes_heard(self._connections, ts_recv), self._context.quiet_ns, silence)
+        context.journaled.tick(ts_recv, tapes_heard(self._connections, ts_recv), self._context.quiet_ns, silence)
 
     def _tick(self) -> None:
         directory = self._directory
@@ -184,7 +184,7 @@ class Live:
 
     def _follow(self, key: str, listing: Listing) -> list[Followed]:
         try:
-            symbol = self._context.desk.listing(listing, self._context.wall_ns)
+            symbol = self._context.journaled.listing(listing, self._context.wall_ns)
         except ValueError as error:
             self._refused[key] = str(error)
             return []
@@ -217,8 +217,8 @@ class Live:
             if leaving := [self._followed[key] for key in keys if key in shard[0].symbols]:
                 for connection in shard:
                     connection.remove(leaving)
-        self._context.desk.interrupt(reason, wall_ns, keys)
+        self._context.journaled.interrupt(reason, wall_ns, keys)
         for key in keys:
             followed = self._followed.pop(key)
             followed.book_task, followed.tape_task = Task(), Task()
-            self._context.desk.doubt(followed.name, reason, wall_ns)
+            self._context.journaled.doubt(followed.name, reason, wall_ns)

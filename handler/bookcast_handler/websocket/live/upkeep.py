@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from bookcast_core.freshness import SECOND
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_handler.venue import Alignment, Increment
 from bookcast_handler.websocket.live.connection import Connection
 from bookcast_handler.websocket.live.context import Context
@@ -70,7 +70,7 @@ class Upkeep:
         context, recovery, task = self._context, followed.recovery, followed.book_task
         if recovery.joined and (stall := followed.stall(context.read_ns, may_cross=self._checksummed)):
             context.counters.stalled_books += 1
-            context.desk.interrupt(stall, context.wall_ns, [fold(followed.name)], ["book"])
+            context.journaled.interrupt(stall, context.wall_ns, [canonical(followed.name)], ["book"])
             task.failures += 1
             return True
         need = _Need.JOIN if not recovery.joined else _Need.REFETCH if recovery.nears_edge() else None
@@ -95,7 +95,9 @@ class Upkeep:
         if context.read_ns < task.due_ns:
             return False
         task.failures += 1
-        context.desk.interrupt("waiting for the venue's snapshot", context.wall_ns, [fold(followed.name)], ["book"])
+        context.journaled.interrupt(
+            "waiting for the venue's snapshot", context.wall_ns, [canonical(followed.name)], ["book"]
+        )
         return True
 
     def _tend_tape(self, followed: Followed, connection: Connection) -> None:
@@ -105,7 +107,7 @@ class Upkeep:
         elif followed.held_since_ns is None:
             followed.held_since_ns = context.now_ns
         elif context.now_ns - followed.held_since_ns >= HOLD_NS:
-            context.desk.give_up(followed.name, context.wall_ns)
+            context.journaled.give_up(followed.name, context.wall_ns)
         if not (tape.held or tape.interrupted):
             task.failures = 0
         elif connection.healthy and not task.pending and context.now_ns >= task.due_ns:
@@ -129,7 +131,7 @@ class Upkeep:
         context, counters = self._context, self._context.market.counters
         was_joined, joins = followed.recovery.joined, counters.joins
         if data is not None:
-            context.desk.snapshot(followed.name, data, ts_recv)
+            context.journaled.snapshot(followed.name, data, ts_recv)
         task.pending, task.failures = False, task.failures + 1
         if counters.joins > joins:
             task.failures = min(task.failures, _JOINED_FAILURES_MAX)
@@ -146,7 +148,7 @@ class Upkeep:
         until_ns = next((trade.ts_event for trade, _ in tape.held.values()), context.wall_ns)
         request = context.adapter.history_request(tape.last, until_ns) if tape.last else None
         if request is None:
-            context.desk.give_up(followed.name, context.wall_ns)
+            context.journaled.give_up(followed.name, context.wall_ns)
             return True
         task.pending = self._rest.get(request, partial(self._on_history, followed, task, tape.breaks), _RESERVES[need])
         return task.pending
@@ -156,9 +158,9 @@ class Upkeep:
         task.pending = False
         if task is not followed.tape_task or breaks != tape.breaks or not (tape.held or tape.interrupted):
             return
-        if data is not None and context.desk.history(followed.name, data, ts_recv):
+        if data is not None and context.journaled.history(followed.name, data, ts_recv):
             return
         task.failures += 1
         task.due_ns = context.retry_at(task.failures)
         if task.failures >= _FILL_FAILURES_MAX:
-            context.desk.give_up(followed.name, ts_recv)
+            context.journaled.give_up(followed.name, ts_recv)

@@ -3,7 +3,7 @@
 from importlib.metadata import entry_points
 from typing import Final
 
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_handler.venue import Adapter
 from bookcast_handler.websocket.venues.binance import BinanceCoinFutures, BinanceFutures, BinanceSpot
 from bookcast_handler.websocket.venues.bybit import BybitLinear, BybitSpot
@@ -23,10 +23,10 @@ VENUES: Final[dict[str, type[Adapter]]] = {
 
 def find_venue(name: str, *other_names: str) -> type[Adapter]:
     """Raises ValueError, with close matches among the venues and `other_names`. Loads no plug-in but the one named."""
-    name = fold(name)
+    name = canonical(name)
     if name in VENUES:
         return VENUES[name]
-    plugins = {fold(each.name): each for each in entry_points(group="bookcast.venues")}
+    plugins = {canonical(each.name): each for each in entry_points(group="bookcast.venues")}
     if name not in plugins:
         raise ValueError(f"unknown venue {name!r}; {suggest(name, [*other_names, *VENUES, *plugins])}")
     try:

@@ -9,7 +9,7 @@ from typing import Final
 from bookcast import Book, Client, Refused, Trade, TradeGap
 from bookcast_core.metering.turns import TurnMeter
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import NO_REPLY, VERSION, Record, pack, unpack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
@@ -22,8 +22,8 @@ _MESSAGE_BYTES: Final = 60_000
 _COUNTED: Final = {kinds.SUBSCRIBED: "subscribed", kinds.ANSWER: "answer", kinds.TRADE: "trade", kinds.GAP: "gap"}
 
 
-def subscription(number: int, pattern: str, want: Want) -> Record:
-    return [kinds.SUBSCRIBE, number, pattern, want.to_fields(), 0]
+def subscription(number: int, pattern: str, spec: SubscriptionSpec) -> Record:
+    return [kinds.SUBSCRIBE, number, pattern, spec.to_fields(), 0]
 
 
 class Driver(Sink):
@@ -89,8 +89,8 @@ class Session(Driver):
     def hello(self, *requests: Record) -> None:
         self.say([[kinds.HELLO, VERSION, now_ns(), {"name": NAME}], *requests])
 
-    def subscribe(self, patterns: Iterable[str], want: Want, first: int = 0) -> None:
-        self.say(subscription(number, pattern, want) for number, pattern in enumerate(patterns, first))
+    def subscribe(self, patterns: Iterable[str], spec: SubscriptionSpec, first: int = 0) -> None:
+        self.say(subscription(number, pattern, spec) for number, pattern in enumerate(patterns, first))
 
     def say(self, records: Iterable[Record], message_bytes: int = _MESSAGE_BYTES) -> None:
         message = bytearray()

@@ -6,7 +6,7 @@ from typing import Final
 from bookcast_core.book.replica import LEVELS_MAX
 from bookcast_core.feed import INSTRUMENTS_MAX, LOG_BYTES_DEFAULT, NAME_CHARACTERS_MAX
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_handler.publisher import Publisher
 from bookcast_ops.bench.limits import source
 from bookcast_ops.bench.limits.clients import Session
@@ -69,7 +69,7 @@ def log(rig: Rig) -> None:
         for traded_ns in (first_ns - 1, first_ns + 1500 * unread):
             session = rig.session(Session)
             session.say(old_cursors(range(1), traded_ns))
-            session.subscribe([name(0)], Want())
+            session.subscribe([name(0)], SubscriptionSpec())
             session.say([[kinds.TRADES, 0, name(0), unread, None]])
             rig.wait_for("answer", 1, session)
             rig.wait_for("live", 1, session)
@@ -112,7 +112,7 @@ def values(rig: Rig) -> None:
         rig.publisher_refuses(str(NAME_CHARACTERS_MAX), Publisher.define, f"{symbols[0]}X")
         rig.publisher_refuses("digits", Publisher.update, symbols[0], [(f"9{digits}", 1)])
         session = rig.session(Session)
-        session.subscribe([f"x:{symbols[0]}*"], Want())
+        session.subscribe([f"x:{symbols[0]}*"], SubscriptionSpec())
         rig.closes(session, str(NAME_CHARACTERS_MAX))
 
 

@@ -4,7 +4,7 @@ import json
 from typing import Any, Final
 
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import REQUEST_ITEMS_MAX
 from bookcast_ops.bench.limits import source
 from bookcast_ops.bench.limits.clients import Script, WebSession
@@ -56,7 +56,7 @@ def unread(rig: Rig) -> None:
     with rig.step("fill"):
         rig.list_books(books, depth=5000)
         session = rig.session(WebSession)
-        session.subscribe([ALL], Want())
+        session.subscribe([ALL], SubscriptionSpec())
         rig.wait_for("live", books, session)
         rig.sinks.stop_reading(session)
         asked = 0

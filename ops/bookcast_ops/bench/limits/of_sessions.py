@@ -6,7 +6,7 @@ from typing import Final
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import Record
 from bookcast_core.tape.cursor import Cursor
 from bookcast_core.tape.events import TradeMark
@@ -33,7 +33,7 @@ def sessions(rig: Rig, role: str) -> None:
             wave = [rig.binary_session() for _ in range(min(_WAVE, count - len(crowd)))]
             for number, session in enumerate(wave, len(crowd)):
                 watchlist = [name((number + step) % books) for step in range(_WATCHED)]
-                session.subscribe([*watchlist, f"*:R{books}-*"], Want(depth=10, interval_ns=SECOND))
+                session.subscribe([*watchlist, f"*:R{books}-*"], SubscriptionSpec(depth=10, interval_ns=SECOND))
             rig.wait_for("live", _WATCHED, *wave)
             crowd += wave
     with rig.step("run"):
@@ -57,7 +57,7 @@ def joining(rig: Rig) -> None:
         crowd = [rig.session(Session, hello=False) for _ in range(count + max(count // 2, 50))]
         with rig.frozen(rig.node):
             for session in crowd:
-                session.hello(subscription(0, ALL, Want()))
+                session.hello(subscription(0, ALL, SubscriptionSpec()))
         rig.refuses("--max-joining", lambda: next((each.ended for each in crowd if each.ended), None))
         rig.wait(lambda: all(each.ended or len(each.live) == books for each in crowd))
         admitted = [each for each in crowd if not each.ended]
@@ -86,9 +86,9 @@ def globs(rig: Rig) -> None:
         rig.wait_for_report(lambda report: max(each["instruments"] for each in report["sessions"]) == 2)
     with rig.step("one more"):
         session = rig.session(Session)
-        session.subscribe((forms[0].format(index) for index in range(count)), Want())
+        session.subscribe((forms[0].format(index) for index in range(count)), SubscriptionSpec())
         rig.wait_for("live", count, session)
-        session.subscribe(["x:one more"], Want(), count)
+        session.subscribe(["x:one more"], SubscriptionSpec(), count)
         rig.closes(session, "--max-subscriptions")
 
 
@@ -98,7 +98,7 @@ def overlapping(rig: Rig) -> None:
     with rig.step("subscribe"):
         rig.list_books(books)
         session = rig.session(Session)
-        session.say(subscription(number, ALL, Want(depth=1 + number % 50)) for number in range(count))
+        session.say(subscription(number, ALL, SubscriptionSpec(depth=1 + number % 50)) for number in range(count))
         rig.wait_for("subscribed", count, session)
     with rig.step("list"):
         rig.list_books(books, books)
@@ -148,7 +148,7 @@ def instruments(rig: Rig) -> None:
     with rig.step("resume with a cursor for each, and leave"):
         session = rig.session(Session)
         session.say(old_cursors(range(count), time.time_ns()))
-        session.subscribe([ALL], Want(depth=10))
+        session.subscribe([ALL], SubscriptionSpec(depth=10))
         rig.wait_for("live", count, session)
         leave(rig, session)
 
@@ -162,7 +162,7 @@ def requests(rig: Rig) -> None:
         within, past = paused = [rig.session(Session) for _ in range(2)]
         for session in paused:
             session.acknowledging = False
-            session.subscribe([f"x:{source.TRADING}"], Want())
+            session.subscribe([f"x:{source.TRADING}"], SubscriptionSpec())
         rig.wait_for_report(lambda report: sum(each["paused"] for each in report["sessions"]) >= 2)
         for session in paused:
             session.say(asks[number % 2] for number in range(count))
@@ -194,7 +194,7 @@ def window(rig: Rig) -> None:
         whole, conflated = crowd = [rig.session(Session) for _ in range(2)]
         for session in crowd:
             session.acknowledging = False
-            session.subscribe([ALL], Want(every_update=session is whole))
+            session.subscribe([ALL], SubscriptionSpec(every_update=session is whole))
         rig.publish(source.update_books, books, rig.scaled(20_000), 10, 10_000)
     with rig.step("catch up"):
         whole.acknowledge()
@@ -210,7 +210,7 @@ def silence(rig: Rig) -> None:
         crowd = [rig.session(Session, hello=False) for _ in range(rig.scaled(2000))]
         for session in crowd:
             session.acknowledging = False
-            session.hello(subscription(0, ALL, Want()))
+            session.hello(subscription(0, ALL, SubscriptionSpec()))
         rig.wait(lambda: all(each.ended for each in crowd))
         rig.closes(crowd[0], "silent")
 

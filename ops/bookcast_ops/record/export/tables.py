@@ -12,7 +12,7 @@ from bookcast_core.book.replica import STALE
 from bookcast_core.freshness import SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import PatternIndex, select
-from bookcast_core.protocol.subscription import fold, suggest
+from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_ops import Failure
 
 Row = tuple[Any, ...]
@@ -121,9 +121,9 @@ def _top(track: Track, depth: int) -> list[Row]:
     return [(state, level, *bid, *ask) for level, (bid, ask) in pairs] or [(state, None, *nothing, *nothing)]
 
 
-def _events(selection: Selection, **want: Any) -> Iterator[Event]:
+def _events(selection: Selection, **spec: Any) -> Iterator[Event]:
     replay = Replay(selection.archive)
-    replay.subscribe(*selection.patterns, books=False, **want)
+    replay.subscribe(*selection.patterns, books=False, **spec)
     for event in replay:
         if isinstance(event, Notice) and event.kind in ("unmatched", "no_bars"):
             raise Failure(event.message)
@@ -133,7 +133,7 @@ def _events(selection: Selection, **want: Any) -> Iterator[Event]:
 
 
 def _items(selection: Selection, tick_ns: int = 0) -> Iterator[Item]:
-    patterns, tracks = PatternIndex((fold(each), None) for each in selection.patterns), selection.archive.tracks
+    patterns, tracks = PatternIndex((canonical(each), None) for each in selection.patterns), selection.archive.tracks
     chosen: set[Track] = set()
     for ts_recv, track, record in selection.archive.play(tick_ns):
         if record[0] == TORN:
@@ -143,6 +143,6 @@ def _items(selection: Selection, tick_ns: int = 0) -> Iterator[Item]:
         if track in chosen or record[0] == TICK:
             yield ts_recv, track, record
     for pattern in selection.patterns:
-        if not select(fold(pattern), tracks):
+        if not select(canonical(pattern), tracks):
             hint = suggest(pattern, [track.name for track in tracks.values()])
             raise Failure(f"no instrument matches {pattern!r}; {hint}")

@@ -31,7 +31,7 @@ class Peer:
     closed: str | None = None
 
 
-class Wish(NamedTuple):
+class SubscriptionRequest(NamedTuple):
     wanted: bool
     channel: Channel
     symbol: str
@@ -43,7 +43,7 @@ Products = Mapping[str, Product]
 Query = Mapping[str, str]
 
 
-class Unknowable(Exception):
+class NotRecorded(Exception):
     """The capture does not hold the answer."""
 
 
@@ -60,11 +60,13 @@ class Dialect(ABC):
     def channels(self, path: str) -> Sequence[Channel]:
         """What a WebSocket at this path can carry: nothing, if there is none."""
 
-    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[Wish]]:
+    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[SubscriptionRequest]]:
         return [], []
 
     @abstractmethod
-    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> tuple[list[str], list[Wish]]:
+    def hear(
+        self, peer: Peer, request: Any, products: Products, wall_ns: int
+    ) -> tuple[list[str], list[SubscriptionRequest]]:
         """The answers to a client's message, and what it asks for."""
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:

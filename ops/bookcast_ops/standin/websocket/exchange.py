@@ -10,9 +10,9 @@ import msgspec
 
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.venue import CHANNELS, Channel, Print, Snapshot, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Query, Unknowable, Wish, dumps
+from bookcast_ops.standin.websocket.dialect import Dialect, NotRecorded, Peer, Query, SubscriptionRequest, dumps
 from bookcast_ops.standin.websocket.model import Product
-from bookcast_ops.standin.websocket.scripts import Happening, Script
+from bookcast_ops.standin.websocket.scripts import Script, ScriptStep
 
 _BAD_REQUEST: Final = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 _HAPPENINGS_PER_STEP: Final = 256
@@ -54,7 +54,7 @@ class Exchange:
         self.counts: Counter[str] = Counter()
         self.ended = False
         self._happenings = iter(script)
-        self._next: Happening | None = None
+        self._next: ScriptStep | None = None
         self._waits = script.waits
         self._began_ns: int | None = None
         self._patience_ns = FAR_FUTURE
@@ -105,7 +105,7 @@ class Exchange:
                 self.counts[str(refusal.status)] += 1
                 return refusal
             body = self.dialect.answer(path, query, self.products)
-        except Unknowable as error:
+        except NotRecorded as error:
             return Reply(503, dumps({"msg": str(error)}))
         except _BAD_REQUEST as error:
             return Reply(400, dumps({"msg": f"a parameter is missing, unknown or bad: {error}"}))
@@ -140,21 +140,21 @@ class Exchange:
                 return FAR_FUTURE
             self._began_ns, self._patience_ns = now_ns, FAR_FUTURE
         for _ in range(_HAPPENINGS_PER_STEP):
-            happening = self._next = self._next or next(self._happenings, None)
-            if happening is None:
+            script_step = self._next = self._next or next(self._happenings, None)
+            if script_step is None:
                 if not self.ended:
                     log.info("the capture has ended; its last books stay")
                 self.ended = True
                 return FAR_FUTURE
-            if happening.at_ns is not None and self._began_ns + happening.at_ns > now_ns:
-                return self._began_ns + happening.at_ns
-            if happening.at_ns is None and self._is_audience_behind(now_ns):
+            if script_step.at_ns is not None and self._began_ns + script_step.at_ns > now_ns:
+                return self._began_ns + script_step.at_ns
+            if script_step.at_ns is None and self._is_audience_behind(now_ns):
                 return now_ns + MS
             self._next = None
-            if not happening.fetched:
-                self.publish(happening.messages, happening.frame)
-            elif (product := self.products.get(happening.messages[0].symbol)) and not product.is_known():
-                product.apply(happening.messages[0])
+            if not script_step.fetched:
+                self.publish(script_step.messages, script_step.frame)
+            elif (product := self.products.get(script_step.messages[0].symbol)) and not product.is_known():
+                product.apply(script_step.messages[0])
         return now_ns
 
     def _is_patient(self, audience: object, now_ns: int) -> bool:
@@ -167,7 +167,7 @@ class Exchange:
             return True
         return any(peer.outbox_bytes > _BUSY_BYTES for peer in self.peers)
 
-    def _grant(self, peer: Peer, answers: list[str], wishes: list[Wish], now_ns: int) -> None:
+    def _grant(self, peer: Peer, answers: list[str], wishes: list[SubscriptionRequest], now_ns: int) -> None:
         for answer in answers:
             self._send(peer, answer)
         for wish in wishes:

@@ -18,7 +18,7 @@ from bookcast_ops.standin.websocket.model import Product
 log = logging.getLogger("bookcast.venue")
 
 
-class Happening(NamedTuple):
+class ScriptStep(NamedTuple):
     at_ns: int | None  # since the script began; None for as soon as it can be sent
     messages: Sequence[Snapshot | Update | Print]
     frame: str | None = None  # the venue's own words for them
@@ -29,7 +29,7 @@ class Script(Protocol):
     products: dict[str, Product]
     waits: bool  # it begins only once someone has subscribed
 
-    def __iter__(self) -> Iterator[Happening]: ...
+    def __iter__(self) -> Iterator[ScriptStep]: ...
 
 
 class Simulation:
@@ -42,12 +42,12 @@ class Simulation:
         self._wall_ns = wall_ns
         self.products = {each.symbol: Product(each.symbol, each.snapshot(wall_ns)) for each in self._symbols}
 
-    def __iter__(self) -> Iterator[Happening]:
+    def __iter__(self) -> Iterator[ScriptStep]:
         at_ns = 0
         while True:
             at_ns += round(self._random.expovariate(self._rate) * SECOND)
             messages = self._random.choice(self._symbols).next_event(self._wall_ns + at_ns)
-            yield Happening(at_ns, [message for message in messages if isinstance(message, Update | Print)])
+            yield ScriptStep(at_ns, [message for message in messages if isinstance(message, Update | Print)])
 
 
 class Recording:
@@ -60,17 +60,17 @@ class Recording:
         self._speed = speed
         self.products: dict[str, Product] = {}
         listed = {symbol.strip().upper() for symbol in Capture(path).header.symbols}
-        for happening in self:
-            for message in happening.messages:
+        for script_step in self:
+            for message in script_step.messages:
                 if isinstance(message, Snapshot) and message.symbol not in self.products:
                     product = self.products[message.symbol] = Product(message.symbol, message)
-                    product.recorded_snapshot = happening.frame if happening.fetched else None
+                    product.recorded_snapshot = script_step.frame if script_step.fetched else None
             if listed and listed <= self.products.keys():
                 break
         if not self.products:
             raise CaptureError(f"{path} holds no snapshot, so there is no book to serve")
 
-    def __iter__(self) -> Iterator[Happening]:
+    def __iter__(self) -> Iterator[ScriptStep]:
         capture = Capture(self._path)
         adapter, first_ns = find_venue(capture.header.venue)(), None
         try:
@@ -83,7 +83,7 @@ class Recording:
                         decoded = adapter.snapshot(entry.symbol, entry.data) if fetched else adapter.frame(entry.data)
                         messages = [_checked(each) for each in decoded if isinstance(each, Snapshot | Update | Print)]
                     if messages:
-                        yield Happening(at_ns, messages, entry.data, fetched)
+                        yield ScriptStep(at_ns, messages, entry.data, fetched)
         except CaptureError as error:
             log.error("%s; the capture ends there", error)
 

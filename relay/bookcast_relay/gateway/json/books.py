@@ -10,7 +10,7 @@ from bookcast_core.book.replica import STALE
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import Want
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_relay.gateway.json.steps import Steps, for_each
 from bookcast_relay.gateway.json.translation import Piece, encode, stale_summary, summary
 
@@ -60,7 +60,7 @@ class _Watch:
 
 
 class Books:
-    """Each dictionary is by folded name."""
+    """Each dictionary is by canonical name."""
 
     def __init__(self, note_failure: Callable[[str], str]) -> None:
         self.proved_ns = FAR_FUTURE  # of the oldest book that the script has been told is current
@@ -87,12 +87,12 @@ class Books:
 
         return for_each(self._watches, withhold)
 
-    def open(self, key: str, name: str, source: Source, want: Want) -> None:
-        if not want.books:
+    def open(self, key: str, name: str, source: Source, spec: SubscriptionSpec) -> None:
+        if not spec.books:
             self.forget(key)
             return
         watch = self._watches.setdefault(key, _Watch(name, source, False))
-        watch.name, watch.source, watch.full = name, source, want.view_depth is None
+        watch.name, watch.source, watch.full = name, source, spec.view_depth is None
         watch.withheld, watch.ladder, self._to_judge[key] = _JOINING, watch.ladder if watch.full else None, None
 
     def forget(self, key: str) -> None:

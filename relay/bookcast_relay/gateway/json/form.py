@@ -13,7 +13,7 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.wire import BEHIND, VERSION, Malformed, Record, new_packer, unpack_one
-from bookcast_relay.gateway.forms import Ends
+from bookcast_relay.gateway.forms import FormEndpoints
 from bookcast_relay.gateway.json import request_parser
 from bookcast_relay.gateway.json.books import STALE_NS
 from bookcast_relay.gateway.json.session import JsonSession, notice
@@ -30,14 +30,14 @@ _TRANSLATING: Final = "gateway: it is still putting a large message into JSON fo
 _pack: Final = new_packer()
 
 
-def _ask(ends: Ends, record: Record) -> None:
+def _ask(ends: FormEndpoints, record: Record) -> None:
     ends.to_relay(_pack(record))
 
 
 class JsonForm:
     """Requests, the relay's messages and writing to the script are jobs, which are done in order and in steps."""
 
-    def __init__(self, ends: Ends, translator: Translator, wall_clock: Callable[[], int]) -> None:
+    def __init__(self, ends: FormEndpoints, translator: Translator, wall_clock: Callable[[], int]) -> None:
         self._ends = ends
         self._ask = partial(_ask, ends)
         self._session = JsonSession(translator, self._ask, wall_clock)

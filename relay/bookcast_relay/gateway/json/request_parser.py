@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from bookcast_core.freshness import SECOND
-from bookcast_core.protocol.subscription import VIEW_DEPTH_MAX, Want, check_pattern, suggest
+from bookcast_core.protocol.subscription import VIEW_DEPTH_MAX, SubscriptionSpec, check_pattern, suggest
 from bookcast_core.protocol.wire import REQUEST_ITEMS_MAX, Malformed
 from bookcast_relay.gateway.json import resume_entries
 
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     resume: tuple[str, ...] = ()  # for `resume_entries.decode`
     unsubscribe: tuple[str, ...] = ()
     subscribe: tuple[str, ...] = ()
-    want: Want = Want()
+    spec: SubscriptionSpec = SubscriptionSpec()
     listing: str | None = None
 
 
@@ -64,7 +64,7 @@ def _parse(frame: bytes) -> Request:
         resume_entries.texts(fields.get("resume", {})),
         _patterns(fields, "unsubscribe"),
         _patterns(fields, "subscribe"),
-        _want(fields),
+        _spec(fields),
         check_pattern(fields["list"]) if "list" in fields else None,
     )
 
@@ -89,7 +89,7 @@ def _patterns(fields: dict[str, Any], name: str) -> tuple[str, ...]:
     return tuple(map(check_pattern, value if isinstance(value, list) else [value]))
 
 
-def _want(fields: dict[str, Any]) -> Want:
+def _spec(fields: dict[str, Any]) -> SubscriptionSpec:
     books, trades, interval = fields.get("books", True), fields.get("trades", True), fields.get("interval", 0)
     if not (isinstance(books, bool) and isinstance(trades, bool)):
         raise ValueError('"books" and "trades" must be true or false')
@@ -102,4 +102,4 @@ def _want(fields: dict[str, Any]) -> Want:
         raise ValueError(f'"depth" must be a whole number from 1 to {VIEW_DEPTH_MAX}, or "full"')
     if type(interval) not in (int, float) or not (interval == 0 or 0.01 <= interval <= 3600):
         raise ValueError('"interval" must be a number of seconds from 0.01 to 3600, or 0')
-    return Want(books, trades, depth, round(interval * SECOND)).checked()
+    return SubscriptionSpec(books, trades, depth, round(interval * SECOND)).checked()

@@ -8,7 +8,7 @@ from typing import Any, Final
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.globs import is_glob
 from bookcast_core.protocol.patterns import PatternIndex
-from bookcast_core.protocol.subscription import Want, fold
+from bookcast_core.protocol.subscription import SubscriptionSpec, canonical
 from bookcast_core.protocol.wire import CloseReason, Record
 from bookcast_core.tape.cursor import Cursor
 from bookcast_core.tape.events import PHASES_LOST, TradeMark
@@ -48,12 +48,12 @@ class JsonSession:
         self._ask = ask
         self._wall_clock = wall_clock
         self._numbers = itertools.count()
-        self._subscriptions: dict[str, tuple[int, Since | None]] = {}  # by folded pattern
+        self._subscriptions: dict[str, tuple[int, Since | None]] = {}  # by canonical pattern
         self._globs: PatternIndex[None] = PatternIndex()
         self._unconfirmed: dict[int, str] = {}  # patterns as typed, by number
         self._listings: dict[int, str] = {}  # patterns, by query
         self._unanswered: list[int] = []  # queries that came before there was a directory
-        self._followed: dict[str, _Followed] = {}  # by folded name
+        self._followed: dict[str, _Followed] = {}  # by canonical name
         self._resumed: dict[tuple[type[Entry], str], Any] = {}  # entries that the script handed back
         self._resumed_bytes = 0
         self._resume: dict[str, Entry | None] = {}  # those that have changed since the last message
@@ -63,7 +63,7 @@ class JsonSession:
         yield from for_each(request.resume, self._restore)
         if request.unsubscribe:
             yield from self._unsubscribe(request.unsubscribe)
-        yield from for_each(request.subscribe, lambda pattern: self._subscribe(pattern, request.want))
+        yield from for_each(request.subscribe, lambda pattern: self._subscribe(pattern, request.spec))
         if request.listing is not None:
             if len(self._listings) >= _LISTINGS_MAX:
                 raise Close(CloseReason.LIMIT_EXCEEDED, f"a script may have {_LISTINGS_MAX} lists under way")
@@ -120,7 +120,7 @@ class JsonSession:
         elif not key or (source := self.books.sources[piece.feed]).barred:
             pass
         elif kind == kinds.OPEN:
-            self._open(key, record[2], source, Want.from_fields(record[3]))
+            self._open(key, record[2], source, SubscriptionSpec.from_fields(record[3]))
         elif (followed := self._followed.get(key)) is None:
             pass
         elif kind == kinds.VIEW:
@@ -150,18 +150,18 @@ class JsonSession:
             cursor = Cursor(entry.epoch, None, False, entry.event_seq, True, entry.mark(), 0)
             self._ask([kinds.CURSOR, entry.key, cursor.to_fields(_LONG_AGO_NS)])
 
-    def _subscribe(self, pattern: str, want: Want) -> None:
-        key, number, wall_ns = fold(pattern), next(self._numbers), self._wall_clock()
+    def _subscribe(self, pattern: str, spec: SubscriptionSpec) -> None:
+        key, number, wall_ns = canonical(pattern), next(self._numbers), self._wall_clock()
         if is_glob(key):
             self._globs.add(key, None)
             if len(self._globs) > _GLOBS_MAX:
                 raise Close(CloseReason.LIMIT_EXCEEDED, f"a script may have {_GLOBS_MAX} patterns with wildcards")
         label = resume_entries.label(Since, key)
         old_number, since = self._subscriptions.get(key, (None, self._resumed.pop((Since, key), None)))
-        since = self._resume[label] = (since or Since(key, wall_ns)) if want.trades else None
+        since = self._resume[label] = (since or Since(key, wall_ns)) if spec.trades else None
         self._subscriptions[key], self._unconfirmed[number] = (number, since), pattern
         age_ns = min(max(wall_ns - since.wall_ns, 0), _LONG_AGO_NS) if since else 0
-        self._ask([kinds.SUBSCRIBE, number, pattern, want.to_fields(), age_ns])
+        self._ask([kinds.SUBSCRIBE, number, pattern, spec.to_fields(), age_ns])
         if old_number is not None:  # only now, so that its instruments keep their places
             self._end(old_number)
 
@@ -169,7 +169,7 @@ class JsonSession:
         keys, unknown = [], []
 
         def end(pattern: str) -> None:
-            if (key := fold(pattern)) not in self._subscriptions:
+            if (key := canonical(pattern)) not in self._subscriptions:
                 unknown.append(pattern)
                 return
             keys.append(key)
@@ -198,16 +198,16 @@ class JsonSession:
     def _is_wanted(self, key: str) -> bool:
         return key in self._subscriptions or self._globs.selects(key)
 
-    def _open(self, key: str, name: str, source: Source, want: Want) -> None:
+    def _open(self, key: str, name: str, source: Source, spec: SubscriptionSpec) -> None:
         if not self._is_wanted(key):
             return
-        followed = self._followed.setdefault(key, _Followed(name, want.trades))
-        followed.name, followed.trades = name, want.trades
+        followed = self._followed.setdefault(key, _Followed(name, spec.trades))
+        followed.name, followed.trades = name, spec.trades
         if tape := self._resumed.pop((Tape, key), None):
             followed.epoch, followed.event_seq, followed.trade = tape.epoch, tape.event_seq, tape.mark()
-        if not want.trades:
+        if not spec.trades:
             self._resume[key] = None
-        self.books.open(key, name, source, want)
+        self.books.open(key, name, source, spec)
 
     def _place_tape(self, key: str, followed: _Followed, epoch: str, record: Record) -> None:
         _, _, event_seq, mark, reason, before_id = record[:6]

@@ -13,7 +13,7 @@ import msgspec
 from bookcast_core.book.numbers import Number, Scale, to_decimal
 from bookcast_core.book.replica import LIVE, PARTIAL, STALE
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.subscription import fold
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import Record, split
 from bookcast_relay.gateway.json.steps import STEP_BYTES
 
@@ -104,7 +104,7 @@ class Piece:
     record: Record
     feed: int
     size: int  # in bytes, on the wire
-    key: str = ""  # the instrument's folded name, if it is about one
+    key: str = ""  # the instrument's canonical name, if it is about one
     json: bytes = b""
     scale: Scale | None = None  # by which `parts` were written, for a record that has none of its own
     parts: list[bytes] | None = None  # of its levels, as far as any session has got
@@ -131,7 +131,7 @@ def _change(scale: Scale, key: int, size: int) -> bytes:
 
 @dataclass(eq=False)
 class _Epoch:
-    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # by id: as spelt, and folded
+    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # by id: as spelt, and canonical
 
 
 class Translations(dict[bytes, tuple[Any, Any]]):
@@ -187,7 +187,7 @@ class Translations(dict[bytes, tuple[Any, Any]]):
             return Piece(record, feed, size)
         names = self._named[feed].names
         if kind == kinds.OPEN:
-            names[record[1]] = record[2], fold(record[2])
+            names[record[1]] = record[2], canonical(record[2])
         name, key = names[record[1]]
         if kind != kinds.VIEW and not kinds.FIRST_EVENT <= kind < kinds.FIRST_UNSEQUENCED:
             return Piece(record, feed, size, key)

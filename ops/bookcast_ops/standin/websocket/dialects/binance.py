@@ -6,7 +6,15 @@ from typing import Any, Final
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_handler.venue import CHANNELS, Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Unknowable, Wish, dumps
+from bookcast_ops.standin.websocket.dialect import (
+    Dialect,
+    NotRecorded,
+    Peer,
+    Products,
+    Query,
+    SubscriptionRequest,
+    dumps,
+)
 from bookcast_ops.standin.websocket.model import Product
 
 _PATH: Final = re.compile(r"(/public|/market)?/(stream|ws)(?:/(.*))?")
@@ -29,10 +37,12 @@ class Binance(Dialect):
             return ()
         return ["book"] if match[1] == "/public" else ["trades"] if match[1] else CHANNELS
 
-    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[Wish]]:
+    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[SubscriptionRequest]]:
         return [], _wishes(f"{peer.path}/{query.get('streams', '')}".split("/"), wanted=True)
 
-    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> tuple[list[str], list[Wish]]:
+    def hear(
+        self, peer: Peer, request: Any, products: Products, wall_ns: int
+    ) -> tuple[list[str], list[SubscriptionRequest]]:
         method, number = request["method"], request.get("id")
         if method in ("SUBSCRIBE", "UNSUBSCRIBE"):
             return [dumps({"result": None, "id": number})], _wishes(request["params"], wanted=method == "SUBSCRIBE")
@@ -80,7 +90,7 @@ class Binance(Dialect):
         if product.recorded_snapshot:
             return product.recorded_snapshot
         if not product.is_known():
-            raise Unknowable("the price has left the range of the capture's snapshot")
+            raise NotRecorded("the price has left the range of the capture's snapshot")
         bids, asks = product.top(limit)
         times = {} if self._spot else {"E": product.ts_event // MS, "T": product.ts_event // MS}
         return dumps({"lastUpdateId": product.seq, **times, "bids": bids, "asks": asks})
@@ -94,9 +104,12 @@ class Binance(Dialect):
         return {"symbol": product.symbol, status: "TRADING", "filters": filters}
 
 
-def _wishes(streams: Sequence[str], *, wanted: bool) -> list[Wish]:
+def _wishes(streams: Sequence[str], *, wanted: bool) -> list[SubscriptionRequest]:
     matches = filter(None, map(_STREAM.fullmatch, streams))
-    return [Wish(wanted, "book" if each[2] == "depth" else "trades", each[1].upper(), each[0]) for each in matches]
+    return [
+        SubscriptionRequest(wanted, "book" if each[2] == "depth" else "trades", each[1].upper(), each[0])
+        for each in matches
+    ]
 
 
 def _is_combined(peer: Peer) -> bool:

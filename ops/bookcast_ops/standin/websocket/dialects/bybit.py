@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_handler.venue import Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Wish, dumps, only_at
+from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, SubscriptionRequest, dumps, only_at
 from bookcast_ops.standin.websocket.model import Level, Product
 
 _TOPIC: Final = re.compile(r"(?:orderbook\.(1|50|200|1000)|publicTrade)\.(.+)")
@@ -24,7 +24,9 @@ class Bybit(Dialect):
     def channels(self, path: str) -> Sequence[Channel]:
         return only_at(f"/v5/public/{self._category}", path)
 
-    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> tuple[list[str], list[Wish]]:
+    def hear(
+        self, peer: Peer, request: Any, products: Products, wall_ns: int
+    ) -> tuple[list[str], list[SubscriptionRequest]]:
         head = {"success": True, "ret_msg": "", "req_id": request.get("req_id", ""), "op": request["op"]}
         if request["op"] == "ping":
             return [dumps(head | {"ret_msg": "pong"})], []
@@ -34,7 +36,9 @@ class Bybit(Dialect):
         for topic in request["args"]:
             if not (match := _TOPIC.fullmatch(topic)) or match[2] not in products:
                 return [dumps(head | {"success": False, "ret_msg": f"error:handler not found,topic:{topic}"})], []
-            wishes.append(Wish(wanted, "book" if match[1] else "trades", match[2], topic, int(match[1] or 0)))
+            wishes.append(
+                SubscriptionRequest(wanted, "book" if match[1] else "trades", match[2], topic, int(match[1] or 0))
+            )
         return [dumps(head)], wishes
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:

@@ -6,7 +6,16 @@ from typing import Any, Final
 
 from bookcast_core.freshness import SECOND
 from bookcast_handler.venue import Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Wish, dumps, iso, only_at
+from bookcast_ops.standin.websocket.dialect import (
+    Dialect,
+    Peer,
+    Products,
+    Query,
+    SubscriptionRequest,
+    dumps,
+    iso,
+    only_at,
+)
 from bookcast_ops.standin.websocket.model import Level, Product
 
 _CHANNELS: Final[dict[str, Channel]] = {"level2": "book", "market_trades": "trades"}
@@ -23,7 +32,9 @@ class Coinbase(Dialect):
     def channels(self, path: str) -> Sequence[Channel]:
         return only_at("/", path)
 
-    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> tuple[list[str], list[Wish]]:
+    def hear(
+        self, peer: Peer, request: Any, products: Products, wall_ns: int
+    ) -> tuple[list[str], list[SubscriptionRequest]]:
         wanted, name = {"subscribe": True, "unsubscribe": False}[request["type"]], request["channel"]
         symbols = [] if name == "heartbeats" else request["product_ids"]
         if name == "heartbeats":
@@ -31,7 +42,7 @@ class Coinbase(Dialect):
         elif name not in _CHANNELS or not all(symbol in products for symbol in symbols):
             return [dumps({"type": "error", "message": "failure to subscribe"})], []
         answer = _frame("subscriptions", wall_ns, {"subscriptions": {name: symbols if wanted else []}})
-        return [answer], [Wish(wanted, _CHANNELS[name], symbol) for symbol in symbols]
+        return [answer], [SubscriptionRequest(wanted, _CHANNELS[name], symbol) for symbol in symbols]
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
         return _book("snapshot", product, product.top(None))

@@ -9,7 +9,16 @@ from msgspec import Raw
 
 from bookcast_core.freshness import SECOND
 from bookcast_handler.venue import Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Wish, dumps, iso, only_at
+from bookcast_ops.standin.websocket.dialect import (
+    Dialect,
+    Peer,
+    Products,
+    Query,
+    SubscriptionRequest,
+    dumps,
+    iso,
+    only_at,
+)
 from bookcast_ops.standin.websocket.model import Level, Product
 
 _DEPTHS: Final = (10, 25, 100, 500, 1000)
@@ -24,10 +33,12 @@ class Kraken(Dialect):
     def channels(self, path: str) -> Sequence[Channel]:
         return only_at("/v2", path)
 
-    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[Wish]]:
+    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[SubscriptionRequest]]:
         return [dumps({"channel": "status", "type": "update", "data": [{"system": "online", "api_version": "v2"}]})], []
 
-    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> tuple[list[str], list[Wish]]:
+    def hear(
+        self, peer: Peer, request: Any, products: Products, wall_ns: int
+    ) -> tuple[list[str], list[SubscriptionRequest]]:
         method = request["method"]
         head = {"method": method} | {key: request[key] for key in ("req_id",) if key in request}
         if method == "ping":
@@ -48,7 +59,7 @@ class Kraken(Dialect):
                 error = "Already subscribed" if wanted else "Subscription Not Found"
             else:
                 depth = (products[symbol].depth or params.get("depth", 10)) if name == "book" else None
-                wishes.append(Wish(wanted, channel, symbol, name, depth))
+                wishes.append(SubscriptionRequest(wanted, channel, symbol, name, depth))
                 result = {"channel": name, "symbol": symbol} | ({"depth": depth} if depth else {})
                 answers.append(dumps(head | {"success": True, "result": result}))
                 continue

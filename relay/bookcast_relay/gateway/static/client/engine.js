@@ -4,7 +4,7 @@
 import { Book } from "./book.js";
 import { Connection } from "./connection.js";
 import { Mailbox } from "./mailbox.js";
-import { checkPattern, fold } from "./names.js";
+import { checkPattern, canonical } from "./names.js";
 import { Queries } from "./queries.js";
 import { Receiver } from "./receiver.js";
 import { Patterns, checkWant, selected, subscribeRecord } from "./subscriptions.js";
@@ -116,7 +116,7 @@ export class Engine {
 
   /** @param {string} instrument */
   book(instrument) {
-    const key = fold(checkPattern(instrument));
+    const key = canonical(checkPattern(instrument));
     this.step();
     const tracked = this.#receiver.tracked.get(key);
     if (tracked?.asked.books) return tracked.book();
@@ -127,7 +127,7 @@ export class Engine {
 
   /** The feed that an instrument's book came from. @param {string} instrument */
   feed(instrument) {
-    const name = this.#receiver.tracked.get(fold(checkPattern(instrument)))?.stream?.name;
+    const name = this.#receiver.tracked.get(canonical(checkPattern(instrument)))?.stream?.name;
     const feed = name === undefined ? undefined : this.#receiver.feeds.get(name);
     return name !== undefined && feed ? { name, ...feed } : null;
   }

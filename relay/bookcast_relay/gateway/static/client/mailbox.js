@@ -49,7 +49,7 @@ export class Mailbox {
 
   /** @param {Tracked} tracked */
   bookIsDue(tracked) {
-    if (tracked.queued || !tracked.want.books) return;
+    if (tracked.queued || !tracked.spec.books) return;
     tracked.queued = true;
     this.post({ tracked });
   }

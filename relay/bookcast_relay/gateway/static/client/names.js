@@ -6,13 +6,14 @@ const WILDCARD = /[*?]|\[(?:![^]|[^!])[^\]]*\]/u;
 const TOKENS = new RegExp(`${WILDCARD.source}|[^]`, "gu");
 
 /** The form in which names and patterns are compared. The round trip through upper case turns ß into ss. @param {string} name */
-export function fold(name) {
+export function canonical(name) {
   return name.trim().toLowerCase().toUpperCase().toLowerCase().replaceAll("ς", "σ");
 }
 
 /** @param {unknown} pattern */
 export function checkPattern(pattern) {
-  if (typeof pattern === "string" && fold(pattern) && [...fold(pattern)].length <= NAME_CHARACTERS_MAX) return pattern;
+  if (typeof pattern === "string" && canonical(pattern) && [...canonical(pattern)].length <= NAME_CHARACTERS_MAX)
+    return pattern;
   const given = typeof pattern === "string" ? JSON.stringify(pattern.slice(0, 60)) : String(pattern);
   throw new RangeError(
     `a pattern is text of 1 to ${NAME_CHARACTERS_MAX} characters, such as "binance:BTC*", not ${given}`,

@@ -2,7 +2,7 @@
 
 import { readInstrument, readTrade } from "./events.js";
 import { readMark, writeMark } from "./marks.js";
-import { checkPattern, fold } from "./names.js";
+import { checkPattern, canonical } from "./names.js";
 import { Series, checkInterval, readRules } from "./series.js";
 import { selected } from "./subscriptions.js";
 import { BOOKMARK_NS } from "./tape.js";
@@ -64,7 +64,7 @@ export class Queries {
   bookmarks(patterns, nowNs) {
     this.#bookmarks = new Map([...this.#bookmarks].filter(([, mark]) => nowNs - mark.readNs < BOOKMARK_NS));
     const keys = new Set(
-      patterns.flatMap((pattern) => (pattern.want.trades ? selected(pattern, this.#bookmarks) : [])),
+      patterns.flatMap((pattern) => (pattern.spec.trades ? selected(pattern, this.#bookmarks) : [])),
     );
     return [...this.#bookmarks]
       .filter(([key]) => keys.has(key) && !this.#receiver.tracked.get(key)?.tapeHasTrades)
@@ -95,7 +95,7 @@ export class Queries {
 
   /** @param {string} instrument @param {number} last @returns {Operation<Trade[]>} */
   *trades(instrument, last) {
-    const key = fold(checkPattern(instrument));
+    const key = canonical(checkPattern(instrument));
     checkCount(last, "trades");
     for (;;) {
       while (this.#isLoading(key)) yield Infinity;
@@ -140,7 +140,7 @@ export class Queries {
       if (event.type === "bar") bars.push(event);
       else bars = []; // like trades, they stop at a hole
     }
-    const live = this.#receiver.tracked.get(fold(history.instrument))?.series.get(intervalNs);
+    const live = this.#receiver.tracked.get(canonical(history.instrument))?.series.get(intervalNs);
     if (live) bars = bars.filter((bar) => bar.start < live.handedNs);
     else this.#receiver.tape.markBars(history);
     return last ? bars.slice(-last) : [];

@@ -1,8 +1,8 @@
 // Folds a gateway's messages into feeds and books.
 
-import { fold } from "./names.js";
+import { canonical } from "./names.js";
 import { OutOfStep, updatesOf } from "./replica.js";
-import { readWant } from "./subscriptions.js";
+import { readSpec } from "./subscriptions.js";
 import { Tape } from "./tape.js";
 import { Stream, Tracked } from "./tracked.js";
 import { Kind, Malformed, SECOND, integer, list, map, optional, small, text } from "./wire.js";
@@ -179,7 +179,7 @@ export class Receiver {
   /** @param {Tracked} tracked @param {number} kind @param {WireRecord} record @param {string} epoch */
   #onState(tracked, kind, record, epoch) {
     const replaces = kind === Kind.SNAPSHOT || kind === Kind.VIEW;
-    for (const update of tracked.want.everyUpdate && kind === Kind.RUN ? updatesOf(record) : [record]) {
+    for (const update of tracked.spec.everyUpdate && kind === Kind.RUN ? updatesOf(record) : [record]) {
       const moved = replaces
         ? tracked.rebuild(update, epoch)
         : tracked.bookEpoch === epoch && tracked.replica.apply(update);
@@ -204,7 +204,7 @@ export class Receiver {
   /** @param {Tracked} tracked */
   #moved(tracked) {
     this.#touch(tracked);
-    if (tracked.want.everyUpdate && !tracked.unsound()) {
+    if (tracked.spec.everyUpdate && !tracked.unsound()) {
       tracked.updatesWaiting += 1;
       this.#post({ tracked, event: tracked.picture() }, tracked.replica.seq);
     }
@@ -212,7 +212,7 @@ export class Receiver {
 
   /** @param {Entry & {tracked: Tracked}} entry @param {bigint} stateSeq */
   #post(entry, stateSeq) {
-    if (!entry.tracked.want.everyUpdate) return this.#mailbox.post(entry);
+    if (!entry.tracked.spec.everyUpdate) return this.#mailbox.post(entry);
     const lists = this.#ordered.get(entry.tracked) ?? { books: [], others: [] };
     lists[entry.event?.type === "book" ? "books" : "others"].push({ stateSeq, entry });
     this.#ordered.set(entry.tracked, lists);
@@ -237,15 +237,15 @@ export class Receiver {
 
   /** @param {Stream} stream @param {number} id @param {string} name @param {unknown} fields */
   #open(stream, id, name, fields) {
-    const [key, want] = [fold(name), readWant(fields)];
+    const [key, spec] = [canonical(name), readSpec(fields)];
     const asked = this.#patterns.askedFor(key);
     if (stream.barred || !asked) return;
-    const tracked = this.tracked.get(key) ?? new Tracked(name, asked, want, this.#clock);
+    const tracked = this.tracked.get(key) ?? new Tracked(name, asked, spec, this.#clock);
     this.tracked.set(key, tracked);
     stream.byId.set(id, tracked);
-    [tracked.want, tracked.wireId] = [want, id];
-    if (!want.books) tracked.replica.joined = false;
-    if (!want.trades) this.tape.stopTrades(tracked);
+    [tracked.spec, tracked.wireId] = [spec, id];
+    if (!spec.books) tracked.replica.joined = false;
+    if (!spec.trades) this.tape.stopTrades(tracked);
     if (tracked.stream === stream) {
       // Until it is in step again, this stream's proof does not cover it.
       tracked.touch();

@@ -1,6 +1,6 @@
 // What the application has asked for. It is restated to every gateway, so none need remember it.
 
-import { checkPattern, fold, gramsOfName, gramsOfPattern, isGlob, matcher } from "./names.js";
+import { checkPattern, canonical, gramsOfName, gramsOfPattern, isGlob, matcher } from "./names.js";
 import { checkInterval } from "./series.js";
 import { Kind, SECOND, flag, map, optional, small, wireTime } from "./wire.js";
 
@@ -14,8 +14,8 @@ import { Kind, SECOND, flag, map, optional, small, wireTime } from "./wire.js";
  * @property {boolean} [everyUpdate] never conflate
  */
 /** @typedef {{books: boolean, trades: boolean, bars: bigint[]}} Asked which events the application is to see */
-/** @typedef {Asked & {depth: number, intervalNs: number, everyUpdate: boolean}} Want */
-/** @typedef {{id: number, text: string, want: Want, sinceNs: number, warned: boolean, gram: string, selects: (key: string) => boolean}} Pattern */
+/** @typedef {Asked & {depth: number, intervalNs: number, everyUpdate: boolean}} SubscriptionSpec */
+/** @typedef {{id: number, text: string, spec: SubscriptionSpec, sinceNs: number, warned: boolean, gram: string, selects: (key: string) => boolean}} Pattern */
 
 const VIEW_DEPTH_MAX = 50;
 const INTERVALS_MAX = 8;
@@ -26,7 +26,7 @@ export function refuseUnknown(rest) {
   if (name !== undefined) throw new TypeError(`there is no option ${JSON.stringify(name)}`);
 }
 
-/** @param {SubscribeOptions} options @returns {Want} */
+/** @param {SubscribeOptions} options @returns {SubscriptionSpec} */
 export function checkWant({ books = true, trades = true, bars, depth, interval, everyUpdate = false, ...rest }) {
   refuseUnknown(rest);
   const intervals = [...new Set([bars ?? []].flat().map(checkInterval))].sort((one, other) => Number(one - other));
@@ -51,8 +51,8 @@ export function checkWant({ books = true, trades = true, bars, depth, interval, 
   };
 }
 
-/** What an OPEN says will be sent. Its bars are left out: they come by RECENT. @param {unknown} value @returns {Want} */
-export function readWant(value) {
+/** What an OPEN says will be sent. Its bars are left out: they come by RECENT. @param {unknown} value @returns {SubscriptionSpec} */
+export function readSpec(value) {
   const fields = map(value);
   return checkWant({
     books: optional(flag, fields.books) ?? true,
@@ -63,14 +63,14 @@ export function readWant(value) {
   });
 }
 
-/** The depth that the gateway cuts to. A deeper book is sent whole, and cut here. @param {Want} want */
-export function viewDepth(want) {
-  return want.depth <= VIEW_DEPTH_MAX && !want.everyUpdate ? want.depth : null;
+/** The depth that the gateway cuts to. A deeper book is sent whole, and cut here. @param {SubscriptionSpec} spec */
+export function viewDepth(spec) {
+  return spec.depth <= VIEW_DEPTH_MAX && !spec.everyUpdate ? spec.depth : null;
 }
 
 /** @param {Pattern} pattern @param {number} nowNs */
-export function subscribeRecord({ id, text, want, sinceNs }, nowNs) {
-  const { books, trades, depth, intervalNs, everyUpdate, bars } = want;
+export function subscribeRecord({ id, text, spec, sinceNs }, nowNs) {
+  const { books, trades, depth, intervalNs, everyUpdate, bars } = spec;
   const fields = {
     books,
     trades,
@@ -92,24 +92,24 @@ export class Patterns {
   /** Each is under the least used of its grams, so that a name need not try them all. @type {Map<string, Set<Pattern>>} */
   #index = new Map();
 
-  /** @param {string[]} texts @param {Want} want @param {number} nowNs */
-  add(texts, want, nowNs) {
+  /** @param {string[]} texts @param {SubscriptionSpec} spec @param {number} nowNs */
+  add(texts, spec, nowNs) {
     if (!texts.length) throw new RangeError('subscribe needs at least one pattern, such as "binance:BTC*"');
     return texts.map(checkPattern).map((text) => {
       const uses = (/** @type {string} */ gram) => this.#index.get(gram)?.size ?? 0;
-      const gram = gramsOfPattern(fold(text)).reduce((best, each) => (uses(each) < uses(best) ? each : best));
+      const gram = gramsOfPattern(canonical(text)).reduce((best, each) => (uses(each) < uses(best) ? each : best));
       const pattern = {
         id: ++this.#nextId,
         text,
-        want,
+        spec,
         sinceNs: nowNs,
         warned: false,
         gram,
-        selects: matcher(fold(text)),
+        selects: matcher(canonical(text)),
       };
       this.byId.set(pattern.id, pattern);
       this.unconfirmed.add(pattern.id);
-      if (want.trades || want.bars.length || want.everyUpdate) this.unconflated.add(pattern.id);
+      if (spec.trades || spec.bars.length || spec.everyUpdate) this.unconflated.add(pattern.id);
       this.#index.set(gram, (this.#index.get(gram) ?? new Set()).add(pattern));
       return pattern;
     });
@@ -134,15 +134,15 @@ export class Patterns {
   /** What all the patterns that select a folded name add up to. @param {string} key @returns {Asked | null} */
   askedFor(key) {
     const candidates = [...gramsOfName(key)].flatMap((gram) => [...(this.#index.get(gram) ?? [])]);
-    const wants = candidates.filter((pattern) => pattern.selects(key)).map((pattern) => pattern.want);
-    if (!wants.length) return null;
-    const asks = (/** @type {"books" | "trades"} */ what) => wants.some((want) => want[what]);
-    return { books: asks("books"), trades: asks("trades"), bars: [...new Set(wants.flatMap((want) => want.bars))] };
+    const specs = candidates.filter((pattern) => pattern.selects(key)).map((pattern) => pattern.spec);
+    if (!specs.length) return null;
+    const asks = (/** @type {"books" | "trades"} */ what) => specs.some((spec) => spec[what]);
+    return { books: asks("books"), trades: asks("trades"), bars: [...new Set(specs.flatMap((spec) => spec.bars))] };
   }
 }
 
 /** The folded names that a pattern selects. @param {Pattern} pattern @param {Map<string, unknown>} byKey */
 export function selected(pattern, byKey) {
   if (isGlob(pattern.text)) return [...byKey.keys()].filter(pattern.selects);
-  return [fold(pattern.text)].filter((key) => byKey.has(key));
+  return [canonical(pattern.text)].filter((key) => byKey.has(key));
 }

@@ -2,7 +2,7 @@
 
 import { readTimes, readTrade, tradeGap } from "./events.js";
 import { mayStampDifferently, readMark } from "./marks.js";
-import { fold } from "./names.js";
+import { canonical } from "./names.js";
 import { REPEATED, Repeats } from "./repeats.js";
 import { Series, readBuilt, readRules } from "./series.js";
 import { Kind, Malformed, SECOND, integer, optional, sequence, text, unpackList } from "./wire.js";
@@ -39,7 +39,7 @@ export class Tape {
     const event = readEvent(tracked.name, kind, record, afterId);
     const built = kind === Kind.BAR && readBuilt(record.slice(7));
     if (seq <= tracked.eventSeq) return;
-    if (seq - count > tracked.eventSeq && tracked.want.trades) {
+    if (seq - count > tracked.eventSeq && tracked.spec.trades) {
       const beforeId = event?.type === "trade" ? event.id : null;
       this.#postGap(tracked, stateSeq, tradeGap(tracked.name, afterId, beforeId, "the gateway skipped events"));
     }
@@ -63,7 +63,7 @@ export class Tape {
         tracked.phase = { epoch: stream.epoch, seq, event };
       }
       // The book as a phase began comes first.
-      if (event.type === "phase" && tracked.want.books && !tracked.want.everyUpdate) this.#mailbox.post({ tracked });
+      if (event.type === "phase" && tracked.spec.books && !tracked.spec.everyUpdate) this.#mailbox.post({ tracked });
       this.#post({ tracked, event }, stateSeq);
     }
   }
@@ -85,7 +85,7 @@ export class Tape {
     if (newEpoch || movesOn || !tracked.tapeHasTrades) {
       [tracked.eventEpoch, tracked.eventSeq, tracked.trade] = [epoch, seq, mark ?? last];
     }
-    tracked.tapeHasTrades = tracked.want.trades;
+    tracked.tapeHasTrades = tracked.spec.trades;
   }
 
   /** The gateway sends no more of them. Only an application that has asked for trades again is shown the gap.
@@ -170,7 +170,7 @@ export class Tape {
 
 /** @param {Series} series */
 function markKey(series) {
-  return `${series.intervalNs} ${fold(series.instrument)}`;
+  return `${series.intervalNs} ${canonical(series.instrument)}`;
 }
 
 /** @param {string} instrument @param {number} kind @param {WireRecord} record @param {string | null} afterId @returns {Event | null} */

@@ -11,7 +11,7 @@ import { Kind, larger, sequence, small, wireTime } from "./wire.js";
 /** @import { TradeMark } from "./marks.js" */
 /** @import { Fields } from "./replica.js" */
 /** @import { Series } from "./series.js" */
-/** @import { Asked, Want } from "./subscriptions.js" */
+/** @import { Asked, SubscriptionSpec } from "./subscriptions.js" */
 /** @import { WireRecord } from "./wire.js" */
 
 const EPOCHS_REMEMBERED = 8;
@@ -86,11 +86,11 @@ export class Tracked {
   #leftAt = new Map();
   #clock;
 
-  /** @param {string} name @param {Asked} asked by the application @param {Want} want as the gateway says that it sends @param {() => number} clock */
-  constructor(name, asked, want, clock) {
+  /** @param {string} name @param {Asked} asked by the application @param {SubscriptionSpec} spec as the gateway says that it sends @param {() => number} clock */
+  constructor(name, asked, spec, clock) {
     this.name = name;
     this.asked = asked;
-    this.want = want;
+    this.spec = spec;
     this.#clock = clock;
   }
 
@@ -109,7 +109,7 @@ export class Tracked {
 
   /** Take a snapshot or a view. True if it shows anything new. @param {WireRecord} record @param {string} epoch */
   rebuild(record, epoch) {
-    const depth = small(record[0]) === Kind.VIEW ? viewDepth(this.want) : null;
+    const depth = small(record[0]) === Kind.VIEW ? viewDepth(this.spec) : null;
     if (epoch !== this.bookEpoch) {
       // A failover can come back to an epoch by way of a gateway that is behind what was shown of it.
       this.#leftAt.set(this.bookEpoch, larger(this.replica.seq, this.#leftAt.get(this.bookEpoch) ?? 0n));
@@ -133,7 +133,7 @@ export class Tracked {
 
   /** All that any gateway needs to carry on. @param {number} nowNs @returns {WireRecord | null} */
   cursor(nowNs) {
-    const epoch = (this.want.books && this.bookEpoch) || this.eventEpoch;
+    const epoch = (this.spec.books && this.bookEpoch) || this.eventEpoch;
     if (epoch === null) return null;
     const fields = {
       epoch,
@@ -152,7 +152,7 @@ export class Tracked {
   picture() {
     if (this.#picture) return this.#picture;
     const { seq, tsEvent, tsRecv, levels, scale, fields } = this.replica;
-    const { depth, intervalNs } = this.want;
+    const { depth, intervalNs } = this.spec;
     const state = fields.state === "live" || fields.state === "partial" ? fields.state : "stale";
     const currency = { proof: this.stream?.proof ?? UNPROVED, intervalNs, clock: this.#clock };
     const picture = {
@@ -172,7 +172,7 @@ export class Tracked {
   /** Why the copy cannot be shown at any age. */
   unsound() {
     if (this.withheld || this.flaw) return this.withheld || this.flaw;
-    const shallow = this.#heldDepth !== null && this.#heldDepth !== viewDepth(this.want);
+    const shallow = this.#heldDepth !== null && this.#heldDepth !== viewDepth(this.spec);
     if (!this.stream || !this.replica.joined || shallow || this.bookEpoch !== this.stream.epoch) {
       return "client: waiting for the gateway's snapshot";
     }

@@ -1,6 +1,6 @@
 // The token, its prompt and its rights. It lasts as long as the tab, and never goes in a URL.
 
-import { fold, matcher } from "../client/names.js";
+import { canonical, matcher } from "../client/names.js";
 import { byId, setText } from "./dom.js";
 import { HttpError, getJson } from "./http.js";
 
@@ -58,7 +58,7 @@ export class Access {
   /** Why the token's patterns leave a name out, if they do. @param {string} name */
   exclusion(name) {
     const { grant } = this;
-    if (!grant || grant.instruments.some((pattern) => matcher(pattern)(fold(name)))) return null;
+    if (!grant || grant.instruments.some((pattern) => matcher(pattern)(canonical(name)))) return null;
     return `${name} is outside the token of ${grant.name}, which allows only ${grant.instruments.join(", ")}`;
   }
 

@@ -1,6 +1,6 @@
 // The gateway's instruments, fetched again whenever it says that they have changed.
 
-import { fold } from "../client/names.js";
+import { canonical } from "../client/names.js";
 
 /** @import { Client, Instrument } from "../client/index.js" */
 
@@ -21,7 +21,7 @@ export class Directory {
 
   /** @param {string} name */
   find(name) {
-    return this.instruments.get(fold(name));
+    return this.instruments.get(canonical(name));
   }
 
   /** For when a change is likely. */
@@ -38,7 +38,7 @@ export class Directory {
       const version = await this.#client.directoryVersion();
       if (version === this.version) return false;
       const instruments = await this.#client.instruments();
-      this.instruments = new Map(instruments.map((instrument) => [fold(instrument.name), instrument]));
+      this.instruments = new Map(instruments.map((instrument) => [canonical(instrument.name), instrument]));
       this.version = version;
       restMs += instruments.length; // a long list costs the gateway more, so one that keeps growing is fetched less often
       return true;

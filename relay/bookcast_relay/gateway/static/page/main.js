@@ -1,7 +1,7 @@
 // The page: one client, two views, and the address bar's fragment saying what is shown.
 
 import { Client, Refused } from "../client/index.js";
-import { checkPattern, fold } from "../client/names.js";
+import { checkPattern, canonical } from "../client/names.js";
 import { Access } from "./access.js";
 import { go, place, settle } from "./address.js";
 import { Desk } from "./desk.js";
@@ -67,7 +67,7 @@ function resolve(asked) {
     const listed = directory.find(checkPattern(asked)) ?? directory.find(asked.replaceAll("+", " "));
     if (listed) return listed.name;
     misnamed = access.exclusion(asked) ?? "";
-    if (!misnamed && fold(asked) === fold(desk.name ?? "")) return desk.name; // its book says why it has gone
+    if (!misnamed && canonical(asked) === canonical(desk.name ?? "")) return desk.name; // its book says why it has gone
     if (directory.version) misnamed ||= `no instrument is named ${asked}`;
   } catch (error) {
     misnamed = /** @type {Error} */ (error).message;

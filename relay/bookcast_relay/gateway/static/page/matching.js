@@ -1,6 +1,6 @@
 // Which instruments a query finds, and in what order.
 
-import { fold } from "../client/names.js";
+import { canonical } from "../client/names.js";
 
 /** @import { Instrument } from "../client/index.js" */
 /** @typedef {ReturnType<typeof entryOf>} Entry */
@@ -18,19 +18,19 @@ function split(text) {
 
 /** @param {Instrument} instrument */
 export function entryOf(instrument) {
-  const { venue, symbol } = split(fold(instrument.name));
+  const { venue, symbol } = split(canonical(instrument.name));
   return { instrument, venue, symbol, letters: letters(symbol) };
 }
 
 /** Every word must be found. The best matches come first. @param {Entry[]} entries @param {string} query */
 export function match(entries, query) {
-  const words = fold(query).split(/\s+/).filter(Boolean);
+  const words = canonical(query).split(/\s+/).filter(Boolean);
   const venues = [...new Set(entries.map(({ venue }) => venue))];
   const tests = words.map((word) => testOf(word, entries, venues));
   const found = entries.filter((entry) => tests.every((test) => test(entry)));
   const ofSymbol = words.filter((word) => !venues.includes(word)).map((word) => split(word).symbol);
-  const typed = ofSymbol.length ? ofSymbol.join(" ") : fold(query);
-  const [whole, bare] = [fold(query), letters(typed)];
+  const typed = ofSymbol.length ? ofSymbol.join(" ") : canonical(query);
+  const [whole, bare] = [canonical(query), letters(typed)];
   const ranks = /** @type {((entry: Entry) => boolean)[]} */ ([
     ({ venue, symbol }) => symbol === whole || `${venue}:${symbol}` === whole,
     ({ symbol }) => symbol === typed,

@@ -7,8 +7,11 @@ from typing import Final
 _BYTES_READ: Final = 1 << 16
 
 
-class Bell:
-    """It has no lock and no flag, so an exception at any point leaves it working."""
+class WakeSignal:
+    """Ring it after handing something over, and reset it before looking for that.
+
+    It has no lock and no flag, so an exception at any point leaves it working.
+    """
 
     def __init__(self) -> None:
         self._heard, self._rung = socket.socketpair()
