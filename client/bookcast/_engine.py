@@ -14,7 +14,7 @@ from bookcast._books.tracked import stale_book
 from bookcast._connection.connection import Connection
 from bookcast._connection.dispatcher import Dispatcher
 from bookcast._connection.queries import Operation, Queries
-from bookcast._connection.scout import RelayProbe
+from bookcast._connection.relay_probe import RelayProbe
 from bookcast._mailbox import Event as Event
 from bookcast._mailbox import Mailbox
 from bookcast._orders import Order, Orders
@@ -73,7 +73,7 @@ class Engine:
         self.queries = Queries(self._clock, self.connection, self.receiver, self.patterns, self.mailbox)
         self.dispatcher.receiver, self.dispatcher.queries = self.receiver, self.queries
         self.orders = Orders(self.patterns, self.receiver, self.queries)
-        self._relay_probe = RelayProbe(network, self.connection, self.receiver)
+        self._relay_probe = RelayProbe(network, self.connection, self.receiver.feeds)
         self._read_ns = self._clock()
         self._staleness = Staleness(self.connection, self.receiver, self.patterns, self.mailbox, self._read_ns)
         self._grace_ns = self._turn_end_ns = 0
@@ -176,7 +176,7 @@ class Engine:
         if asked is None or not asked.books:
             reason = "client: no subscription asks for this book"
         else:
-            cause = self.connection.problem or self.receiver.no_feed
+            cause = self.connection.problem or self.receiver.feeds.no_feed
             reason = cause or "client: the relay has not listed this instrument"
         return stale_book(instrument, reason, self._clock, None, None)
 
@@ -192,7 +192,7 @@ class Engine:
                 answer: T = done.value
                 return answer
             self.send()
-            problem = self.connection.problem or self.receiver.no_feed or problem
+            problem = self.connection.problem or self.receiver.feeds.no_feed or problem
             if self._clock() >= until_ns:
                 cause = problem or f"relay {self.connection.address} is slow"
                 raise TimeoutError(f"no answer in {timeout:g} s: {cause}")

@@ -5,7 +5,10 @@ from decimal import Decimal
 from typing import Literal
 
 from bookcast_core.book.numbers import to_decimal
-from bookcast_core.protocol.wire import CloseReason, Record
+from bookcast_core.protocol.records import TradeRecord
+from bookcast_core.protocol.replies import ListedInstrument
+from bookcast_core.protocol.wire import CloseReason
+from bookcast_core.tape.series import Bar as Bar
 
 
 @dataclass(slots=True)
@@ -20,26 +23,9 @@ class Trade:
     late: bool = False
 
     @classmethod
-    def from_record(cls, instrument: str, record: Record) -> "Trade":
-        ts_event, ts_recv, trade_id, price, size, side = record[5:11]
-        late = len(record) > 11 and record[11] is True
-        return cls(instrument, trade_id, ts_event, ts_recv, to_decimal(price), to_decimal(size), side, late)
-
-
-@dataclass(frozen=True, slots=True)
-class Bar:
-    """The trades whose `ts_event` is in the `interval` seconds from `start`."""
-
-    instrument: str
-    interval: float
-    start: int
-    open: Decimal
-    high: Decimal
-    low: Decimal
-    close: Decimal
-    volume: Decimal
-    final: bool  # until then it is provisional, and a later Bar with the same start replaces it
-    incomplete: bool  # some of its trades may be missing
+    def from_record(cls, instrument: str, record: TradeRecord) -> "Trade":
+        price, size, late = to_decimal(record.price), to_decimal(record.size), record.late is True
+        return cls(instrument, record.trade_id, record.ts_event, record.ts_recv, price, size, record.side, late)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +73,11 @@ class Instrument:
     source: str  # live, replay or sim
     tick_size: Decimal | None
     lot_size: Decimal | None
+
+    @classmethod
+    def from_listing(cls, listed: ListedInstrument) -> "Instrument":
+        tick, lot = (to_decimal(size) if size else None for size in (listed.tick, listed.lot))
+        return cls(listed.name, listed.feed, listed.source, tick, lot)
 
 
 class Refused(ConnectionError):

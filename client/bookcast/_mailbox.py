@@ -12,6 +12,7 @@ from bookcast._events import Bar, Notice, Phase, Trade, TradeBreak, TradeGap
 from bookcast_core.freshness import SECOND
 from bookcast_core.protocol.wire import CloseReason
 from bookcast_core.tape.events import PHASES_LOST
+from bookcast_core.tape.interleave import Interleaver
 
 Event = Book | Trade | Bar | TradeGap | TradeBreak | Phase | Notice
 
@@ -21,7 +22,8 @@ BYTES_MAX: Final = 256 << 20  # of what varies in size: the levels of every_upda
 # With more than this waiting, reading the stream stops reading the connection, and the relay holds the rest.
 _BACKLOG_EVENTS: Final = 10_000
 _BACKLOG_BYTES: Final = 32 << 20
-_TAKEN_PER_LOOK: Final = 64  # at the clock
+_TAKEN_PER_LOOK: Final = 64  # This many events are taken between looks at the clock.
+_LEVEL_BYTES: Final = 16
 _WARNINGS: Final = ("unmatched", "not_entitled", "no_bars", "torn")
 
 log = logging.getLogger("bookcast")
@@ -53,6 +55,7 @@ class Mailbox:
         self.posted_bytes = 0
         self.arrival: Arrival = 0, 0  # of what is being posted
         self._losses: deque[Entry] = deque()  # these stand for what was shed, and come first
+        self._interleaver: Interleaver[Tracked, Entry] = Interleaver()
         self._noted_losses: set[tuple[Tracked | None, type]] = set()
 
     def __bool__(self) -> bool:
@@ -75,6 +78,24 @@ class Mailbox:
         log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", message)
         self.posted_bytes += len(message)
         self.entries.append((None, Notice(kind, message, instrument, reason), 0, self.arrival))
+
+    def post(self, tracked: Tracked, state_seq: int, event: Event | None, size: int = 0, trade_seq: int = 0) -> None:
+        self.posted_bytes += size
+        if tracked.spec.every_update:
+            self._interleaver.add_event(tracked, state_seq, (tracked, event, trade_seq, self.arrival))
+        else:
+            self.entries.append((tracked, event, trade_seq, self.arrival))
+
+    def post_update(self, tracked: Tracked) -> None:
+        book = tracked.picture()
+        (bids, _), (asks, _) = book._picture.top
+        self.posted_bytes += _LEVEL_BYTES * (len(bids) + len(asks))
+        tracked.updates_posted += 1
+        self._interleaver.add_update(tracked, book.seq, (tracked, book, tracked.updates_posted, self.arrival))
+
+    def flush(self) -> None:
+        """Lets in what has been posted of `every_update` instruments, now that it can be put in order."""
+        self._interleaver.flush(self.entries)
 
     def book_is_due(self, tracked: Tracked) -> None:
         if not tracked.queued and tracked.spec.books:
@@ -134,6 +155,7 @@ class Mailbox:
         return events
 
     def truncate(self, length: int) -> None:
+        self._interleaver.clear()
         while len(self.entries) > length:
             self.entries.pop()
 
@@ -170,7 +192,7 @@ class Mailbox:
             self._noted_losses.add(key)
 
     def _hand_over(self, tracked: Tracked, bar: Bar) -> Bar | None:
-        series = tracked.series.get(round(bar.interval * SECOND))
+        series = tracked.tape.series.get(round(bar.interval * SECOND))
         if series and bar.final and bar.start >= series.handed_ns:
             self.journal.append((setattr, series, "handed_ns", series.handed_ns))
             series.handed_ns = bar.start + series.interval_ns

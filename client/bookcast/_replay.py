@@ -1,25 +1,37 @@
 """An archive in place of a relay. Its records go through the live client's own receiver, so the events are the same."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
 from bookcast._books.book import Book
 from bookcast._books.tracked import stale_book
-from bookcast._connection.queries import bars_question, final_bars, instrument_of
+from bookcast._connection.queries import bars_question, final_bars
 from bookcast._engine import Subscription
 from bookcast._events import Bar, Instrument
 from bookcast._mailbox import Event, Mailbox
 from bookcast._receiver import Receiver
 from bookcast._subscriptions import Intervals, Patterns, checked_spec
-from bookcast_core.archive.ordering import TORN
-from bookcast_core.archive.reader import READY, Archive, Item, Track
+from bookcast_core.archive.reader import Archive, Item, Track
+from bookcast_core.archive.records import Damage, Defined, FeedClosed, Ready
 from bookcast_core.freshness import FAR_FUTURE
-from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import select
+from bookcast_core.protocol.records import BarsClosed, InstrumentRecord, SnapshotRecord, Sync
+from bookcast_core.protocol.replies import (
+    BarsAnswer,
+    BarsPage,
+    DataHeader,
+    FeedNews,
+    FeedRecord,
+    FromFeed,
+    ListedInstrument,
+    Open,
+    Recent,
+    TapeRecord,
+)
 from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, check_pattern, suggest
-from bookcast_core.protocol.wire import Record
+from bookcast_core.protocol.wire import convert
 from bookcast_core.tape.bars import HISTORY_BARS_MAX, Closed
 from bookcast_core.times import Time
 
@@ -89,7 +101,8 @@ class Replay:
         """Those listed so far."""
         tracks = self._tracks()
         found = (tracks[key] for key in sorted(select(canonical(check_pattern(pattern)), tracks)))
-        return [instrument_of(track.definition | {"feed": track.feed, "source": "replay"}) for track in found]
+        listings = (track.definition | {"feed": track.feed, "source": "replay"} for track in found)
+        return [Instrument.from_listing(convert(each, ListedInstrument)) for each in listings]
 
     def bars(self, instrument: str, interval: float, last: int = 100, *, timeout: float = 10.0) -> list[Bar]:
         """Final bars from before the present, as far back as the segment that holds the start."""
@@ -98,9 +111,10 @@ class Replay:
         if track is None:
             names = [each.name for each in self.instruments()]
             raise KeyError(f"unknown instrument {instrument!r}; {suggest(instrument, names)}")
-        about = {"name": track.name, "rules": track.rules._asdict(), "closed": Closed()}
         page = track.bars.page(track.rules, interval_ns, track.event_seq, HISTORY_BARS_MAX)
-        return final_bars(self._receiver, page | about, interval_ns, last)
+        return final_bars(
+            self._receiver, BarsAnswer(**page, name=track.name, rules=track.rules, closed=Closed()), interval_ns, last
+        )
 
     def close(self) -> None:
         self._items, self._ended = iter(()), True
@@ -135,21 +149,23 @@ class Replay:
             self._end()
             return
         ts_recv, track, record = item
-        kind, self._now_ns = record[0], max(self._now_ns, ts_recv)
+        self._now_ns = max(self._now_ns, ts_recv)
         if track is None:
-            self._ready |= kind == READY
-            if kind == TORN:
-                self._mailbox.notify("torn", record[1])
-            for each, spec in self._open.items() if kind == kinds.CLOSED else ():
-                if spec.bars and each.feed == record[1]:
-                    self._send(each, [record.copy()])
-        elif kind == kinds.DEFINE:
+            self._ready |= isinstance(record, Ready)
+            if isinstance(record, Damage):
+                self._mailbox.notify("torn", record.message)
+            elif isinstance(record, FeedClosed):
+                for each, spec in self._open.items():
+                    if spec.bars and each.feed == record.feed:
+                        self._send(each, [BarsClosed.of(0, record.closed)])
+        elif isinstance(record, Defined):
             self._restate(track)
-        elif track in self._open:
-            synced = kind == kinds.SNAPSHOT and (track in self._moving or self._receiver.tracked[track.key].withheld)
+        elif track in self._open and isinstance(record, InstrumentRecord):
+            tracked = self._receiver.tracked[track.key]
+            synced = isinstance(record, SnapshotRecord) and (track in self._moving or tracked.withheld)
             if synced:
                 self._moving.discard(track)
-            self._send(track, [record, [kinds.SYNC, 0, None]] if synced else [record])
+            self._send(track, [record, Sync(0, None)] if synced else [record])
             if self._open[track].interval_ns:
                 self._pace(track)
         if self._now_ns >= self._due_ns:
@@ -188,27 +204,24 @@ class Replay:
         if tracked := self._receiver.tracked.get(track.key):
             tracked.ask(asked)
         number = self._feeds.setdefault(track.feed, len(self._feeds))
-        self._receiver.receive(
-            [[kinds.FEED, number, {"name": track.feed, "source": "replay", "epoch": track.epoch}]], 0, []
-        )
-        records: list[Record] = [
-            [kinds.OPEN, 0, track.name, asked.as_served().to_fields()],
-            [kinds.TAPE, 0, track.event_seq, None, None, None],
-        ]
+        self._receiver.apply([FeedRecord(number, FeedNews(track.feed, "replay", track.epoch))], first=True)
+        records: list[InstrumentRecord] = [Open(0, track.name, asked.as_served())]
+        records.append(TapeRecord(0, track.event_seq, None, None, None))
         for interval_ns in asked.bars:
             page = track.bars.page(track.rules, interval_ns, track.event_seq, None)
-            records.append([kinds.RECENT, 0, interval_ns, track.rules._asdict(), page])
+            records.append(Recent(0, interval_ns, track.rules, BarsPage(**page)))
         if track.moving:
             self._moving.add(track)
         else:
-            records += [track.book_record()] if track.withheld else [track.book_record(), [kinds.SYNC, 0, None]]
+            records += [track.book_record()] if track.withheld else [track.book_record(), Sync(0, None)]
         self._send(track, records)
 
-    def _send(self, track: Track, records: list[Record]) -> None:
+    def _send(self, track: Track, records: Sequence[InstrumentRecord | BarsClosed]) -> None:
         number, wire_id = self._feeds[track.feed], self._ids.setdefault(track, len(self._ids))
         for record in records:
-            record[1] = wire_id
-        self._receiver.receive([[kinds.FROM, number], *records], 0, [None] * number + [0])
+            record.id = wire_id
+        self._receiver.apply([FromFeed(number), *records], first=True)
+        self._receiver.feeds.prove(DataHeader(0, 0, 0, [*[None] * number, 0]), 0)
 
     def _end(self) -> None:
         self._ended = True

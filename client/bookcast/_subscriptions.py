@@ -11,7 +11,7 @@ from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import PatternIndex
 from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, check_bars, check_pattern, merge
-from bookcast_core.protocol.wire import Record
+from bookcast_core.protocol.wire import RawRecord
 from bookcast_core.tape.bars import check_intervals
 
 Intervals = float | Iterable[float] | None
@@ -68,7 +68,7 @@ class Pattern:
     filed: tuple[str, SubscriptionSpec]  # the canonical text, and as much of the spec as `asked_for` must tell
     warned: bool = False
 
-    def record(self, now_ns: int) -> Record:
+    def record(self, now_ns: int) -> RawRecord:
         return [kinds.SUBSCRIBE, self.id, self.text, self.spec.to_fields(), now_ns - self.since_ns]
 
 

@@ -6,12 +6,13 @@ from typing import Any, Final, Generic, TypeVar
 from bookcast_core.book.replica import BookState
 from bookcast_core.log import NEVER, Log, LogPool
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import pack
-from bookcast_core.tape.bars import BarHistory, Closed
+from bookcast_core.protocol.records import Definition
+from bookcast_core.protocol.wire import convert, pack
+from bookcast_core.tape.bars import Closed, Rules
 from bookcast_core.tape.events import LoggedPhase
+from bookcast_core.tape.history import BarHistory
 
 INSTRUMENTS_MAX: Final = 100_000
-NAME_CHARACTERS_MAX: Final = 200
 LOG_BYTES_DEFAULT: Final = 256 << 20
 
 B = TypeVar("B", bound=BookState, covariant=True)
@@ -62,6 +63,10 @@ class Instrument(Generic[B]):
     def known_seq(self) -> int:
         """The book's sequence, at no cost. A follower's may be a little behind."""
         return self._book.seq
+
+    @property
+    def rules(self) -> Rules:
+        return convert(self.definition, Definition).rules
 
     def define(self, definition: dict[str, Any]) -> None:
         self.name = definition["name"]

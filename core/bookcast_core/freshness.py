@@ -2,25 +2,12 @@
 
 from typing import Final
 
-from bookcast_core.protocol.wire import Malformed
-
 MS: Final = 1_000_000
 SECOND: Final = 1_000_000_000
 FAR_FUTURE: Final = 1 << 62
 STALE_AFTER_NS: Final = 1800 * MS  # a client at the default `max_age` of 2 s calls a book stale at this age
 
 _DRIFT_DIVISOR: Final = 5_000  # two clocks may drift apart by 200 parts per million
-
-
-def check_time(value: object) -> int:
-    """A clock reading or a duration from a peer, small enough for sums of a few to stay within 64 bits."""
-    if type(value) is not int or not -(1 << 60) < value < 1 << 60:
-        raise Malformed("a time is out of range")
-    return value
-
-
-def optional_time(value: object) -> int | None:
-    return None if value is None else check_time(value)
 
 
 class ClockBound:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final, Self
 
-from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import FAR_FUTURE, SECOND
+from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
 from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.protocol.wire import describe
 from bookcast_core.times import Time

@@ -7,20 +7,21 @@ from dataclasses import asdict
 from typing import Any, Final
 
 from bookcast_core.freshness import MS
-from bookcast_core.protocol.wire import CloseReason, requests
+from bookcast_core.protocol.requests import TrunkRequest, read_requests
+from bookcast_core.protocol.wire import CloseReason
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Listener, Network
 from bookcast_core.trunk.failover import FeedSelector, Slot
 from bookcast_core.trunk.follower import FollowerOutput
-from bookcast_core.trunk.server import REQUESTS, TrunkServer
+from bookcast_core.trunk.server import TrunkServer
 from bookcast_relay.chores import Budget
 from bookcast_relay.fanout.pace import Pace
 from bookcast_relay.fanout.proof import proof_of
 from bookcast_relay.fanout.sweep import Sweep
 from bookcast_relay.limits import Limits
+from bookcast_relay.session.close import Close
 from bookcast_relay.session.registry import Sessions
 from bookcast_relay.session.reporting import report_sessions
-from bookcast_relay.session.state import Close
 
 _TICK_NS: Final = 100 * MS
 _REQUESTS_NS: Final = 8 * MS
@@ -157,9 +158,9 @@ class Relay:
             if len(message) > self._request_bytes:
                 detail = f"a message may have {self._request_bytes:,} bytes (--max-request-bytes)"
                 raise Close(CloseReason.LIMIT_EXCEEDED, detail)
-            records = requests(message)
+            records = read_requests(message)
             first = next(records)
-            if first[0] not in REQUESTS:
+            if not isinstance(first, TrunkRequest):
                 return self.sessions.on_message(peer, message, first, records, now_ns)
             self._trunk.serve(peer, first, turn_ns)
         except Exception as error:

@@ -28,7 +28,8 @@ def test_patterns_select_what_they_do_in_the_relay():
     cases += [[f"{rng.choice(parts)}*", name] for _, name in cases[:1000]] + [["*a" * 90 + "b", "a" * 200]]
     found = run_module(f"""
         import {{ canonical, matcher }} from "{CLIENT}/names.js";
-        console.log(JSON.stringify({json.dumps(cases)}.map(([pattern, name]) => matcher(canonical(pattern))(canonical(name)))));
+        const selects = ([pattern, name]) => matcher(canonical(pattern))(canonical(name));
+        console.log(JSON.stringify({json.dumps(cases)}.map(selects)));
     """)
     for (pattern, name), selected in zip(cases, found, strict=True):
         assert selected == bool(select(canonical(pattern), [canonical(name)])), (pattern, name)

@@ -46,10 +46,10 @@ def test_integers_of_any_size_cross_the_wire(value):
 @given(st.binary(max_size=64))
 def test_any_bytes_are_records_or_malformed(data):
     try:
-        parts = list(wire.split(data))
+        parts = list(wire.frames(data))
     except wire.Malformed:
         return
-    assert b"".join(raw for _, raw in parts) == data
+    assert b"".join(parts) == data
 
 
 @given(st.lists(st.dictionaries(st.integers(-60, 60), st.integers(0, 3), max_size=40), max_size=12))

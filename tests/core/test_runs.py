@@ -5,11 +5,12 @@ from itertools import pairwise
 
 import pytest
 
-from bookcast_core.book.replica import LIVE, BookState, Replica, updates_of
+from bookcast_core.book.replica import LIVE, BookState, Replica
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import BAD_RECORD, pack, pack_flat, unpack, unpack_flat, unpack_one
+from bookcast_core.protocol.records import Run, decode, decode_all
+from bookcast_core.protocol.wire import Malformed, as_array, pack, pack_flat, unpack_one
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.mirror import Mirror
 from bookcast_handler.publish.publication import Publication
@@ -39,8 +40,7 @@ class Pair:
 
 
 def one_by_one(records):
-    states = [record for record in unpack(b"".join(records)) if record[0] < kinds.FIRST_EVENT]
-    return [update for record in states for update in (updates_of(record) if record[0] == kinds.RUN else [record])]
+    return [update for each in decode_all(b"".join(records)) if isinstance(each, Run) for update in each.updates()]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -58,7 +58,7 @@ def test_every_update_keeps_its_levels_and_times_however_runs_are_joined(seed):
                 sizes = rng.choices([0, 1, 70_000, 2**64 - 1, 2**70], [50, 50, 50, 1, 0.2], k=count)
                 writer.stage_keys(keys, sizes)
                 writer.commit(ts_event, now_ns, LIVE)
-                published[number].append([kinds.RUN, number, writer.book.seq, 1, ts_event, now_ns, keys, sizes])
+                published[number].append(Run(number, writer.book.seq, 1, ts_event, now_ns, keys, sizes))
                 if rng.random() < 0.03:
                     writer.trade("1", (1, 0), (1, 0), None, ts_event, now_ns)
                 elif rng.random() < 0.03:
@@ -71,7 +71,7 @@ def test_every_update_keeps_its_levels_and_times_however_runs_are_joined(seed):
     assert not pair.mirror.unjoined and pair.counters.updates == sum(each.book.seq for each in pair.writers)
     for number in chosen:
         for records in passed[number], pair.mirror.copies[number].states.items:
-            assert [update for update in one_by_one(records) if update[0] == kinds.RUN] == published[number]
+            assert one_by_one(records) == published[number]
 
 
 def run(number, seq, keys=(0,), sizes=(1,)):
@@ -115,14 +115,14 @@ def test_a_fuzzed_run_is_passed_on_only_if_it_gives_a_reader_the_relays_book(see
         pair, records = Pair(2), [bytearray(run(0, seq, [-40, seq], [300, 0])) for seq in (2, 3, 4)]
         readers = [Replica(number) for number in range(2)]
         for reader, writer in zip(readers, pair.writers):
-            reader.join(unpack_one(writer.book.snapshot()))
+            reader.join(decode(writer.book.snapshot()))
         rng.choice(records)[rng.randrange(len(records[0]))] = rng.randrange(256)
         try:
             passed = pair.turn([*map(bytes, records)])
-        except BAD_RECORD:  # the follower then withholds every instrument
+        except Malformed:  # the follower then withholds every instrument
             continue
         for number, reader in enumerate(readers):
-            for record in unpack(b"".join(passed.get(number, []))):
+            for record in decode_all(b"".join(passed.get(number, []))):
                 reader.apply(record)
             copy = pair.mirror.copies[number]
             assert copy.withheld or copy.book.levels.sides() == reader.levels.sides()
@@ -131,9 +131,9 @@ def test_a_fuzzed_run_is_passed_on_only_if_it_gives_a_reader_the_relays_book(see
 @pytest.mark.parametrize("count", [0, 15, 16, 65_535, 65_536])
 def test_flat_values_come_back_and_must_be_as_many_as_was_said(count):
     values = list(range(-5, count - 5))
-    assert unpack_flat(pack_flat(values), count) == values
-    with pytest.raises(BAD_RECORD):
-        unpack_flat(pack_flat([*values, 1]), count)
+    assert unpack_one(as_array(pack_flat(values), count)) == values
+    with pytest.raises(Malformed):
+        unpack_one(as_array(pack_flat([*values, 1]), count))
 
 
 @pytest.mark.parametrize("instruments", [1, 7, 1000])

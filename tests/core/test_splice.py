@@ -7,9 +7,10 @@ import pytest
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import Log
-from bookcast_core.protocol import kinds, wire
+from bookcast_core.protocol import wire
+from bookcast_core.protocol.records import BreakRecord, PhaseRecord, TradeMark, TradeRecord
 from bookcast_core.tape import splice
-from bookcast_core.tape.events import TradeMark
+from bookcast_core.tape.events import trade_at
 from bookcast_core.tape.repeats import Repeats
 from bookcast_core.tape.splice import Splicer
 
@@ -33,12 +34,12 @@ STAMPS = {
 
 
 def trade(seq, trade_id, ts_event, ts_recv, price=1):
-    return [kinds.TRADE, 0, seq, 1, 0, ts_event, ts_recv, trade_id, [price, 0], [1, 0], None]
+    return TradeRecord(0, seq, 1, 0, ts_event, ts_recv, trade_id, (price, 0), (1, 0), None)
 
 
 def mark_of(ids, known, ts_event=WALL + LAST * SPACING):
-    mark = TradeMark.of(trade(1, ids(LAST), ts_event, WALL + LAST * SPACING + 2 * MS, LAST))
-    return mark if known == "all" else TradeMark(*mark[:2])
+    mark = trade(1, ids(LAST), ts_event, WALL + LAST * SPACING + 2 * MS, LAST).mark()
+    return mark if known == "all" else TradeMark(mark.id, mark.ts_event)
 
 
 def go_on(mark, ids, stamp, delay, numbers=range(1, 1200), restarted=False, price=int):
@@ -122,7 +123,7 @@ def test_a_restarted_handlers_first_trade_comes_at_once_after_a_gap(theirs, stam
 
 
 def test_a_restarted_handler_whose_clock_was_set_back_is_not_waited_for_for_ever():
-    mark = TradeMark.of(trade(1, "50", WALL + 3600 * SECOND, WALL + 3600 * SECOND))
+    mark = trade(1, "50", WALL + 3600 * SECOND, WALL + 3600 * SECOND).mark()
     _, whole, waited_s = go_on(mark, IDS["opaque"], STAMPS["equal"], 0, range(60, 1200), restarted=True)
     assert not whole and 45 < waited_s < 46
 
@@ -133,7 +134,7 @@ def test_a_long_log_is_searched_in_stretches_and_hardly_decoded(monkeypatch):
     for seq in range(1, 100_001):
         log.append(seq, seq, wire.pack(trade(seq, str(10**6 + seq), WALL + seq, WALL + seq)))
     decoded = []
-    monkeypatch.setattr(splice, "unpack_one", lambda data: decoded.append(data) or wire.unpack_one(data))
+    monkeypatch.setattr(splice, "trade_at", lambda log, index: decoded.append(index) or trade_at(log, index))
     splicer = Splicer(feed, log, TradeMark("999000", WALL - 10 * SECOND), 0, restarted=False)
     scans = 1
     while not splicer.scan():
@@ -143,17 +144,17 @@ def test_a_long_log_is_searched_in_stretches_and_hardly_decoded(monkeypatch):
 
 
 def event(kind, *details, ts_event=1, ts_recv=2):
-    return [kind, 0, 1, 1, 0, ts_event, ts_recv, *details]
+    return kind(0, 1, 1, 0, ts_event, ts_recv, *details)
 
 
 def test_only_another_epochs_copy_of_an_event_is_a_repeat():
     repeats = Repeats()
-    events = [trade(1, "7", 1, 1), event(kinds.BREAK, "7"), event(kinds.PHASE, "halted"), event(kinds.PHASE, "open")]
+    events = [trade(1, "7", 1, 1), event(BreakRecord, "7"), event(PhaseRecord, "halted"), event(PhaseRecord, "open")]
     assert not any(repeats.is_repeat("x:A", "live", "old", each) for each in events * 2)
     assert all(repeats.is_repeat("x:A", "live", "new", each) for each in events * 2)
     assert repeats.is_repeat("x:A", "live", "new", trade(1, "7", 9, 9))
-    assert repeats.is_repeat("x:A", "live", "new", event(kinds.PHASE, "open", ts_event=9, ts_recv=9))
-    assert not repeats.is_repeat("x:A", "live", "new", event(kinds.PHASE, "halted", ts_event=9, ts_recv=9))
+    assert repeats.is_repeat("x:A", "live", "new", event(PhaseRecord, "open", ts_event=9, ts_recv=9))
+    assert not repeats.is_repeat("x:A", "live", "new", event(PhaseRecord, "halted", ts_event=9, ts_recv=9))
     assert not repeats.is_repeat("x:A", "live", "new", trade(1, "7", 1, 1, price=2))
     assert not repeats.is_repeat("x:B", "live", "new", events[0])
     assert not repeats.is_repeat("x:A", "sim", "new", events[0])
@@ -168,7 +169,7 @@ def test_the_memory_of_events_is_bounded():
 
 
 def test_an_event_that_was_never_delivered_can_be_forgotten():
-    repeats, events = Repeats(), [trade(1, "7", 1, 1), event(kinds.PHASE, "halted", ts_recv=1)]
+    repeats, events = Repeats(), [trade(1, "7", 1, 1), event(PhaseRecord, "halted", ts_recv=1)]
     for each in events:
         repeats.is_repeat("x:A", "live", "old", each)
         repeats.forget("x:A", "live", "old", each)

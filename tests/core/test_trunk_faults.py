@@ -5,11 +5,13 @@ import random
 import msgpack
 import pytest
 
-from bookcast_core.book.replica import LIVE, BookState, Replica, updates_of
+from bookcast_core.book.replica import LIVE, BookState, Replica
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import LevelsRecord, Run
+from bookcast_core.protocol.requests import TrunkRequest, read_requests
+from bookcast_core.protocol.trunk import decode_for_relaying, peek
 from bookcast_core.protocol.wire import Malformed, pack, pack_flat, unpack, unpack_one
 from bookcast_core.transport.address import Address
-from bookcast_core.trunk import checks
 from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.pages import UNSERVABLE
 from simulator.network import Host
@@ -125,7 +127,7 @@ def test_a_bad_record_withholds_its_instrument_alone_and_reaches_no_client(world
 
 @pytest.mark.parametrize("value", [0, 127, 128, 255, 256, 65_535, 65_536, 99_999, 1 << 32, -1, None, "id"])
 def test_a_records_id_is_read_in_each_of_its_encodings_whatever_follows(value):
-    assert checks.header(with_raw([kinds.DELTA, value, HOLE], DEEP)) == (kinds.DELTA, value)
+    assert peek(with_raw([kinds.DELTA, value, HOLE], DEEP)) == (kinds.DELTA, value)
 
 
 def test_a_bad_event_in_a_history_becomes_a_gap(world):
@@ -246,7 +248,8 @@ def test_no_request_is_taken_for_a_bug_of_ours(world, origin):
     origin.host.listener.grant = lambda peer: world.hosts["r"].listener.grant(peer)
     for now_ns in range(5000):
         try:
-            origin.trunk.serve(b"peer", unpack(mutate(pack(rng.choice(sound)), rng) or b"\x90")[0], now_ns)
+            if isinstance(request := next(read_requests(mutate(pack(rng.choice(sound)), rng))), TrunkRequest):
+                origin.trunk.serve(b"peer", request, now_ns)
         except Malformed:
             refused += 1
     assert refused > 1000 and origin.trunk.counters.serving_errors == 0
@@ -283,15 +286,15 @@ def test_whatever_state_record_passes_the_check_a_client_can_read_and_a_relay_ca
     for _ in range(5000):
         data, book = mutate(pack(rng.choice(sound)), rng), Replica(0)
         try:
-            record = checks.decode(data)
-            if record[0] > kinds.SNAPSHOT or record[0] < 0:
+            record = decode_for_relaying(data)
+            if not isinstance(record, LevelsRecord):
                 continue
-            book.resume_at(max(record[2] - record[3], 0))
+            book.resume_at(max(record.seq - record.count, 0))
             book.apply(record)
         except Malformed:
             continue
         passed += 1
-        if record[0] == kinds.RUN:
-            assert len(updates_of(record)) == record[3]
+        if isinstance(record, Run):
+            assert len(record.updates()) == record.count
         assert len(unpack(data + book.snapshot())) == 2
     assert passed > 500

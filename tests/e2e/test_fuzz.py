@@ -30,6 +30,6 @@ def test_a_bug_that_a_node_contains_is_still_a_finding(monkeypatch):
     target = Target(SessionRequests())
     seed = target.seeds()[0]
     target.run(seed)
-    monkeypatch.setattr(SubscriptionSpec, "from_fields", lambda fields: None.absent)
+    monkeypatch.setattr(SubscriptionSpec, "as_served", lambda spec: None.absent)
     with pytest.raises(AssertionError, match="a bug was logged"):
         target.run(seed)

@@ -141,7 +141,7 @@ def test_a_loop_of_relays_is_refused_with_the_cause(world):
     world.relay("r", "q")
     world.relay("q", "r")
     application = subscribed(world)
-    assert "a loop of relays" in application.engine.receiver.no_feed
+    assert "a loop of relays" in application.engine.receiver.feeds.no_feed
 
 
 def test_relays_that_stand_in_for_each_other_never_feed_on_themselves(world):

@@ -18,7 +18,7 @@ from bookcast_core.archive import segments
 from bookcast_core.protocol import kinds, wire
 from bookcast_ops import Failure
 from bookcast_ops.commands import export
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 from fuzz import inputs
 from fuzz.inputs import Step
 from fuzz.stage import (

@@ -15,8 +15,9 @@ from bookcast_core.book.numbers import to_decimal
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import unpack_one
-from bookcast_core.tape.bars import Built, Rules
+from bookcast_core.protocol.records import BarRecord
+from bookcast_core.protocol.wire import convert, unpack_one
+from bookcast_core.tape.bars import Rules
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.venue import Print
 from support import recordings
@@ -39,7 +40,7 @@ class Bench:
         return [record for record in map(unpack_one, self.writer.instrument.events.items) if record[0] == kind]
 
     def built(self):
-        return [Built.parse(record[7:]) for record in self.events(kinds.BAR)]
+        return [convert(record, BarRecord) for record in self.events(kinds.BAR)]
 
     def bars(self):
         return [((bar.start - T0) / SECOND, bar.volume[0], bar.incomplete) for bar in self.built()]
@@ -142,7 +143,9 @@ def test_each_trade_is_in_its_own_bar_or_is_late(steps, origin_ms):
         prices = [price for _, price in group]
         ohlc = prices[0], max(prices), min(prices), prices[-1]
         expected.append((number * SECOND + rules.origin_ns, *ohlc, len(prices) * Decimal("1.5")))
-    assert [(bar.start, *map(to_decimal, bar[2:7])) for bar in bench.built()] == expected
+    assert [
+        (bar.start, *map(to_decimal, (bar.open, bar.high, bar.low, bar.close, bar.volume))) for bar in bench.built()
+    ] == expected
     assert sorted({bar[0] for bar in expected}) == [bar[0] for bar in expected]
 
 
@@ -169,7 +172,11 @@ def test_minute_bars_equal_the_vendors_own(captures):
     for each in trades:
         bench.writer.trade(str(each.sequence), (each.price, -9), (each.size, 0), None, each.ts_event, each.ts_recv)
     bench.clock.end(trades[-1].ts_recv)
-    ours = {bar.start: [number[0] for number in bar[2:7]] for bar in bench.built() if bar.interval_ns == 60 * SECOND}
+    ours = {
+        bar.start: [number[0] for number in (bar.open, bar.high, bar.low, bar.close, bar.volume)]
+        for bar in bench.built()
+        if bar.interval_ns == 60 * SECOND
+    }
     theirs = {
         bar.ts_event: [bar.open, bar.high, bar.low, bar.close, bar.volume]
         for bar in read("ohlcv-1m")

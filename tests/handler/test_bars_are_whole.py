@@ -8,8 +8,9 @@ import pytest
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import unpack_one
-from bookcast_core.tape.bars import Built, Rules
+from bookcast_core.protocol.records import BarRecord
+from bookcast_core.protocol.wire import convert, unpack_one
+from bookcast_core.tape.bars import Rules
 from bookcast_handler.publish.publication import Publication
 
 T0 = 1_800_000_000 * SECOND
@@ -65,7 +66,7 @@ class Line:
         return [each for each in map(unpack_one, self.writers[name].instrument.events.items) if each[0] == kind]
 
     def bars(self, name, since=0, interval=1):
-        bars = [Built.parse(record[7:]) for record in self.events(name, kinds.BAR)]
+        bars = [convert(record, BarRecord) for record in self.events(name, kinds.BAR)]
         return [bar for bar in bars if bar.interval_ns == interval * SECOND and since <= bar.start <= self.now]
 
     def late(self, name):
@@ -73,7 +74,7 @@ class Line:
 
     def check(self, names="AB"):
         for name in names:
-            for bar in (Built.parse(record[7:]) for record in self.events(name, kinds.BAR)):
+            for bar in (convert(record, BarRecord) for record in self.events(name, kinds.BAR)):
                 due = sum(bar.start <= ts_event < bar.end for ts_event in self.right[name])
                 assert bar.incomplete or bar.volume[0] == due, (name, (bar.start - T0) / SECOND, bar)
 

@@ -14,10 +14,9 @@ import pytest
 from bookcast_core.book.replica import LEVELS_MAX, Replica
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import unpack_one
-from bookcast_core.tape import events
-from bookcast_core.tape.bars import Built
-from bookcast_core.tape.events import ID_CHARACTERS_MAX
+from bookcast_core.protocol.records import TRADE_ID_CHARACTERS_MAX, BarRecord
+from bookcast_core.protocol.trunk import decode_for_relaying
+from bookcast_core.protocol.wire import convert, unpack_one
 from bookcast_core.transport import sockets
 from bookcast_handler import publisher
 from bookcast_handler.publisher import Publisher
@@ -65,7 +64,7 @@ class JournaledMarket:
         replica = Replica(0)
         replica.resume_at(0)
         for item in self.instrument(symbol).states.items:
-            assert replica.apply(unpack_one(item))
+            assert replica.apply(decode_for_relaying(item))
             yield replica
 
     def states(self, symbol):
@@ -76,13 +75,13 @@ class JournaledMarket:
         return [dict(map(book.scale.level, *side)) for side in book.levels.sides()]
 
     def events(self, symbol, *wanted):
-        records = [*map(unpack_one, self.instrument(symbol).events.items)]
-        for record in records:
-            events.check(record)
+        logged = self.instrument(symbol).events.items
+        assert all(map(decode_for_relaying, logged))
+        records = map(unpack_one, logged)
         return [record for record in records if record[0] in (wanted or (kinds.TRADE, kinds.GAP))]
 
     def bars(self, symbol):
-        bars = [Built.parse(record[7:]) for record in self.events(symbol, kinds.BAR)]
+        bars = [convert(record, BarRecord) for record in self.events(symbol, kinds.BAR)]
         return [(bar.volume[0], bar.incomplete) for bar in bars if bar.interval_ns == SECOND]
 
 
@@ -148,7 +147,7 @@ def test_any_reason_makes_the_book_stale_and_can_be_sent(journaled, reason):
         ({"price": Decimal("NaN")}, "not a decimal"),
         ({"price": 10**60}, "60 digits"),
         ({"price": 1.5}, "float"),
-        ({"id": "x" * (ID_CHARACTERS_MAX + 1)}, "1,000 printable"),
+        ({"id": "x" * (TRADE_ID_CHARACTERS_MAX + 1)}, "1,000 printable"),
         ({"id": 10**5000}, "1,000 printable"),
         ({"id": "\ud800"}, "printable"),
         ({"id": ""}, "printable"),
@@ -164,10 +163,10 @@ def test_any_reason_makes_the_book_stale_and_can_be_sent(journaled, reason):
 def test_a_bad_trade_is_an_error_and_a_gap_and_the_next_is_carried(journaled, change, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         journaled.feed.trade("A", **{"id": 1, "price": 1, "size": 1} | change)
-    journaled.feed.trade("A", "x" * ID_CHARACTERS_MAX, 1, 1)
+    journaled.feed.trade("A", "x" * TRADE_ID_CHARACTERS_MAX, 1, 1)
     assert [(record[0], record[7]) for record in journaled.events("A")] == [
         (kinds.GAP, None),
-        (kinds.TRADE, "x" * ID_CHARACTERS_MAX),
+        (kinds.TRADE, "x" * TRADE_ID_CHARACTERS_MAX),
     ]
     assert journaled.states("A") == ["live"]
 

@@ -7,7 +7,8 @@ import pytest
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.tape.bars import Built
+from bookcast_core.protocol.records import BarRecord
+from bookcast_core.protocol.wire import convert
 from bookcast_handler.files.capture import Capture
 from bookcast_handler.files.capture_replay import Replay
 from bookcast_handler.files.packet_replay import PacketReplay
@@ -30,7 +31,7 @@ def unheard_seconds(rig):
 
 
 def final_bars(rig, symbol):
-    bars = [Built.parse(event[7:]) for event in rig.events(symbol) if event[0] == kinds.BAR]
+    bars = [convert(event, BarRecord) for event in rig.events(symbol) if event[0] == kinds.BAR]
     return [bar for bar in bars if bar.interval_ns == SECOND]
 
 

@@ -8,10 +8,11 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bookcast_core.book.replica import BookState, updates_of
+from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import Run, decode
 from bookcast_core.protocol.wire import pack, unpack_one
 from bookcast_handler.publish.publication import Publication
 from bookcast_ops import Failure
@@ -76,7 +77,7 @@ def test_a_missing_server_is_named_with_its_package():
 
 
 def updates_in(tick):
-    return [update for record in map(unpack_one, tick) if record[0] == kinds.RUN for update in updates_of(record)]
+    return [update for record in map(decode, tick) if isinstance(record, Run) for update in record.updates()]
 
 
 @pytest.mark.parametrize("weights", ["zipf", "equal", "hot"])
@@ -86,17 +87,22 @@ def test_a_tape_that_repeats_itself_stays_in_order_and_true_to_its_digests(weigh
     tape = record_tape(workload)
     updates = [(tick, update) for tick, records in enumerate(tape.ticks) for update in updates_in(records)]
     assert len(updates) == workload.updates == 11_000
-    assert all((update[4] - STAMP_BASE_NS) // TICK_NS == tick and update[5] > update[4] for tick, update in updates)
-    for (_, earlier), (_, later) in pairwise(sorted(updates, key=lambda each: each[1][4])):
-        assert earlier[5] <= later[5]
-    share = Counter(update[1] for _, update in updates)[0] / len(updates)
+    assert all(
+        (update.ts_event - STAMP_BASE_NS) // TICK_NS == tick and update.ts_recv > update.ts_event
+        for tick, update in updates
+    )
+    for (_, earlier), (_, later) in pairwise(sorted(updates, key=lambda each: each[1].ts_event)):
+        assert earlier.ts_recv <= later.ts_recv
+    share = Counter(update.id for _, update in updates)[0] / len(updates)
     assert share == pytest.approx({"zipf": 6 / 11, "equal": 1 / 3, "hot": 0.9}[weights], abs=0.06)
     assert check_relay(workload, as_messages(workload)).delivered == 6000
 
 
 def test_binance_sized_updates():
     lengths = [
-        len(each[6]) for tick in record_tape(Workload(200, 0.1, 2, levels="binance")).ticks for each in updates_in(tick)
+        len(each.keys)
+        for tick in record_tape(Workload(200, 0.1, 2, levels="binance")).ticks
+        for each in updates_in(tick)
     ]
     assert 30 <= min(lengths) < 40 and 500 < max(lengths) <= 600
 

@@ -17,7 +17,8 @@ from rich.console import Console
 from websockets.sync.client import connect
 
 from bookcast import Client, Notice
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.requests import Introduction, Poll
+from bookcast_core.protocol.trunk import Status
 from bookcast_core.transport.address import Address
 from bookcast_ops.monitor import probe
 from bookcast_ops.monitor.watch import Screen
@@ -90,7 +91,7 @@ def test_bytes_that_are_not_the_protocol_are_refused_and_counted(handler, relay)
         client.subscribe("sim:*")
         for node in (handler, relay):
             address = Address.parse(node.address)
-            for port in (address.port, probe.ask(address, [kinds.POLL, 1, 0, {}])[0][3]["stream_port"]):
+            for port in (address.port, probe.ask(address, Poll(1, 0, Introduction()), Status).node.stream_port):
                 with socket.create_connection((address.host, port), timeout=60) as raw, suppress(ConnectionResetError):
                     raw.sendall(b"GET / HTTP/1.1\r\nHost: bookcast\r\n\r\n")
                     assert len(b"".join(iter(lambda: raw.recv(4096), b""))) <= 64

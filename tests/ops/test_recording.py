@@ -11,6 +11,7 @@ import pytest
 import bookcast
 from bookcast import Bar, Book, Client, Phase, Trade, TradeGap
 from bookcast_core.freshness import MS, SECOND
+from bookcast_core.protocol.wire import convert
 from bookcast_core.tape.bars import Rules
 from bookcast_handler.files.capture import Capture, Entry
 from bookcast_handler.files.capture_replay import Replay
@@ -162,7 +163,7 @@ def test_the_handler_command_records_a_live_venue_and_replays_it(tmp_path):
             assert handler.wait() == 0
     source = Replay(capture := Capture(tmp_path), speed=None, start_after_ns=SECOND // 2)
     world = World()
-    world.handler_of("h", source, bars=Rules.from_fields(capture.header.bars))
+    world.handler_of("h", source, bars=convert(capture.header.bars, Rules))
     world.relay("r", "h")
     application = world.application("c", "r", checked=False)
     application.subscribe("*", bars=0.2)

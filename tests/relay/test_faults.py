@@ -4,10 +4,12 @@ import pytest
 
 from bookcast import CloseReason, Notice, TradeGap
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.requests import Subscribe
 from bookcast_core.protocol.wire import pack
 from bookcast_relay.fanout.channel import Channel, View
 from bookcast_relay.fanout.directory import Directory
 from bookcast_relay.session import registry, service
+from bookcast_relay.session.state import Attachment
 from support.applications import ids, relay_counters, subscribed
 from support.raw_client import RawClient
 
@@ -88,11 +90,11 @@ def test_a_bug_in_one_catch_up_ends_that_session_which_then_resumes(world, venue
 @pytest.mark.parametrize(
     ("owner", "name", "when"),
     [
-        (registry, "read_hello", lambda record: True),
-        (registry, "read_request", lambda record, now_ns: record[0] == kinds.SUBSCRIBE),
+        (registry, "bounded_hello", lambda record: True),
+        (registry, "bounded", lambda request, now_ns: isinstance(request, Subscribe)),
         (Directory, "subscribe", lambda *_: True),
         (Directory, "_attach", lambda *_: True),
-        (Channel, "join", lambda channel, attachment: attachment.session.name == "raw"),
+        (Attachment, "join_sweep", lambda attachment: attachment.session.name == "raw"),
     ],
     ids=["hello", "reading", "subscribing", "matching", "joining"],
 )

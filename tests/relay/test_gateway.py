@@ -16,6 +16,8 @@ from websockets.exceptions import ConnectionClosed
 from bookcast import Client, Refused
 from bookcast_core.book.replica import Replica
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import SnapshotRecord, StateRecord
+from bookcast_core.protocol.replies import REPLIES
 from bookcast_core.protocol.wire import pack
 from bookcast_core.transport.address import Address
 from bookcast_ops.bench.gateway import measure
@@ -50,12 +52,12 @@ def test_both_forms_give_the_same_book_and_nothing_is_deflated(gateway):
         assert "permessage-deflate" in binary.request.headers["Sec-WebSocket-Extensions"]
         assert "Sec-WebSocket-Extensions" not in binary.response.headers
         binary.send(hello() + pack([kinds.SUBSCRIBE, 1, "sim:btcusd", {"every_update": True}, 0]))
-        replica, incoming = Replica(0), records(binary)
-        replica.join(next(record for record in incoming if record[0] == kinds.SNAPSHOT))
+        replica, incoming = Replica(0), map(REPLIES.read, records(binary))
+        replica.join(next(record for record in incoming if isinstance(record, SnapshotRecord)))
         text.send(json.dumps({"subscribe": "sim:BTCUSD"}))
         book = next(each for each in events(text) if each.get("state") == "live" and each["seq"] > replica.seq)
         while replica.seq < book["seq"]:
-            if (record := next(incoming))[0] < kinds.FIRST_EVENT:
+            if isinstance(record := next(incoming), StateRecord):
                 replica.apply(record)
     assert replica.seq == book["seq"]
     for name, side in zip(("bids", "asks"), replica.levels.top(10)):
@@ -81,7 +83,7 @@ def test_the_ten_line_script_runs_and_is_the_one_in_the_manual(gateway):
         ([b"\xc1"], "protocol_error", "not msgpack"),
         ([hello(), b"\x95\x42\x01" + b"\x91" * 1000 + b"\x00\x80\x00"], "protocol_error", "nested"),
         (['{"subscribe": ' + "[" * 5000 + "]" * 5000 + "}"], "protocol_error", "malformed request"),
-        ([hello(token=7)], "protocol_error", "'token' must be"),
+        ([hello(token=7)], "protocol_error", ".token"),
         ([pack([kinds.HELLO, 2, 0, {}])], "version_mismatch", "version 2"),
         ([hello(), "{}"], "protocol_error", "first frame was binary"),
         (["{}", hello()], "protocol_error", "first frame was text"),
@@ -205,7 +207,7 @@ def test_operators_see_a_gateway_as_any_node_and_its_drain_gives_a_reason():
         with Client(str(control(gateway))) as misled, pytest.raises(Refused, match="that is a gateway"):
             misled.instruments()
 
-        assert probe.ask(control(gateway), [kinds.DRAIN, 1, False]) == [[kinds.DRAINING, None]]
+        assert probe.drain(control(gateway), force=False) is None
         assert goodbye(client)[0] == "draining" and client.close_code == 1001 and gateway.wait() == 0
         check = bookcast("check", handler.address, "--timeout", 30)
         assert check.returncode == 2 and f"gateway {gateway.address} is unreachable" in check.stdout

@@ -6,8 +6,8 @@ import pytest
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import TradeMark
 from bookcast_core.protocol.wire import CloseReason, pack
-from bookcast_core.tape.events import TradeMark
 from bookcast_core.tape.repeats import REPEATED
 from bookcast_relay.gateway.connection import Connection, Traffic
 from bookcast_relay.gateway.json import resume_entries, translation

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import BAD_RECORD, Malformed, pack, unpack
+from bookcast_core.protocol.wire import Malformed, pack, unpack
 from bookcast_relay.gateway.json import request_parser, resume_entries, translation
 from bookcast_relay.gateway.json.form import JsonForm
 from bookcast_relay.gateway.json.translation import Translator
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 from simulator.world import World
 from support.gateway_rig import Gateway, Script
 
@@ -327,7 +327,6 @@ def test_damaged_requests_are_taken_or_refused():
             frame[rng.randrange(len(frame))] = rng.choice([rng.randrange(256), *b'"{[,:0eAz/'])
         try:
             feed(bytes(frame))
-        except BAD_RECORD as error:
-            assert type(error) is Malformed
+        except Malformed:
             refused += 1
     assert 1000 < refused < 3000

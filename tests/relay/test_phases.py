@@ -7,7 +7,8 @@ import pytest
 from bookcast import Phase, Trade, TradeGap
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.tape.events import PHASES_LOST, PhaseMark
+from bookcast_core.protocol.records import PhaseMark
+from bookcast_core.tape.events import PHASES_LOST
 from simulator.world import World
 from support.raw_client import RawClient
 

@@ -4,11 +4,12 @@ from collections import defaultdict
 from heapq import heappop, heappush
 from itertools import count
 
-from bookcast_core.book.replica import BookState, Replica, updates_of
+from bookcast_core.book.replica import BookState, Replica
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import unpack_one
+from bookcast_core.protocol.records import decode, updates_of
+from bookcast_core.protocol.wire import pack, unpack_one
 from bookcast_handler.multicast.feeds import FEEDS
 from bookcast_handler.multicast.services import RecoveryTimeouts, Services
 from bookcast_handler.multicast.source import Arrivals, Multicast
@@ -45,7 +46,7 @@ class Trunk:
             if record[0] >= kinds.FIRST_EVENT:
                 self.events[symbol].append(record)
                 continue
-            for update in updates_of(record) if record[0] == kinds.RUN else [record]:
+            for update in updates_of(decode(pack(record))):
                 assert self.books[symbol].apply(update)
                 if (levels := self.levels(symbol)) is not None and [levels] != self.pictures[symbol][-1:]:
                     self.pictures[symbol].append(levels)
@@ -54,7 +55,7 @@ class Trunk:
         book = self.books[symbol]
         if book.fields["state"] != "live":
             return None
-        assert book.scale[:2] == (-4, 0)
+        assert (book.scale.price_exponent, book.scale.size_exponent) == (-4, 0)
         return {(bool(key & 1), book.scale.price(key)): size for key, size in zip(*book.levels.columns())}
 
     def states(self):

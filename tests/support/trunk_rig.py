@@ -3,7 +3,7 @@
 from bookcast_core.book.replica import LIVE
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
-from bookcast_core.protocol.wire import unpack
+from bookcast_core.protocol.requests import read_requests
 from bookcast_core.trunk.server import TrunkServer
 from bookcast_handler.publish.publication import Publication
 from simulator.network import Host, Listener
@@ -60,7 +60,7 @@ class Origin:
             self._beat_ns = now_ns + 200 * MS
             self.trunk.beat(feed)
         for peer, message in self.host.listener.receive(64):
-            self.trunk.serve(peer, unpack(message)[0], now_ns)
+            self.trunk.serve(peer, next(read_requests(message)), now_ns)
         return self._beat_ns
 
 

@@ -33,13 +33,13 @@ class Staleness:
         self._unchecked: list[Tracked] = []  # the instruments that may be among those, the next one last
 
     def review(self, now_ns: int) -> None:
-        receiver = self._receiver
-        if receiver.old_streams and now_ns - self._pruned_ns > SECOND:
+        receiver, feeds = self._receiver, self._receiver.feeds
+        if feeds.old_streams and now_ns - self._pruned_ns > SECOND:
             in_use = {tracked.stream for tracked in receiver.tracked.values()}
-            receiver.old_streams = [stream for stream in receiver.old_streams if stream in in_use]
+            feeds.old_streams = [stream for stream in feeds.old_streams if stream in in_use]
             self._pruned_ns = now_ns
         flipped, next_expiry_ns = {}, FAR_FUTURE
-        for stream in (*receiver.streams.values(), *receiver.old_streams):
+        for stream in (*feeds.streams.values(), *feeds.old_streams):
             expiry_ns = stream.proof.proved_ns + self._mailbox.max_age_ns
             if now_ns < expiry_ns and not stream.condemned:
                 next_expiry_ns = expiry_ns if expiry_ns < next_expiry_ns else next_expiry_ns
@@ -88,12 +88,12 @@ class Staleness:
 
     def _blame_ended(self, stream: Stream, cause: str) -> str:
         """What ended a stream may be long mended, so the present connection has the say, once it has spoken."""
-        receiver, relay = self._receiver, f"relay {self._connection.address}"
-        if not receiver.streams:
-            return receiver.no_feed or cause
-        successor = next((each for each in receiver.streams.values() if each.name == stream.name), None)
+        feeds, relay = self._receiver.feeds, f"relay {self._connection.address}"
+        if not feeds.streams:
+            return feeds.no_feed or cause
+        successor = next((each for each in feeds.streams.values() if each.name == stream.name), None)
         if successor is None:
-            return receiver.unreached or f"{relay} has no feed named {stream.name}"
+            return feeds.unreached or f"{relay} has no feed named {stream.name}"
         if successor.fault or not stream.severed:
             return successor.fault or cause
         if self._patterns.unconfirmed or self._connection.behind:

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
+
+import msgspec
 
 from bookcast._books.book import Book, PictureProof, Proof
-from bookcast._tape.series import Series
 from bookcast_core.book.levels import Levels, Picture
 from bookcast_core.book.numbers import Scale
 from bookcast_core.book.replica import LIVE, PARTIAL, STALE, OutOfStep, Replica, State
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import PhaseMark, SnapshotRecord, ViewRecord
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import Record
-from bookcast_core.tape.cursor import Cursor
-from bookcast_core.tape.events import ID_CHARACTERS_MAX, PhaseMark, TradeMark
+from bookcast_core.tape.cursor import Origin, TapeCursor
+from bookcast_core.tape.resume import Cursor
+from bookcast_core.tape.series import Series
 
 _EPOCHS_REMEMBERED: Final = 8
 _SHOWN_STATES: Final = (LIVE, PARTIAL)
@@ -25,19 +26,13 @@ _Copy = tuple[Picture, int, int, Scale, dict[str, Any]]
 Saved = tuple[tuple[Any, ...], list[tuple[Series, dict[str, Any]]] | None, _Copy | None]
 
 
-class LastPhase(NamedTuple):
-    epoch: str
-    seq: int
-    mark: PhaseMark
-
-
 @dataclass(eq=False)
 class Stream:
     """One epoch of one feed, over one connection. Its proof stops moving when either ends."""
 
     name: str
     epoch: str
-    source: str
+    origin: Origin
     proof: Proof
     by_id: dict[int, "Tracked"] = field(default_factory=dict)
     fault: str | None = None  # what the relay says is wrong upstream
@@ -68,23 +63,16 @@ class Tracked:
         "asked",
         "bad_kinds",
         "book_epoch",
-        "event_epoch",
-        "event_seq",
         "flaw",
-        "in_gap",
         "last_live",
         "name",
-        "phase",
         "queued",
         "replica",
-        "series",
         "shown",
         "sorting",
         "spec",
         "stream",
-        "tape_has_trades",
-        "tape_left_seq",
-        "trade",
+        "tape",
         "updates_dropped",
         "updates_posted",
         "updates_taken",
@@ -104,14 +92,7 @@ class Tracked:
         self.flaw: str | None = None  # of a record that keeps the book from being built
         self.bad_kinds: tuple[int, ...] = ()  # of the malformed records that it has had
         self.sorting = False  # if this outlives a call, the levels may be half sorted
-        self.event_epoch: str | None = None
-        self.event_seq = 0
-        self.tape_has_trades = False
-        self.tape_left_seq = 0  # the last event before the relay stopped sending this epoch's trades
-        self.trade: tuple[Any, ...] | None = None  # the last one, as the fields of a TradeMark
-        self.in_gap = False  # one has been posted since that trade
-        self.phase: LastPhase | None = None
-        self.series: dict[int, Series] = {}  # by interval
+        self.tape = TapeCursor(name)
         self.queued = False  # a Book is due in the stream
         # every_update Books are numbered as they enter the stream. These are the last posted, taken and made void.
         self.updates_posted = self.updates_taken = self.updates_dropped = 0
@@ -125,7 +106,7 @@ class Tracked:
 
     def ask(self, asked: SubscriptionSpec) -> None:
         self.asked = asked
-        self.series = {interval_ns: each for interval_ns, each in self.series.items() if interval_ns in asked.bars}
+        self.tape.keep_bars(asked.bars)
 
     def touch(self) -> None:
         """The book has changed, or what vouches for it has."""
@@ -150,18 +131,13 @@ class Tracked:
         if self.spec.every_update and replica.is_joined:
             levels = self._picture._picture if self._picture and not self.spec.depth else self._levels(None)
             book = levels, replica.ts_event, replica.ts_recv, replica.scale, replica.fields
-        tape = self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq
-        last = self.trade, self.in_gap, self.phase
         place = self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.spec, self.stream, self.withheld
-        series = [(each, each.save()) for each in self.series.values()] if self.series else None
-        return (tape, last, place, replica.seq, self.updates_posted), series, book
+        series = [(each, each.save()) for each in self.tape.series.values()] if self.tape.series else None
+        return (msgspec.structs.replace(self.tape), place, replica.seq, self.updates_posted), series, book
 
     def restore(self, saved: Saved) -> None:
-        (tape, last, place, seq, updates_posted), series, book = saved
-        self.event_epoch, self.event_seq, self.tape_has_trades, self.tape_left_seq = tape
-        self.trade, self.in_gap, self.phase = last
+        (self.tape, place, seq, updates_posted), series, book = saved
         self.book_epoch, self._shown_seq, self._left_at, self._held_depth, self.spec, self.stream, self.withheld = place
-        self.series = {each.interval_ns: each for each, _ in series or ()}
         for each, state in series or ():
             each.restore(state)
         trusted = self.updates_dropped <= updates_posted
@@ -191,9 +167,9 @@ class Tracked:
         self.sorting = False
         return picture
 
-    def rebuild(self, record: Record, epoch: str) -> bool:
+    def rebuild(self, record: SnapshotRecord, epoch: str) -> bool:
         """Take a snapshot or a view. True if it shows anything new."""
-        depth = self.spec.view_depth if record[0] == kinds.VIEW else None
+        depth = self.spec.view_depth if isinstance(record, ViewRecord) else None
         if epoch != self.book_epoch:
             # A failover can come back to an epoch by way of a relay that is behind what was shown of it.
             left = self._left_at | {self.book_epoch: max(self.replica.seq, self._shown_seq)}
@@ -201,7 +177,7 @@ class Tracked:
             self.replica, self.book_epoch, self._shown_seq = Replica(0), epoch, self._left_at.get(epoch, 0)
         replica = self.replica
         comparable = replica.is_joined and depth == self._held_depth
-        if comparable and record[2] < replica.seq:
+        if comparable and record.seq < replica.seq:
             return False  # part of a replayed stretch of the log that we already have
         seq, before = replica.seq, (replica.levels, replica.fields, replica.scale)
         if not replica.join(record):
@@ -218,19 +194,17 @@ class Tracked:
         return not same_levels or before[1] != replica.fields
 
     def cursor(self) -> Cursor | None:
-        epoch = (self.book_epoch if self.spec.books else None) or self.event_epoch
+        epoch = (self.book_epoch if self.spec.books else None) or self.tape.epoch
         if epoch is None:
             return None
         replica = self.replica
         state_seq = replica.seq if self.book_epoch == epoch else None
         whole = replica.is_joined and self._held_depth is None
         proved_ns = self.stream.proof.proved_ns if self.stream else self._clock()
-        event_seq = self.event_seq if self.event_epoch == epoch else None
-        mark = TradeMark(*self.trade) if self.trade else None
-        if mark and len(mark.id) > ID_CHARACTERS_MAX:
-            mark = mark._replace(id="")
-        phase = self.phase.mark if self.phase else PhaseMark.of(replica.fields.get("phase"))
-        return Cursor(epoch, state_seq, whole, event_seq, self.tape_has_trades, mark, proved_ns, phase)
+        tape = self.tape
+        event_seq, mark = tape.seq if tape.epoch == epoch else None, tape.trade and tape.trade.bounded()
+        phase = tape.phase.mark if tape.phase else PhaseMark.of(replica.fields.get("phase"))
+        return Cursor(epoch, state_seq, whole, event_seq, tape.has_trades, mark, proved_ns, phase)
 
     def picture(self) -> Book:
         """The book as it stands, whatever its age."""

@@ -3,17 +3,19 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any, Final, Protocol
+from typing import Final, Protocol
 
-from bookcast._checks import BadMessage, parsed
-from bookcast._connection.requests import ACK_NS
-from bookcast._connection.session import RECORDS_PER_PART, Header, Session, parse_header, parts_of
+from bookcast._connection.errors import BadMessage, parsed
+from bookcast._connection.requests import ACK_NS, Request
+from bookcast._connection.session import RECORDS_PER_PART, Session, parts_of
 from bookcast._events import Refused
 from bookcast._mailbox import Mailbox
 from bookcast_core import __version__
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import BEHIND, CATCH_UP, NO_REPLY, VERSION, CloseReason, Record, close_record, unpack
+from bookcast_core.protocol.records import CloseRecord, EventRecord, Record, Run, StateRecord, Unreadable
+from bookcast_core.protocol.replies import REPLIES, DataHeader
+from bookcast_core.protocol.wire import BEHIND, CATCH_UP, NO_REPLY, VERSION, CloseReason, close_record, unpack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Network
 
@@ -31,15 +33,17 @@ _INCURABLE: Final = (
     CloseReason.WRONG_ROLE,
     CloseReason.LIMIT_EXCEEDED,
 )
+_DATA_TYPES: Final = (Run, StateRecord, EventRecord)
+_typed: Final = REPLIES.read_leniently
 _REASONS: Final = {reason.value: reason for reason in CloseReason}
 
 
 class Owner(Protocol):
-    def restate(self, address: Address) -> Iterator[Record]:
+    def restate(self, address: Address) -> Iterator[Request]:
         """The cursors by which a relay carries on where the last left off. All subscriptions become changes."""
         ...
 
-    def changes(self) -> Iterator[Record]:
+    def changes(self) -> Iterator[Request]:
         """Of subscription, since the last call."""
         ...
 
@@ -47,7 +51,7 @@ class Owner(Protocol):
 
     def on_records(self, records: list[Record], *, first: bool) -> None: ...
 
-    def on_proof(self, sent_ns: int, ages: list[Any], quiet: list[Any]) -> None: ...
+    def on_proof(self, header: DataHeader, sent_ns: int) -> None: ...
 
     def on_lost(self, cause: str, *, silent: bool) -> None: ...
 
@@ -91,7 +95,7 @@ class Connection:
     def address(self) -> Address:
         return self.addresses[0]
 
-    def send(self, record: Record) -> None:
+    def send(self, record: Request) -> None:
         """With the next `flush`. Dropped if there is no connection: `restate` makes up for it."""
         if self._session:
             self._session.requests.queued.append(record)
@@ -148,10 +152,10 @@ class Connection:
         self.number += 1
         self._opened_ns = now_ns
         first_round = self._failures < len(self.addresses) - 1  # another relay is worth trying sooner
-        self._deadline_ns = now_ns + (_GREETING_NS if first_round else self._patience_ns())
+        self._deadline_ns = now_ns + (_GREETING_NS if first_round else self._silence_allowed_ns())
         self._forgiven = False
 
-    def _patience_ns(self) -> int:
+    def _silence_allowed_ns(self) -> int:
         """A slow link may be in the middle of one large snapshot, so each silence in a row is given longer."""
         if not self._silences:
             return self._silence_ns
@@ -183,51 +187,45 @@ class Connection:
         return True
 
     def _on_message(self, session: Session, message: bytes, away_ns: int) -> None:
-        now_ns, records, expected = self._network.now_ns(), parsed(unpack, message), session.acks.seq + 1
-        match first := records.pop(0) if records else None:
-            case [kinds.DATA, seq, *_] if seq == expected:
-                header = parsed(parse_header, first)
-                if not self.established:
-                    self._establish()
-                session.requests.unanswered = 0
-                self.sent_ns = sent_ns = header[1] if header[1] < now_ns else now_ns
-                self.heard_ns, left_ns = now_ns, now_ns - away_ns
-                self._mailbox.stamp(sent_ns if sent_ns > left_ns else left_ns)
-                if len(records) > RECORDS_PER_PART:
-                    session.reading = self._read_in_parts(session, header, records, len(message))
-                else:
-                    self._owner.on_records(records, first=True)
-                    self._finish_message(session, header, records, len(message))
-            case [kinds.DATA, int(seq), *_] if seq < expected:
-                pass
-            case [kinds.DATA, int(seq), *_]:
-                cause = f"skipped session messages {expected} to {seq - 1}"
-                self._lose("session_gap", CloseReason.PROTOCOL_ERROR, cause, now_ns)
-            case [kinds.CLOSE, str(word), str(detail), int(retry_ms), *_]:
-                self._on_close(word, detail, retry_ms, now_ns)
-            case [int(kind), *_] if kind not in (kinds.DATA, kinds.CLOSE):
-                pass
-            case _:
-                raise BadMessage("a message has the wrong header")
+        now_ns, values, expected = self._network.now_ns(), parsed(unpack, message), session.acks.seq + 1
+        header = _typed(values.pop(0) if values else None)
+        if isinstance(header, DataHeader) and header.seq == expected:
+            if not self.established:
+                self._establish()
+            session.requests.unanswered = 0
+            self.sent_ns = sent_ns = header.sent_ns if header.sent_ns < now_ns else now_ns
+            self.heard_ns, left_ns = now_ns, now_ns - away_ns
+            self._mailbox.stamp(sent_ns if sent_ns > left_ns else left_ns)
+            if len(values) > RECORDS_PER_PART:
+                session.reading = self._read_in_parts(session, header, values, len(message))
+            else:
+                self._owner.on_records(records := list(map(_typed, values)), first=True)
+                self._finish_message(session, header, records, len(message))
+        elif isinstance(header, DataHeader) and header.seq > expected:
+            cause = f"skipped session messages {expected} to {header.seq - 1}"
+            self._lose("session_gap", CloseReason.PROTOCOL_ERROR, cause, now_ns)
+        elif isinstance(header, CloseRecord):
+            self._on_close(header.reason, header.detail, header.retry_ms, now_ns)
+        elif isinstance(header, Unreadable):
+            raise BadMessage(f"a message has the wrong header: {header.problem}")
 
-    def _read_in_parts(self, session: Session, header: Header, records: list[Record], size: int) -> Iterator[bool]:
-        for number, part in enumerate(parts_of(records)):
+    def _read_in_parts(self, session: Session, header: DataHeader, values: list[object], size: int) -> Iterator[bool]:
+        for number, part in enumerate(parts_of(map(_typed, values))):
             self._owner.on_records(part, first=not number)
             yield True
-        self._finish_message(session, header, records, size)
+        self._finish_message(session, header, part, size)
 
-    def _finish_message(self, session: Session, header: Header, records: list[Record], size: int) -> None:
-        flags, _, ages, quiet = header
-        now_ns = self.heard_ns
-        self._owner.on_proof(self.sent_ns, ages, quiet)
-        if records and records[-1][0] < kinds.FIRST_UNSEQUENCED and any(ages):
-            age_ns = ages[0] if len(ages) == 1 else min(filter(None, ages))
+    def _finish_message(self, session: Session, header: DataHeader, last_part: list[Record], size: int) -> None:
+        flags, now_ns = header.flags, self.heard_ns
+        self._owner.on_proof(header, self.sent_ns)
+        if last_part and any(header.ages) and isinstance(last_part[-1], _DATA_TYPES):
+            age_ns = min(filter(None, header.ages))
             session.acks.note_age(now_ns - self.sent_ns + age_ns, flags & CATCH_UP != 0 or self.timed)
         session.acks.count(size, excused=bool(flags & NO_REPLY))
         self.behind, self._forgiven = bool(flags & BEHIND), False
         if now_ns - self._opened_ns > _STEADY_NS and not self.behind:
             self._failures = self._silences = 0
-        self._deadline_ns = now_ns + self._patience_ns()
+        self._deadline_ns = now_ns + self._silence_allowed_ns()
 
     def _establish(self) -> None:
         self.established, self.problem = True, None

@@ -1,14 +1,17 @@
 """Stands between a connection and the client's state: it hands on what is read, and says what is to be sent."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Final
+from typing import Final
 
 from bookcast._connection.queries import Queries
+from bookcast._connection.requests import Request
 from bookcast._mailbox import Mailbox
 from bookcast._receiver import Receiver
 from bookcast._subscriptions import Patterns
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record
+from bookcast_core.protocol.records import Record
+from bookcast_core.protocol.replies import DataHeader
+from bookcast_core.protocol.requests import Unsubscribe
 from bookcast_core.transport.address import Address
 
 _RECORDS_IN_ONE_MESSAGE: Final = 50  # however long their names are
@@ -24,13 +27,13 @@ class Dispatcher:
         self._mailbox = mailbox
         self._patterns = patterns
 
-    def restate(self, address: Address) -> Iterator[Record]:
-        self.receiver.relay = str(address)
+    def restate(self, address: Address) -> Iterator[Request]:
+        self.receiver.feeds.relay = str(address)
         records = len(self.receiver.tracked) + len(self._patterns.by_id)
         self._patterns.restate(several_messages=records > _RECORDS_IN_ONE_MESSAGE)
         return self._cursors(list(self.receiver.tracked))
 
-    def changes(self) -> Iterator[Record]:
+    def changes(self) -> Iterator[Request]:
         unsent = self._patterns.unsent
         if not unsent:
             return
@@ -39,7 +42,7 @@ class Dispatcher:
         for pattern_id in ids:
             if pattern_id in unsent:  # it may have been closed while the first of them were on their way
                 pattern = unsent.pop(pattern_id)
-                yield pattern.record(self._clock()) if pattern else [kinds.UNSUBSCRIBE, pattern_id]
+                yield pattern.record(self._clock()) if pattern else Unsubscribe(pattern_id)
 
     def unread_ns(self, now_ns: int) -> int:
         """A conflated book is the newest whenever it is read, so an application that wants no more cannot lag."""
@@ -51,17 +54,15 @@ class Dispatcher:
         for record in self.receiver.apply(records, first=first):
             self.queries.on_record(record)
 
-    def on_proof(self, sent_ns: int, ages: list[Any], quiet: list[Any]) -> None:
-        self.receiver.prove(sent_ns, ages, quiet)
+    def on_proof(self, header: DataHeader, sent_ns: int) -> None:
+        self.receiver.feeds.prove(header, sent_ns)
 
     def on_lost(self, cause: str, *, silent: bool) -> None:
         self.changes_seen += 1
-        for stream in self.receiver.streams.values() if silent else ():
-            stream.condemned = True
-        self.receiver.end_streams(cause)
+        self.receiver.feeds.end_all(cause, silent=silent)
         self.queries.on_lost()
 
-    def _cursors(self, keys: list[str]) -> Iterator[Record]:
+    def _cursors(self, keys: list[str]) -> Iterator[Request]:
         for key in keys:
             if (tracked := self.receiver.tracked.get(key)) and (cursor := tracked.cursor()):
                 yield [kinds.CURSOR, tracked.name, cursor.to_fields(self._clock())]

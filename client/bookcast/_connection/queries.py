@@ -6,23 +6,21 @@ from itertools import count
 from typing import Any, Final, TypeVar
 
 from bookcast._calls.undo import Derived
-from bookcast._checks import BadMessage, check_bars_page, parsed
 from bookcast._connection.connection import Connection
+from bookcast._connection.errors import BadMessage, parsed
 from bookcast._events import Bar, Instrument, Trade
 from bookcast._mailbox import Mailbox
 from bookcast._receiver import Receiver
 from bookcast._subscriptions import Pattern, Patterns, bar_intervals, sendable
-from bookcast._tape.series import Series
-from bookcast_core.book.numbers import to_decimal
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import NameIndex
+from bookcast_core.protocol.records import Record
+from bookcast_core.protocol.replies import Answer, BarsAnswer, ListAnswer, Subscribed, TradesAnswer
 from bookcast_core.protocol.subscription import canonical, suggest
-from bookcast_core.protocol.wire import Malformed, Record, required
-from bookcast_core.tape import events
-from bookcast_core.tape.bars import HISTORY_BARS_MAX, Closed, Rules
-from bookcast_core.tape.cursor import Cursor
-from bookcast_core.tape.events import TradeMark
+from bookcast_core.protocol.wire import RawRecord, convert
+from bookcast_core.tape.bars import HISTORY_BARS_MAX
+from bookcast_core.tape.resume import Cursor
 
 T = TypeVar("T")
 Operation = Generator[int, None, T]
@@ -50,19 +48,16 @@ class Queries:
         self._explaining: Operation[None] | None = None
 
     def on_record(self, record: Record) -> None:
-        match record:
-            case [kinds.ANSWER, int(query_id), answer, *_] if query_id in self._answers:
-                self._answers.pop(query_id).append(answer)
-            case [kinds.SUBSCRIBED, int(pattern_id), int(matches), beyond, *_] if pattern_id in self._patterns.by_id:
-                pattern = self._patterns.by_id[pattern_id]
-                self._patterns.unconfirmed.discard(pattern_id)
-                if beyond and isinstance(beyond, list) and not pattern.warned:
-                    entitled = ", ".join(each for each in beyond if isinstance(each, str))
-                    message = f"this key may see nothing that matches {pattern.text!r}, only {entitled}"
-                    self._mailbox.notify("not_entitled", message)
-                elif not matches and not pattern.warned:
-                    self._unmatched.append(pattern)
-                pattern.warned = not matches
+        if isinstance(record, Answer) and record.query in self._answers:
+            self._answers.pop(record.query).append(record.fields)
+        elif isinstance(record, Subscribed) and (pattern := self._patterns.by_id.get(record.number)):
+            self._patterns.unconfirmed.discard(pattern.id)
+            if record.entitled and not pattern.warned:
+                message = f"this key may see nothing that matches {pattern.text!r}, only {', '.join(record.entitled)}"
+                self._mailbox.notify("not_entitled", message)
+            elif not record.matches and not pattern.warned:
+                self._unmatched.append(pattern)
+            pattern.warned = not record.matches
 
     def on_lost(self) -> None:
         self._answers.clear()
@@ -75,14 +70,14 @@ class Queries:
             self._explaining = None
         return wake_ns or 0
 
-    def bookmarks(self, patterns: Iterable[Pattern]) -> Iterator[Record]:
+    def bookmarks(self, patterns: Iterable[Pattern]) -> Iterator[RawRecord]:
         keys: dict[str, None] = {}
         for pattern in patterns if self._bookmarks else ():
             if pattern.spec.trades:
                 keys |= dict.fromkeys(self._bookmarked.get().select(pattern.filed[0]))
         for key in keys:
             now_ns, mark, tracked = self._clock(), self._bookmarks.get(key), self._receiver.tracked.get(key)
-            if mark and now_ns - mark.proved_ns < _BOOKMARK_NS and not (tracked and tracked.tape_has_trades):
+            if mark and now_ns - mark.proved_ns < _BOOKMARK_NS and not (tracked and tracked.tape.has_trades):
                 yield [kinds.CURSOR, key, mark.to_fields(now_ns)]
 
     def forget_bookmark(self, key: str) -> None:
@@ -94,8 +89,9 @@ class Queries:
         more = True
         while more:
             answer = yield from self._ask(kinds.LIST, sendable(pattern), found[-1].name if found else "")
-            page, more = parsed(_instruments_page, answer)
-            found += page
+            page = parsed(convert, answer, ListAnswer)
+            found += map(Instrument.from_listing, page.items)
+            more = page.more
         return found
 
     def trades(self, instrument: str, last: int) -> Operation[list[Trade]]:
@@ -107,24 +103,25 @@ class Queries:
                 yield FAR_FUTURE
             tracked = self._receiver.tracked.get(key)
             epoch = cursor = None
-            if tracked and tracked.tape_has_trades and (tracked.asked.trades or tracked.asked.bars):
+            if tracked and tracked.tape.has_trades and (tracked.asked.trades or tracked.asked.bars):
                 # End just before the first trade that the stream has yet to hand over.
                 waiting_seq = self._mailbox.first_waiting_seq(tracked)
-                epoch, cursor = tracked.event_epoch, waiting_seq - 1 if waiting_seq else tracked.event_seq
-            first = page = yield from self._ask(kinds.TRADES, key, last, cursor)
-            if "name" not in first:
+                epoch, cursor = tracked.tape.epoch, waiting_seq - 1 if waiting_seq else tracked.tape.seq
+            answer = yield from self._ask(kinds.TRADES, key, last, cursor)
+            if "name" not in answer:
                 raise (yield from self._unknown(instrument))
-            trades = parsed(_trades_page, page)
-            while page["more"] and page["epoch"] == first["epoch"]:
-                page = yield from self._ask(kinds.TRADES, key, last - len(trades), page["items"][-1][2] - 1)
-                trades += parsed(_trades_page, page)
-            if page.get("epoch") == first["epoch"] == (epoch or first["epoch"]):
+            first = page = parsed(convert, answer, TradesAnswer)
+            trades = [Trade.from_record(page.name, record) for record in page.items]
+            while page.more and page.epoch == first.epoch:
+                answer = yield from self._ask(kinds.TRADES, key, last - len(trades), page.items[-1].seq - 1)
+                page = parsed(convert, answer, TradesAnswer)
+                trades += [Trade.from_record(page.name, record) for record in page.items]
+            if page.epoch == first.epoch == (epoch or first.epoch):
                 break
             yield self._clock() + _RETRY_NS
         if cursor is None:
-            mark = first["trade"] and parsed(TradeMark.parse, first["trade"])
             self._mailbox.journal.append((self._set_bookmark, key, self._bookmarks.get(key)))
-            self._set_bookmark(key, Cursor(first["epoch"], None, False, first["event_seq"], True, mark, self._clock()))
+            self._set_bookmark(key, Cursor(first.epoch, None, False, first.event_seq, True, first.trade, self._clock()))
             while self._clock() - self._bookmarks[oldest := next(iter(self._bookmarks))].proved_ns >= _BOOKMARK_NS:
                 self.forget_bookmark(oldest)
         return trades[::-1]
@@ -134,8 +131,7 @@ class Queries:
         answer = yield from self._ask(kinds.BARS, key, interval_ns, HISTORY_BARS_MAX)
         if "name" not in answer:
             raise (yield from self._unknown(instrument))
-        parsed(_check_bars_answer, answer)
-        return final_bars(self._receiver, answer, interval_ns, last)
+        return final_bars(self._receiver, parsed(convert, answer, BarsAnswer), interval_ns, last)
 
     def _set_bookmark(self, key: str, mark: Cursor | None) -> None:
         names = self._bookmarked.borrow()
@@ -154,7 +150,7 @@ class Queries:
     def _is_loading(self, key: str) -> bool:
         """A subscription to its trades exists, and the relay has not yet said where they start."""
         asked, tracked = self._patterns.asked_for(key), self._receiver.tracked.get(key)
-        placed = tracked is not None and tracked.tape_has_trades
+        placed = tracked is not None and tracked.tape.has_trades
         return bool(asked and asked.trades and not placed and (self._patterns.unconfirmed or self._connection.behind))
 
     def _ask(self, kind: int, *arguments: object) -> Operation[dict[str, Any]]:
@@ -196,56 +192,6 @@ def bars_question(instrument: str, interval: float, last: int) -> tuple[str, int
     return canonical(sendable(instrument)), bar_intervals([interval])[0]
 
 
-def final_bars(receiver: Receiver, answer: dict[str, Any], interval_ns: int, last: int) -> list[Bar]:
-    """A history, ending just before the first final bar that the stream has yet to hand over."""
-    key = canonical(answer["name"])
-    history = Series(answer["name"], interval_ns, Rules.from_fields(answer["rules"]))
-    if history.base_ns is None:
-        raise ValueError(f"{answer['name']} {history.rules.refusal(interval_ns)}")
-    found = [*history.add_page(answer), *history.close(Closed.parse(answer["closed"]))]
-    bars: list[Bar] = []
-    for each in found:
-        if isinstance(each, Bar):
-            bars.append(each)
-        else:
-            bars.clear()  # like trades, they stop at a hole
-    tracked = receiver.tracked.get(key)
-    if live := tracked and tracked.series.get(interval_ns):
-        bars = [bar for bar in bars if bar.start < live.handed_ns]
-    else:
-        receiver.tapes.mark_bars(key, interval_ns, history.final_ns)
+def final_bars(receiver: Receiver, answer: BarsAnswer, interval_ns: int, last: int) -> list[Bar]:
+    bars = receiver.bars.history(answer, interval_ns, receiver.tracked.get(canonical(answer.name)))
     return bars[-last:] if last else []
-
-
-def _instruments_page(answer: dict[str, Any]) -> tuple[list[Instrument], bool]:
-    items = required(answer, "items", list)
-    if not all(isinstance(fields, dict) for fields in items):
-        raise Malformed("an instrument's definition must be a map")
-    return [instrument_of(fields) for fields in items], bool(answer["more"])
-
-
-def _trades_page(answer: dict[str, Any]) -> list[Trade]:
-    name, items = required(answer, "name", str), required(answer, "items", list)
-    required(answer, "epoch", str)
-    required(answer, "event_seq", int)
-    if answer["trade"] is not None:
-        TradeMark.parse(answer["trade"])
-    if answer["more"] and not items:
-        raise Malformed("an empty page cannot have more after it")
-    for record in items:
-        events.check(record)
-        if record[0] != kinds.TRADE:
-            raise Malformed("a page of trades holds another event")
-    return [Trade.from_record(name, record) for record in items]
-
-
-def _check_bars_answer(answer: dict[str, Any]) -> None:
-    required(answer, "name", str)
-    check_bars_page(answer["rules"], answer)
-    Closed.parse(answer["closed"])
-
-
-def instrument_of(fields: dict[str, Any]) -> Instrument:
-    tick, lot = (to_decimal(fields[size]) if fields.get(size) else None for size in ("tick", "lot"))
-    name, feed, source = (required(fields, key, str) for key in ("name", "feed", "source"))
-    return Instrument(name, feed, source, tick, lot)

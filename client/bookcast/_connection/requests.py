@@ -6,7 +6,8 @@ from typing import Final
 
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import PAGE_BYTES, Record, pack
+from bookcast_core.protocol.records import Record
+from bookcast_core.protocol.wire import PAGE_BYTES, RawRecord, pack
 from bookcast_core.transport.ports import Link
 
 ACK_NS: Final = 75 * MS
@@ -15,12 +16,14 @@ _UNREAD_NS: Final = 250 * MS  # a shorter wait is not reported, and a longer one
 _MESSAGE_BYTES: Final = 56 << 10  # with one more record, still under the 64 KiB that any relay accepts
 _UNANSWERED_MESSAGES_MAX: Final = 256
 
+Request = Record | RawRecord
+
 
 class Requests:
     """Records are made only as they are sent, and only so many are sent to a relay that says nothing."""
 
-    def __init__(self, link: Link, opening: Iterator[Record], changes: Callable[[], Iterator[Record]]) -> None:
-        self.queued: deque[Record] = deque()
+    def __init__(self, link: Link, opening: Iterator[Request], changes: Callable[[], Iterator[Request]]) -> None:
+        self.queued: deque[Request] = deque()
         self.begun = False
         self.unanswered = 0  # messages sent since the relay was last heard
         self._drained = False
@@ -49,7 +52,7 @@ class Requests:
                 return False
         return True
 
-    def _all(self, opening: Iterator[Record]) -> Iterator[Record | None]:
+    def _all(self, opening: Iterator[Request]) -> Iterator[Request | None]:
         """None whenever there is nothing to send."""
         yield from opening
         while True:

@@ -9,20 +9,49 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
-from bookcast_core.archive.checks import DAMAGE, check_definition, check_event, check_seq, check_stamp, check_update
-from bookcast_core.archive.segments import MARK, SEGMENT, TIME, ArchiveError, Torn, read_blocks
-from bookcast_core.book.replica import updates_of
+import msgspec
+
+from bookcast_core.archive.records import (
+    MARK,
+    TIME,
+    Damage,
+    Defined,
+    FeedClosed,
+    Mark,
+    Moving,
+    Passed,
+    SegmentHeader,
+    TimeRecord,
+    header_of,
+    key_of,
+    read_archived,
+)
+from bookcast_core.archive.segments import ArchiveError, Torn, read_blocks
+from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Malformed, Record, required
-from bookcast_core.tape.bars import Closed
-
-# Records that are told to the reader, and are in no file.
-TORN: Final = -1  # [TORN, message]
-PASSED: Final = -4  # [PASSED]: the recorder was running at this time
-MOVING: Final = -5  # [MOVING]: the book goes on in a new epoch, whose snapshot follows at once
+from bookcast_core.protocol.records import (
+    BarsClosed,
+    Define,
+    Digest,
+    EventRecord,
+    FieldsRecord,
+    GapRecord,
+    LevelsRecord,
+    Record,
+    Run,
+    SnapshotRecord,
+    StateRecord,
+    Sync,
+    TradeMark,
+    Unreadable,
+    open_bars,
+)
+from bookcast_core.protocol.subscription import canonical
+from bookcast_core.protocol.wire import Malformed
+from bookcast_core.tape.cursor import Origin, TapeCursor
 
 HOLE: Final = "archive: the recording has a hole here"
 NEW_EPOCH: Final = "archive: the feed has a new epoch"
@@ -30,7 +59,9 @@ ENDED: Final = "archive: the recording of this feed has ended"
 MALFORMED: Final = "archive: a record is malformed"
 
 _LAPSE_NS: Final = 2 * SECOND
-_STATE_LIKE: Final = (kinds.DIGEST, kinds.SYNC, TIME)
+_TAPE_TYPES: Final = (EventRecord, Mark)
+_TAPE_KINDS: Final = frozenset((*range(kinds.FIRST_EVENT, kinds.FIRST_UNSEQUENCED), MARK))
+_STATE_KINDS: Final = frozenset((*range(kinds.FIRST_EVENT), kinds.DIGEST, kinds.SYNC, TIME))
 
 # Its time, the canonical name of its instrument or "" for none, and the record. The time is the record's `ts_recv`,
 # unless the record could only be known later.
@@ -39,14 +70,16 @@ _Placed = tuple[int, int, Record]  # a rank among its instrument's states and ev
 
 
 class _Place:
+    """How far the reader has got with one instrument."""
+
     def __init__(self, key: str) -> None:
         self.key = key
-        self.state_seq: int | None = None  # None while it waits for a snapshot
-        self.event_seq: int | None = None  # None until its place in this epoch is known
-        self.trade_id: str | None = None
-        self.definition: Record = []
-        self.next_ns = 0  # the time that the recorder gave its next state record, if it gave one
-        self.floor_ns = 0  # when it last became known: no later update is shown earlier
+        self.states: Joiner[None] = Joiner(0)
+        self.tape = TapeCursor(key, HOLE)
+        self.tape_is_placed = False  # Its place in this epoch's events is known.
+        self.definition: Defined | None = None
+        self.next_ns = 0  # The time that the recorder gave its next state record, if it gave one.
+        self.floor_ns = 0  # When the book last became known. No later update is shown earlier.
 
 
 class FeedReader:
@@ -63,7 +96,7 @@ class FeedReader:
         self.size = sum(path.stat().st_size for path in self._segments if path.is_file())
         self.on_read: Callable[[int], object] = int
         self.whole_ns = FAR_FUTURE  # a trade from before this time is not still to come, as far as the file tells
-        self._header: dict[str, Any] = {}
+        self._feed, self._origin = "", Origin("", "")
         self._places: dict[str, _Place] = {}
         self._by_id: dict[int, _Place] = {}
         self._time_ns = 0
@@ -80,80 +113,86 @@ class FeedReader:
                         yield step
                     if self._damage and not told:
                         told = True
-                        yield self._time_ns, "", [TORN, f"{path} holds a malformed record: {self._damage}"]
+                        yield self._time_ns, "", Damage(f"{path} holds a malformed record: {self._damage}")
             except Torn as torn:
-                yield self._time_ns, "", [TORN, str(torn)]
-            except ArchiveError:
-                raise
-            except DAMAGE as error:
-                yield self._time_ns, "", [TORN, f"{path} has a malformed header, and cannot be read: {error!s:.200}"]
+                yield self._time_ns, "", Damage(str(torn))
+            except Malformed as error:
+                yield self._time_ns, "", Damage(f"{path} has a malformed header, and cannot be read: {error!s:.200}")
 
     def lapse(self) -> Iterator[Step]:
         """For after its end, where other feeds go on."""
         for key in self._places:
-            yield self._time_ns + _LAPSE_NS, key, [kinds.SYNC, 0, ENDED]
+            yield self._time_ns + _LAPSE_NS, key, Sync(0, ENDED)
 
-    def _block(self, records: list[Record], *, opening: bool) -> Iterator[Step]:
+    def _block(self, values: list[object], *, opening: bool) -> Iterator[Step]:
         states: dict[_Place, list[Record]] = {}
         tapes: dict[_Place, list[Record]] = {}
         closed = passed = None
+        records = list(map(read_archived, values))
         if opening:
-            yield from self._begin(records)
+            yield from self._begin(header_of(values[0]), records)
         for record in records:
-            try:
-                kind = record[0]
-                if type(kind) is not int or kind < 0 or type(record) is not list:
-                    raise Malformed("a record is an array that starts with its kind")
-                if kind == kinds.DEFINE:
-                    yield from self._define(*record[1:3])
-                elif kind == kinds.CLOSED:
-                    closed = [kind, self._header["feed"], *Closed.parse(record[2:])]
-                elif kind == TIME and record[1] is None:
-                    passed = check_stamp(record[2]), check_stamp(record[3])
-                elif kind < kinds.FIRST_EVENT or kind in _STATE_LIKE:
-                    states.setdefault(self._by_id[record[1]], []).append(record)
-                elif kind < kinds.FIRST_UNSEQUENCED or kind == MARK:
-                    tapes.setdefault(self._by_id[record[1]], []).append(record)
-            except DAMAGE as error:
-                self._note(error)
+            if isinstance(record, StateRecord):
+                self._file_under(record.id, record, states)
+            elif isinstance(record, _TAPE_TYPES):
+                self._file_under(record.id, record, tapes)
+            elif isinstance(record, Define):
+                yield from self._define(record)
+            elif isinstance(record, BarsClosed):
+                closed = FeedClosed(self._feed, record.closed)
+            elif isinstance(record, TimeRecord) and record.id is None:
+                passed = record
+            elif isinstance(record, Digest | Sync | TimeRecord):
+                self._file_under(record.id, record, states)
+            elif isinstance(record, Unreadable):
+                self._note(record.problem)
+                if record.kind in _TAPE_KINDS or record.kind in _STATE_KINDS:
+                    self._file_under(record.id, record, tapes if record.kind in _TAPE_KINDS else states)
         each = [self._instrument(place, states.get(place, []), tapes.get(place, [])) for place in states | tapes]
         yield from heapq.merge(*each, key=itemgetter(0))
         if closed:
             yield self._time_ns, "", closed
         if passed:
-            self.whole_ns = passed[1]
-            yield passed[0], "", [PASSED]
+            self.whole_ns = passed.whole_ns
+            yield passed.time_ns, "", Passed()
 
-    def _note(self, error: Exception) -> None:
-        self._damage = self._damage or (str(error) if isinstance(error, Malformed) else "it has the wrong shape")
+    def _file_under(self, instrument_id: int | None, record: Record, by_place: dict[_Place, list[Record]]) -> None:
+        if instrument_id in self._by_id:
+            by_place.setdefault(self._by_id[instrument_id], []).append(record)
+        else:
+            self._note("it is about no instrument that is known")
 
-    def _begin(self, records: list[Record]) -> Iterator[Step]:
-        header = _header(records)
-        about = {name: required(header, name, str) for name in ("feed", "source", "epoch")}
-        began_ns = check_stamp(header["began"]) if "began" in header else None
-        unbroken = began_ns is not None and header.get("continues") and began_ns <= self._time_ns + _LAPSE_NS
+    def _note(self, problem: object) -> None:
+        self._damage = self._damage or str(problem)
+
+    def _begin(self, header: SegmentHeader, records: list[Record]) -> Iterator[Step]:
+        began_ns, origin = header.began, Origin(header.source, header.epoch)
+        unbroken = began_ns is not None and header.continues and began_ns <= self._time_ns + _LAPSE_NS
         self.whole_ns = FAR_FUTURE if began_ns is None else min(self.whole_ns, self._time_ns)
-        if about != self._header:
-            self._header = about
+        if (header.feed, origin) != (self._feed, self._origin):
+            self._feed, self._origin = header.feed, origin
             carried = _with_snapshots(records) if unbroken else set()
             for place in self._places.values():
-                moving = place.key in carried and place.state_seq is not None
-                place.state_seq = place.event_seq = None
-                yield self._time_ns, place.key, [MOVING] if moving else [kinds.SYNC, 0, NEW_EPOCH]
+                moving, place.tape_is_placed = place.key in carried and place.states.seq is not None, False
+                place.states.restart()
+                yield self._time_ns, place.key, Moving() if moving else Sync(0, NEW_EPOCH)
         elif began_ns is not None and not unbroken:
             for place in self._places.values():
-                if place.state_seq is not None:
-                    place.state_seq = None
-                    yield self._time_ns, place.key, [kinds.SYNC, 0, HOLE]
+                if place.states.seq is not None:
+                    place.states.restart()
+                    yield self._time_ns, place.key, Sync(0, HOLE)
 
-    def _define(self, instrument_id: int, definition: dict[str, Any]) -> Iterator[Step]:
-        key = check_definition(definition)
-        place = self._by_id[check_seq(instrument_id)] = self._places.get(key) or _Place(key)
-        self._places[key] = place
-        record = [kinds.DEFINE, instrument_id, definition, self._header]
-        if record != place.definition:
-            place.definition = record
-            yield self._time_ns, key, record
+    def _define(self, record: Define) -> Iterator[Step]:
+        try:
+            key = key_of(record)
+        except Malformed as error:
+            self._note(error)
+            return
+        place = self._places[key] = self._by_id[record.id] = self._places.get(key) or _Place(key)
+        definition = Defined(record.fields, self._feed, *self._origin)
+        if definition != place.definition:
+            place.definition = definition
+            yield self._time_ns, key, definition
 
     def _instrument(self, place: _Place, states: list[Record], tape: list[Record]) -> Iterator[Step]:
         """Each event goes after the state that it followed."""
@@ -161,88 +200,85 @@ class FeedReader:
         return ((ts_recv, place.key, record) for _, ts_recv, record in merged)
 
     def _states(self, place: _Place, records: list[Record]) -> Iterator[_Placed]:
-        ts_recv = self._time_ns
-        for record in records:
-            kind, seq, given_ns, place.next_ns = record[0], place.state_seq, place.next_ns, 0
-            try:
-                if kind == TIME:
-                    place.next_ns = check_stamp(record[2])
-                elif kind == kinds.SYNC:
-                    place.state_seq, ts_recv = None, given_ns or ts_recv
-                    yield 2 * (seq or 0), ts_recv, [kind, 0, "archive: " + record[2]]
-                elif kind == kinds.DIGEST:
-                    if seq is not None and record[2] == seq:
-                        yield 2 * seq, ts_recv, record
-                else:
-                    for update in updates_of(record) if kind == kinds.RUN else (record,):
-                        check_update(update)
-                        seq = place.state_seq
-                        if seq is not None and update[2] <= seq:
-                            continue
-                        if seq is not None and update[2] - update[3] > seq:
-                            place.state_seq = None
-                            yield 2 * seq, ts_recv, [kinds.SYNC, 0, HOLE]
-                        if place.state_seq is not None or kind == kinds.SNAPSHOT:
-                            place.state_seq, place.floor_ns = update[2], given_ns or place.floor_ns
-                            ts_recv = max(update[5], place.floor_ns) if kind <= kinds.SNAPSHOT else ts_recv
-                            yield 2 * update[2], ts_recv, update
-            except DAMAGE as error:
-                self._note(error)
-                place.state_seq = None
-                yield 2 * (seq or 0), ts_recv, [kinds.SYNC, 0, MALFORMED]
+        ts_recv, joiner = self._time_ns, place.states
+        for record in map(self._checked, records):
+            seq, given_ns, place.next_ns = joiner.seq, place.next_ns, 0
+            if isinstance(record, list):
+                for update in record:
+                    seq, verdict = joiner.seq, joiner.offer(update.seq - update.count, update.seq, None)
+                    if verdict is Verdict.GAP:
+                        yield 2 * (seq or 0), ts_recv, Sync(0, HOLE)
+                    if joiner.seq is None and isinstance(update, SnapshotRecord):
+                        joiner.resume_at(update.seq)
+                    elif verdict is not Verdict.APPLY:
+                        continue
+                    place.floor_ns = given_ns or place.floor_ns
+                    ts_recv = max(update.ts_recv, place.floor_ns) if isinstance(update, LevelsRecord) else ts_recv
+                    yield 2 * update.seq, ts_recv, update
+            elif isinstance(record, TimeRecord):
+                place.next_ns = record.time_ns
+            elif isinstance(record, Digest):
+                if record.seq == seq:
+                    yield 2 * record.seq, ts_recv, record
+            else:
+                joiner.restart()
+                reason = f"archive: {record.reason}" if isinstance(record, Sync) and record.reason else MALFORMED
+                ts_recv = given_ns or ts_recv
+                yield 2 * (seq or 0), ts_recv, Sync(0, reason)
+
+    def _checked(self, record: Record) -> Record | list[Run] | list[StateRecord]:
+        """A state record becomes its updates. The parts that its type leaves unread are checked here."""
+        try:
+            if isinstance(record, FieldsRecord):
+                open_bars(record.fields)
+            if not isinstance(record, Run):
+                return [record] if isinstance(record, StateRecord) else record
+            updates = record.updates()
+            if any(abs(each.ts_event) >= FAR_FUTURE or abs(each.ts_recv) >= FAR_FUTURE for each in updates):
+                raise Malformed("a time is out of range")
+        except Malformed as error:
+            self._note(error)
+            return Unreadable(str(error))
+        return updates
 
     def _events(self, place: _Place, records: list[Record]) -> Iterator[_Placed]:
+        tape, origin = place.tape, self._origin
         for record in records:
-            kind, seq, gap = record[0], place.event_seq, None
-            try:
-                if kind == MARK:
-                    _, _, after, trade, gap = record[:5]
-                    if seq is not None and after <= seq:
-                        continue
-                    if seq is not None or place.trade_id not in (None, trade and trade[0]):
-                        gap = gap or HOLE
-                    if not isinstance(gap, str | None):
-                        raise Malformed("a gap's reason must be text")
-                    place.event_seq = check_seq(after)
-                else:
-                    check_event(record)
-                    if seq is not None and record[2] <= seq:
-                        continue
-                    gap = HOLE if seq is not None and record[2] - record[3] > seq else None
-                    place.event_seq = record[2]
-            except DAMAGE as error:
-                self._note(error)
-                kind, gap = MARK, MALFORMED
-            if gap:
-                yield 0, self._time_ns, [kinds.GAP, 0, 1, 1, 0, 0, self._time_ns, place.trade_id, None, gap]
-            if kind == kinds.TRADE:
-                place.trade_id = record[7]
-            if kind != MARK:
-                yield 2 * record[4] + 1, record[6], record
+            if isinstance(record, EventRecord):
+                if not place.tape_is_placed:
+                    tape.move_to(origin.epoch, record.seq - record.count)
+                place.tape_is_placed = True
+                for told in tape.take(record, origin, None):
+                    if isinstance(told, GapRecord) and not told.ts_recv:  # It was found, and so has no time yet.
+                        yield self._now(told)
+                    elif isinstance(told, EventRecord):
+                        yield 2 * record.state_seq + 1, record.ts_recv, told
+            elif not isinstance(record, Mark):
+                yield self._now(tape.gap(MALFORMED))
+            elif not place.tape_is_placed or record.event_seq > tape.seq:
+                joins = not place.tape_is_placed and (not tape.trade or tape.trade.id == _id_of(record.trade))
+                if record.gap or not joins:
+                    yield self._now(tape.gap(record.gap or HOLE))
+                tape.move_to(origin.epoch, record.event_seq)
+                place.tape_is_placed = True
+
+    def _now(self, gap: GapRecord) -> _Placed:
+        return 0, self._time_ns, msgspec.structs.replace(gap, ts_recv=self._time_ns)
 
 
-def _header(records: list[Record]) -> dict[str, Any]:
-    match records[0]:
-        case [int(kind), dict(header), *_] if kind == SEGMENT:
-            return header
-    raise Malformed("a segment must begin with its header")
+def _id_of(trade: TradeMark | None) -> str | None:
+    return trade.id if trade else None
 
 
 def _with_snapshots(records: list[Record]) -> set[str]:
     """The canonical names of the instruments that a segment's first block has a book for."""
-    keys, found = {}, set()
-    for record in records:
-        with suppress(*DAMAGE):
-            if record[0] == kinds.DEFINE:
-                keys[record[1]] = check_definition(record[2])
-            elif record[0] == kinds.SNAPSHOT:
-                found.add(keys[record[1]])
-    return found
+    names = {record.id: record.fields["name"] for record in records if isinstance(record, Define)}
+    return {canonical(names[each.id]) for each in records if isinstance(each, SnapshotRecord) and each.id in names}
 
 
 def _opening_time(path: Path) -> int | None:
-    with suppress(Torn, *DAMAGE):
-        for records, _ in read_blocks(path):
-            header = _header(records)
-            return check_stamp(header.get("began", header["ts_recv"]))
+    with suppress(Torn, Malformed, ArchiveError):
+        for values, _ in read_blocks(path):
+            header = header_of(values[0])
+            return header.ts_recv if header.began is None else header.began
     return None

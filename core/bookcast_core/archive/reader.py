@@ -8,23 +8,33 @@ from pathlib import Path
 from typing import Final
 
 from bookcast_core.archive import segments
-from bookcast_core.archive.checks import open_bars
-from bookcast_core.archive.ordering import ENDED, PASSED, TORN, FeedReader, Step
+from bookcast_core.archive.ordering import ENDED, FeedReader, Step
+from bookcast_core.archive.records import Damage, Defined, FeedClosed, Passed, Ready, Tick
 from bookcast_core.archive.segments import ArchiveError
 from bookcast_core.archive.tracks import Track as Track
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record
+from bookcast_core.protocol.records import (
+    BreakRecord,
+    Delta,
+    EventRecord,
+    GapRecord,
+    PhaseRecord,
+    Record,
+    StateRecord,
+    Sync,
+    TradeRecord,
+    open_bars,
+)
+from bookcast_core.protocol.wire import SEQ_MAX
+from bookcast_core.tape.bars import Closed
 from bookcast_core.tape.repeats import Repeats
 from bookcast_core.times import NUMBER_NS_MIN, Time, format_time, read_time
 
-TICK: Final = -2
-READY: Final = -3  # the instruments are known, and nothing has happened to them yet
-
-_BY_OWN_STAMP: Final = (kinds.TRADE, kinds.BREAK, kinds.GAP)
+_BY_OWN_STAMP: Final = (TradeRecord, BreakRecord, GapRecord)
+_SEQUENCED: Final = (StateRecord, EventRecord)
 _NO_END: Final = 1 << 80
 
-# Its time, the instrument if it is about one, and a DEFINE, a state record of one update, a SYNC with a reason,
-# an event, a CLOSED that names its feed, a TORN, a PASSED, a TICK or a READY.
+# Its time, the instrument if it is about one, and a record. That is a state record of one update, a `Sync` with a
+# reason, an event, or one of the kinds of news in archive/records.py.
 Item = tuple[int, Track | None, Record]
 _Sourced = tuple[int, str, Record, FeedReader]
 
@@ -48,7 +58,7 @@ class Archive:
         self._running = self._readable = len(self._feeds)
         self._repeats = Repeats()
         self._owners: dict[str, FeedReader] = {}  # by canonical name, as two feeds may have the same one
-        self._definitions: dict[tuple[str, FeedReader], Record] = {}
+        self._definitions: dict[tuple[str, FeedReader], Defined] = {}
         self._clashing: set[FeedReader] = set()
         self.size = sum(feed.size for feed in self._feeds)
 
@@ -58,7 +68,7 @@ class Archive:
             feed.on_read = on_read
 
     def play(self, tick_ns: int = 0) -> Iterator[Item]:
-        """With `tick_ns`, a TICK comes before the first item past each multiple of it, while books are as they were."""
+        """A `Tick` comes before the first item past each multiple of `tick_ns`, while books are as they were."""
         start_ns, now_ns, tick_due_ns, ready = self._start_ns, 0, 0, False
         for ts_recv, key, record, feed in heapq.merge(*map(self._steps, self._feeds), key=itemgetter(0)):
             if not self._running:
@@ -69,17 +79,17 @@ class Archive:
             if start_ns is not None and now_ns >= start_ns:
                 yield from ((start_ns, track, each) for track in self.tracks.values() for each in track.opening())
                 start_ns = None
-            if not ready and start_ns is None and record[0] != kinds.DEFINE:
+            if not ready and start_ns is None and not isinstance(record, Defined):
                 ready = True
-                yield 0, None, [READY]
+                yield 0, None, Ready()
             if tick_ns and now_ns > tick_due_ns:
                 tick_due_ns = now_ns + -now_ns % tick_ns
-                yield now_ns, None, [TICK]
+                yield now_ns, None, Tick()
             if now_ns == self._end_ns:
                 break
-            is_owned = not key or (self._owners.get(key) is feed and record[0] < kinds.FIRST_UNSEQUENCED)
+            is_owned = not key or (self._owners.get(key) is feed and isinstance(record, _SEQUENCED))
             for step in [(ts_recv, key, record)] if is_owned else self._arbitrate(ts_recv, key, record, feed):
-                if (item := self._apply(step)) and (start_ns is None or item[2][0] == TORN):
+                if (item := self._apply(step)) and (start_ns is None or isinstance(step[2], Damage)):
                     yield item
         if start_ns is not None:
             raise self._out_of_range("from that start on")
@@ -112,39 +122,39 @@ class Archive:
                 if over and feed.whole_ns >= end_ns:
                     break
                 if over:
-                    if ts_recv < end_ns and record[0] in _BY_OWN_STAMP:
+                    if ts_recv < end_ns and isinstance(record, _BY_OWN_STAMP):
                         yield ts_recv, key, record, feed
-                elif ts_recv >= start_ns or feed.whole_ns >= start_ns or record[0] not in _BY_OWN_STAMP:
+                elif ts_recv >= start_ns or feed.whole_ns >= start_ns or not isinstance(record, _BY_OWN_STAMP):
                     yield ts_recv, key, record, feed
         except ArchiveError as error:
             self._readable -= 1
             if not self._readable:
                 raise
-            yield 0, "", [TORN, str(error)], feed
+            yield 0, "", Damage(str(error)), feed
         if over:
-            yield end_ns, "", [PASSED], feed
+            yield end_ns, "", Passed(), feed
         self._running -= 1
         yield from ((*step, feed) for step in feed.lapse())
 
     def _arbitrate(self, ts_recv: int, key: str, record: Record, feed: FeedReader) -> Iterator[Step]:
         """A name belongs to the first feed that has data under it, until that feed ends."""
-        owner, kind = self._owners.get(key), record[0]
-        if kind == kinds.DEFINE:
+        owner = self._owners.get(key)
+        if isinstance(record, Defined):
             self._definitions[key, feed] = record
-            if owner is feed or key not in self.tracks or self.tracks[key].feed == record[3]["feed"]:
+            if owner is feed or key not in self.tracks or self.tracks[key].feed == record.feed:
                 yield ts_recv, key, record
         elif owner not in (None, feed):
             if feed not in self._clashing:
                 self._clashing.add(feed)
-                track, other = self.tracks[key], self._definitions[key, feed][3]["feed"]
-                yield ts_recv, "", [TORN, f"feeds {track.feed} and {other} both have {track.name}; the first is played"]
+                track, other = self.tracks[key], self._definitions[key, feed].feed
+                yield ts_recv, "", Damage(f"feeds {track.feed} and {other} both have {track.name}; the first is played")
         else:
             if owner is None and ts_recv > 0:
                 self._owners[key], definition = feed, self._definitions[key, feed]
-                if self.tracks[key].feed != definition[3]["feed"]:
+                if self.tracks[key].feed != definition.feed:
                     yield ts_recv, key, definition
             yield ts_recv, key, record
-            if kind == kinds.SYNC and record[2] is ENDED:
+            if isinstance(record, Sync) and record.reason is ENDED:
                 self._owners.pop(key, None)
 
     def _apply(self, step: Step) -> Item | None:
@@ -159,15 +169,15 @@ class Archive:
         """As any replay ends: the open bars close, and then the market."""
         for key, track in self.tracks.items():
             for bar in open_bars(track.book.fields):
-                head = [kinds.BAR, 0, 1, 1, track.book.seq, bar.end, now_ns]
-                yield now_ns, key, [*head, *bar._replace(incomplete=True)]
+                bar.state_seq, bar.ts_event, bar.ts_recv, bar.incomplete = track.book.seq, bar.end, now_ns, True
+                yield now_ns, key, bar
         for feed in dict.fromkeys(track.feed for track in self.tracks.values()):
-            yield now_ns, "", [kinds.CLOSED, feed, now_ns, True]
+            yield now_ns, "", FeedClosed(feed, Closed(now_ns, ended=True))
         for key, track in self.tracks.items():
             book = track.book
             if book.fields.get("phase") != "closed":
-                yield now_ns, key, [kinds.DELTA, 0, book.seq + 1, 1, book.ts_event, now_ns, [], [], {"phase": "closed"}]
-                yield now_ns, key, [kinds.PHASE, 0, 1, 1, book.seq, book.ts_event, now_ns, "closed"]
+                yield now_ns, key, Delta(0, book.seq + 1, 1, book.ts_event, now_ns, [], [], {"phase": "closed"})
+                yield now_ns, key, PhaseRecord(0, SEQ_MAX, 1, book.seq, book.ts_event, now_ns, "closed")
 
 
 def _times(paths: list[Path]) -> Iterator[int]:

@@ -6,20 +6,15 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 from urllib.parse import quote
 
-from bookcast_core.protocol.wire import BAD_RECORD, Malformed, Record, pack, unpack_stream
+from bookcast_core.archive.records import SEAL
+from bookcast_core.protocol.wire import Malformed, pack, unpack_stream
 
 VERSION: Final = 1
 MAGIC: Final = b"BOOKCAST"
 PREAMBLE: Final = MAGIC + VERSION.to_bytes(2, "big")
-
-# Records that only an archive has.
-SEGMENT: Final = 96
-MARK: Final = 97
-SEAL: Final = 98
-TIME: Final = 99
 
 # A small file must not be able to take much time or memory. Market data compresses about four times.
 _PIECE_BYTES: Final = 2 << 20
@@ -78,8 +73,8 @@ def seal() -> bytes:
     return block(pack([SEAL]))
 
 
-def read_blocks(path: Path) -> Iterator[tuple[list[Record], int]]:
-    """Each block's records, and its size in the file. A very large block comes in several pieces.
+def read_blocks(path: Path) -> Iterator[tuple[list[Any], int]]:
+    """Each block's records, not yet checked, and its size in the file. A very large block comes in several pieces.
 
     Raises `Torn` after the last whole one, if that is no seal.
     """
@@ -108,13 +103,13 @@ def read_blocks(path: Path) -> Iterator[tuple[list[Record], int]]:
                         if records[0] == [SEAL]:
                             return
                         yield records, 0 if index else _FRAME.size + length
-                except (zlib.error, *BAD_RECORD):
+                except (zlib.error, Malformed):
                     raise Torn(torn) from None
     except OSError as error:
         raise ArchiveError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _records(data: bytes) -> Iterator[list[Record]]:
+def _records(data: bytes) -> Iterator[list[Any]]:
     return unpack_stream(_inflate(data), _PIECE_BYTES + _RECORD_INFLATION_MAX * len(data))
 
 

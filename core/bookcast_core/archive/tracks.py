@@ -2,13 +2,27 @@
 
 from typing import Any, Final
 
-from bookcast_core.archive.checks import DAMAGE
-from bookcast_core.archive.ordering import MALFORMED, MOVING, NEW_EPOCH
+from bookcast_core.archive.ordering import NEW_EPOCH
+from bookcast_core.archive.records import Defined, Moving
 from bookcast_core.book.replica import OutOfStep, Replica
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record, pack, unpack_one
-from bookcast_core.tape.bars import BarHistory, Rules
-from bookcast_core.tape.repeats import REPEATED, Repeats
+from bookcast_core.protocol.records import (
+    EVENT_TYPES,
+    BarRecord,
+    Definition,
+    Digest,
+    EventRecord,
+    GapRecord,
+    LevelsRecord,
+    Record,
+    SnapshotRecord,
+    StateRecord,
+    Sync,
+)
+from bookcast_core.protocol.wire import convert, pack, unpack_one
+from bookcast_core.tape.bars import Rules
+from bookcast_core.tape.cursor import Origin, TapeCursor
+from bookcast_core.tape.history import BarHistory
+from bookcast_core.tape.repeats import Repeats
 
 _NO_BOOK: Final = "archive: waiting for a snapshot"
 
@@ -27,72 +41,59 @@ class Track:
         self.event_seq = 0  # with no holes
         self.bars = BarHistory()
         self._bar_ends: dict[int, int] = {}  # of the last final one, by interval
-        self._gap_told = False  # since its last trade
+        self._tape = TapeCursor(key)
 
     def opening(self) -> list[Record]:
-        """For a reader who comes in now."""
-        return [[kinds.DEFINE, 0, self.definition], self.book_record()]
+        """What a reader who comes in now is told first."""
+        return [Defined(self.definition, self.feed, self.source, self.epoch), self.book_record()]
 
-    def book_record(self) -> Record:
+    def book_record(self) -> Sync | SnapshotRecord:
         """Its snapshot, or the reason that there is none."""
-        return [kinds.SYNC, 0, self.withheld] if self.withheld else list(unpack_one(self.book.snapshot()))
+        return Sync(0, self.withheld) if self.withheld else convert(unpack_one(self.book.snapshot()), SnapshotRecord)
 
     def apply(self, record: Record, repeats: Repeats, instruments: int) -> Record | None:
-        """What readers are to be told, if anything."""
-        kind = record[0]
+        """Returns what readers are to be told, if anything."""
         try:
-            if kind == MOVING:
-                self.moving, self.withheld = not self.withheld, self.withheld or NEW_EPOCH
-                return None
-            if kind == kinds.SNAPSHOT:
-                book = Replica(0)
-                book.join(record)
-                self.book, self.withheld, self.moving = book, None, False
-            elif kind < kinds.FIRST_EVENT:
-                if self.withheld or not self.book.apply(record) or kind > kinds.DELTA:
-                    return None
-            elif kind < kinds.FIRST_UNSEQUENCED:
-                return self._event(record, repeats, instruments)
-            elif kind == kinds.DEFINE:
-                self.definition, self.name = record[2], record[2]["name"]
-                self.rules = Rules.from_fields(record[2].get("bars"))
-                self.feed, self.source, self.epoch = record[3].values()
-            elif kind == kinds.SYNC:
-                return self._withhold(record[2])
-            else:
-                if not self.withheld:
-                    self.book.verify(record)
-                return None
+            if isinstance(record, SnapshotRecord):
+                self.book, self.withheld, self.moving = Replica(0), None, False
+                self.book.join(record)
+                return record
+            if isinstance(record, StateRecord):
+                applied = not self.withheld and self.book.apply(record)
+                return record if applied and isinstance(record, LevelsRecord) else None
+            if isinstance(record, Digest) and not self.withheld:
+                self.book.verify(record)
         except OutOfStep as error:
             return self._withhold(f"archive: {error}")
-        except DAMAGE:
-            self.book = Replica(0)  # the record may be half applied
-            return self._withhold(MALFORMED)
-        return record
+        if isinstance(record, EventRecord):
+            return self._event(record, repeats, instruments)
+        if isinstance(record, Defined):
+            definition, self.definition = convert(record.fields, Definition), record.fields
+            self.name, self.rules = definition.name, definition.rules
+            self.feed, self.source, self.epoch = record.feed, record.source, record.epoch
+            return record
+        if isinstance(record, Moving):
+            self.moving, self.withheld = not self.withheld, self.withheld or NEW_EPOCH
+        return self._withhold(record.reason) if isinstance(record, Sync) else None
 
-    def _withhold(self, reason: str) -> Record | None:
+    def _withhold(self, reason: str | None) -> Sync | None:
         is_news = reason != self.withheld or self.moving
         self.withheld, self.moving = reason, False
-        return [kinds.SYNC, 0, reason] if is_news else None
+        return Sync(0, reason) if is_news else None
 
-    def _event(self, record: Record, repeats: Repeats, instruments: int) -> Record | None:
-        kind = record[0]
-        if kind == kinds.BAR:
-            end_ns = record[7] + record[8]
-            if end_ns <= self._bar_ends.get(record[7], 0):
-                return None  # a standby closed it too
-            self._bar_ends[record[7]] = end_ns
-        elif repeats.is_repeat(self.key, self.source, self.epoch, record):
-            if kind != kinds.TRADE or self._gap_told:
-                return None
-            kind = kinds.GAP
-            record = [kind, *record[1:7], None, None, REPEATED]
+    def _event(self, event: EventRecord, repeats: Repeats, instruments: int) -> EventRecord | None:
+        if isinstance(event, BarRecord):
+            if event.end <= self._bar_ends.get(event.interval_ns, 0):
+                return None  # A standby has closed it too.
+            self._bar_ends[event.interval_ns] = event.end
+        told = next(iter(self._tape.admit(event, Origin(self.source, self.epoch), repeats)), None)
+        if not isinstance(told, EVENT_TYPES):
+            return None
         self.event_seq += 1
-        record[2:4] = self.event_seq, 1
-        if kind == kinds.BAR:
-            self.bars.add(record, pack(record), instruments)
-        elif kind == kinds.GAP:
-            self.bars.gap_seq, self._gap_told = self.event_seq, True
-        elif kind == kinds.TRADE:
-            self._gap_told = False
-        return record
+        told.seq, told.count = self.event_seq, 1
+        told.state_seq, told.ts_event, told.ts_recv = event.state_seq, event.ts_event, event.ts_recv
+        if isinstance(told, BarRecord):
+            self.bars.add(told, pack(told), instruments)
+        elif isinstance(told, GapRecord):
+            self.bars.gap_seq = self.event_seq
+        return told

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
-from typing import Final, NamedTuple
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
 
 DIGITS_MAX: Final = 60  # on each side of the point
 EXACT: Final = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
@@ -11,7 +13,8 @@ EXACT: Final = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 BID: Final = 0
 ASK: Final = 1
 
-Number = tuple[int, int]  # value = mantissa * 10 ** exponent
+Exponent = Annotated[int, Meta(ge=-DIGITS_MAX, le=DIGITS_MAX)]
+Number = tuple[int, Exponent]  # Its value is the mantissa, times ten to the exponent.
 
 _multiply: Final = EXACT.multiply
 _POWERS: Final = {exponent: Decimal(f"1e{exponent}") for exponent in range(-DIGITS_MAX, DIGITS_MAX + 1)}
@@ -49,40 +52,26 @@ def add(left: Number, right: Number) -> Number:
     return at_exponent(left, exponent) + at_exponent(right, exponent), exponent
 
 
-def check_exponent(exponent: object) -> int:
-    if type(exponent) is not int or not -DIGITS_MAX <= exponent <= DIGITS_MAX:
-        raise ValueError(f"{exponent!r} is not a usable exponent")
-    return exponent
-
-
-def check_number(number: Number) -> None:
-    """For one from a peer."""
-    mantissa, exponent = number
-    if not (type(mantissa) is type(exponent) is int and -DIGITS_MAX <= exponent <= DIGITS_MAX):
-        raise ValueError(f"{number!r:.60} is not a mantissa and a usable exponent")
-
-
 def to_decimal(number: Number) -> Decimal:
-    check_number(number)
     return _multiply(number[0], _POWERS[number[1]])
 
 
-class Scale(NamedTuple):
-    """How an instrument's levels are written between two barriers.
+class Scale(Struct, array_like=True, frozen=True, gc=False):
+    """How an instrument's levels are written from one snapshot to the next.
 
     A level's key holds its side in the low bit and its distance from `origin` above that, so keys are
     short on the wire and, on either side, a higher key is a better price.
     """
 
-    price_exponent: int = 0
-    size_exponent: int = 0
+    price_exponent: Exponent = 0
+    size_exponent: Exponent = 0
     origin: int = 0
 
     def key(self, side: int, price: int) -> int:
         return self.keys((price,), (price,))[side]
 
     def keys(self, bids: Iterable[int], asks: Iterable[int]) -> list[int]:
-        """Of each bid's price, and then of each ask's."""
+        """The key of each bid's price, and then of each ask's."""
         bid_zero, ask_zero = -2 * self.origin, 2 * self.origin + 1
         return [bid_zero + 2 * price for price in bids] + [ask_zero - 2 * price for price in asks]
 

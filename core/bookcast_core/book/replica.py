@@ -4,9 +4,10 @@ from typing import Any, Final, Literal
 
 from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.book.levels import Levels
-from bookcast_core.book.numbers import Scale, check_exponent, check_number
+from bookcast_core.book.numbers import Scale
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import SEQ_MAX, Malformed, Record, pack, unpack_flat
+from bookcast_core.protocol.records import Delta, Digest, FieldsRecord, Run, SnapshotRecord, StateRecord, ViewRecord
+from bookcast_core.protocol.wire import pack
 
 State = Literal["live", "partial", "stale"]
 LIVE: Final = "live"
@@ -18,7 +19,7 @@ REMOVED: Final = "the symbol was removed"  # stale by the operator's wish, and s
 
 LEVELS_MAX: Final = 250_000  # in one book, enforced at its source: every hop takes a snapshot in one step
 
-_SHORT_RUN_LEVELS: Final = 6
+_SHORT_SNAPSHOT_LEVELS: Final = 6
 _APPLY: Final = Verdict.APPLY  # looking up a member of an enumeration is slow, and this is done for every record
 
 
@@ -79,7 +80,7 @@ class Replica(BookState):
 
     def __init__(self, instrument_id: int) -> None:
         super().__init__(instrument_id)
-        self._joiner: Joiner[Record] = Joiner(0)  # it holds nothing: a follower keeps what comes during a fetch
+        self._joiner: Joiner[None] = Joiner(0)  # It holds nothing, as a follower keeps what comes during a fetch.
 
     @property
     def is_joined(self) -> bool:
@@ -98,106 +99,55 @@ class Replica(BookState):
         """Take no more updates until a snapshot joins, which may have any sequence."""
         self._joiner.restart()
 
-    def apply(self, record: Record) -> bool:
+    def apply(self, record: StateRecord) -> bool:
         """True if the record moved the book on."""
-        seq = record[2]
-        after = seq - record[3]
-        if not (type(seq) is int and 0 <= after < seq < SEQ_MAX):
-            raise Malformed("a state record's sequence is out of range")
-        verdict = self._joiner.offer(after, seq, record)
+        seq = record.seq
+        verdict = self._joiner.offer(seq - record.count, seq, None)
         if verdict is not _APPLY:
             if verdict is Verdict.GAP:
-                raise OutOfStep("instrument_gap", f"updates {self.seq + 1} to {after} are missing")
+                raise OutOfStep("instrument_gap", f"updates {self.seq + 1} to {seq - record.count} are missing")
             return False
-        self._fold(record)
+        if type(record) is Run or type(record) is Delta:
+            if type(record) is Delta:
+                self._set_fields(self.fields | record.fields, record)
+            if len(keys := record.keys) == 1:  # This is the commonest update, and `zip` costs more than it does.
+                self.levels.pending[keys[0]] = record.sizes[0]
+            else:
+                self.levels.pending.update(zip(keys, record.sizes))
+            self.ts_event, self.ts_recv = record.ts_event, record.ts_recv
+        elif isinstance(record, SnapshotRecord):
+            self._load(record)
+        self.seq = seq
         return True
 
-    def join(self, snapshot: Record) -> bool:
-        """Rebuild from a snapshot. False if it is too old."""
-        if not (type(snapshot[2]) is int and 0 <= snapshot[2] < SEQ_MAX):
-            raise Malformed("a snapshot's sequence is out of range")
-        if self._joiner.join(snapshot[2]) is None:
+    def join(self, snapshot: SnapshotRecord) -> bool:
+        """Rebuilds the book from a snapshot. False if it is too old."""
+        if self._joiner.join(snapshot.seq) is None:
             return False
-        self._fold(snapshot)
+        self._load(snapshot)
+        self.seq = snapshot.seq
         return True
 
-    def verify(self, record: Record) -> bool:
-        """Check a DIGEST record. False if it is for another sequence, and so says nothing."""
-        if record[2] != self._joiner.seq:
+    def verify(self, record: Digest) -> bool:
+        """False if the digest is for another sequence, and so says nothing."""
+        if record.seq != self._joiner.seq:
             return False
-        if record[3] != self.levels.digest():
+        if record.digest != self.levels.digest():
             self._joiner.leave()
             raise OutOfStep("digest_mismatch", f"the digest at sequence {self.seq} does not match")
         return True
 
-    def _fold(self, record: Record) -> None:
-        """A bad record may be left half applied."""
-        if record[0] <= kinds.VIEW:
-            ts_event, ts_recv, keys, sizes = record[4], record[5], record[6], record[7]
-            count = len(keys)
-            if count != len(sizes) or not (type(ts_event) is type(ts_recv) is int):
-                raise Malformed("a state record needs integer times, and columns of one length")
-            if record[0]:
-                self._fold_fields(record)
-            pending = self.levels.pending
-            # `| 0` and the sum both prove that every element is an integer. Each is the faster at its lengths.
-            if count <= _SHORT_RUN_LEVELS:
-                index = 0
-                for key in keys:
-                    pending[key | 0] = sizes[index] | 0
-                    index += 1  # noqa: SIM113 (enumerate costs more than it saves here)
-            elif type(sum(keys, sum(sizes))) is not int:
-                raise Malformed("a state record's columns must be integers")
-            elif record[0] == kinds.SNAPSHOT:
-                self.levels.load(keys, sizes)
-            else:
-                pending.update(zip(keys, sizes))
-            self.ts_event, self.ts_recv = ts_event, ts_recv
-        self.seq = record[2]
-
-    def _fold_fields(self, record: Record) -> None:
-        fields = check_fields(record[8])
-        if record[0] == kinds.DELTA:
-            self.fields = self.fields | fields
+    def _load(self, snapshot: SnapshotRecord) -> None:
+        self.scale, self.levels, self.barrier_seq = snapshot.scale, Levels(), snapshot.seq
+        self._encoded.clear()
+        self._set_fields(snapshot.fields, snapshot)
+        if isinstance(snapshot, ViewRecord) or len(snapshot.keys) <= _SHORT_SNAPSHOT_LEVELS:
+            self.levels.pending.update(zip(snapshot.keys, snapshot.sizes))
         else:
-            price_exponent, size_exponent, origin = record[9][:3]
-            if type(origin) is not int or "state" not in fields:
-                raise Malformed("a snapshot needs an integer origin and a state")
-            self.scale = Scale(check_exponent(price_exponent), check_exponent(size_exponent), origin)
-            self.levels = Levels()
-            self.fields = fields
-            self.barrier_seq = record[2]
-            self._encoded.clear()
-        if "state" in fields or "phase" in fields:
-            self.status_seq = record[2]
+            self.levels.load(snapshot.keys, snapshot.sizes)
+        self.ts_event, self.ts_recv = snapshot.ts_event, snapshot.ts_recv
 
-
-def check_fields(fields: object) -> dict[str, Any]:
-    if not isinstance(fields, dict):
-        raise Malformed("a state record's fields must be a map")
-    for name, value in fields.items():
-        if name in ("last", "volume"):
-            check_number(value)
-        elif name in ("state", "reason", "phase") and not isinstance(value, str | None):
-            raise Malformed(f"field {name!r} must be text")
-    return fields
-
-
-def updates_of(run: Record) -> list[Record]:
-    """A run as runs of one update each."""
-    kind, instrument_id, seq, count, ts_event, ts_recv, keys, sizes = run[:8]
-    if count == 1:
-        return [run]
-    if type(count) is not int:
-        raise Malformed("a run's count must be an integer")
-    steps = unpack_flat(run[8], 3 * count)
-    seq, ts_event, ts_recv = seq - count, ts_event - sum(steps[1::3]), ts_recv - sum(steps[2::3])
-    if sum(steps[0::3]) != len(keys):
-        raise Malformed("a run's steps do not match its keys")
-    updates: list[Record] = []
-    end, each = 0, iter(steps)
-    for length, event_step, recv_step in zip(each, each, each):
-        start, end, seq = end, end + length, seq + 1
-        ts_event, ts_recv = ts_event + event_step, ts_recv + recv_step
-        updates.append([kind, instrument_id, seq, 1, ts_event, ts_recv, keys[start:end], sizes[start:end]])
-    return updates
+    def _set_fields(self, fields: dict[str, Any], record: FieldsRecord) -> None:
+        self.fields = fields
+        if "state" in record.fields or "phase" in record.fields:
+            self.status_seq = record.seq

@@ -5,20 +5,23 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from heapq import nsmallest
 from itertools import pairwise
-from typing import Any, Final, NamedTuple
+from typing import Annotated, Any, Final
 
-from bookcast_core.feed import NAME_CHARACTERS_MAX
+import msgspec
+from msgspec import Meta, Struct
+
 from bookcast_core.freshness import MS
 from bookcast_core.protocol.globs import is_glob as is_glob
-from bookcast_core.protocol.wire import describe, optional
-from bookcast_core.tape.bars import INTERVALS_MAX, check_intervals
+from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
+from bookcast_core.protocol.wire import describe
+from bookcast_core.tape.bars import INTERVALS_MAX, BarInterval, check_intervals
 
 VIEW_DEPTH_MAX: Final = 50
 INTERVAL_NS_MIN: Final = 10 * MS
 INTERVAL_NS_MAX: Final = 3_600_000 * MS
 DEPTH_MAX: Final = 1 << 31
 
-_FOLDED_CHARACTERS_MAX: Final = 3  # that one character can fold to
+_FOLDED_CHARACTERS_MAX: Final = 3  # Case folding turns one character into at most this many.
 # These bound the cost of a suggestion, whatever the names.
 _SEARCHED_CHARACTERS: Final = 3_000_000
 _SHORTLIST_NAMES: Final = 300
@@ -26,22 +29,26 @@ _COMPARED_NAMES: Final = 12
 _COMPARED_CHARACTERS: Final = 48
 
 
-class SubscriptionSpec(NamedTuple):
+class SubscriptionSpec(Struct, frozen=True, gc=False):
     books: bool = True
     trades: bool = True
-    depth: int | None = None
-    interval_ns: int = 0
+    depth: Annotated[int, Meta(ge=1, le=DEPTH_MAX)] | None = None
+    interval_ns: Annotated[int, Meta(ge=0, le=INTERVAL_NS_MAX)] = 0
     every_update: bool = False
-    bars: tuple[int, ...] = ()  # intervals, in nanoseconds
+    bars: tuple[BarInterval, ...] = ()
 
     def as_served(self) -> "SubscriptionSpec":
         """Final bars travel among the trades and open ones with the book, so bars need a little of both."""
-        return self._replace(books=True, trades=True, depth=self.depth if self.books else 1) if self.bars else self
+        if not self.bars:
+            return self
+        depth, bars = self.depth if self.books else 1, check_intervals(self.bars)
+        return SubscriptionSpec(True, True, depth, self.interval_ns, self.every_update, bars)
 
     def to_fields(self) -> dict[str, Any]:
-        fields = self._asdict()
-        bars = fields.pop("bars")
-        return fields | {"bars": list(bars)} if bars else fields
+        fields = msgspec.structs.asdict(self)
+        if not self.bars:
+            del fields["bars"]
+        return fields
 
     @property
     def view_depth(self) -> int | None:
@@ -61,21 +68,10 @@ class SubscriptionSpec(NamedTuple):
             raise ValueError("every_update and interval contradict each other: choose one")
         return self
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "SubscriptionSpec":
-        return cls(
-            optional(fields, "books", bool) is not False,
-            optional(fields, "trades", bool) is not False,
-            optional(fields, "depth", int),
-            optional(fields, "interval_ns", int) or 0,
-            bool(optional(fields, "every_update", bool)),
-            check_intervals(optional(fields, "bars", list) or ()),
-        ).checked()
-
 
 def check_bars(spec: SubscriptionSpec) -> SubscriptionSpec:
-    """For one subscription. Several may add up to more."""
-    if len(spec.bars) > INTERVALS_MAX:
+    """The limit is for one subscription. Several may add up to more."""
+    if len(set(spec.bars)) > INTERVALS_MAX:
         raise ValueError(f"a subscription may have bars of at most {INTERVALS_MAX} intervals")
     return spec
 
@@ -118,7 +114,7 @@ def _is_canonical_name(text: str) -> bool:
     if len(text) > NAME_CHARACTERS_MAX * _FOLDED_CHARACTERS_MAX or text != text.casefold():
         return False
     expansions = _expansions()
-    fewest = [0]  # characters that fold to each prefix of the text
+    fewest = [0]  # For each prefix of the text, the fewest characters that fold to it.
     for end in range(1, len(text) + 1):
         best = fewest[end - 1]
         for start in range(max(end - _FOLDED_CHARACTERS_MAX, 0), end - 1):

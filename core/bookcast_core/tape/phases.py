@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed
-from bookcast_core.tape.events import LoggedPhase, PhaseMark
+from bookcast_core.protocol.records import PhaseMark
+from bookcast_core.tape.events import LoggedPhase
 from bookcast_core.tape.splice import DELAY_NS, SKEW_NS, UNEQUAL_NS
 
 
@@ -19,10 +20,10 @@ def _find_phase(mark: PhaseMark, phases: Sequence[LoggedPhase]) -> LoggedPhase |
     alike = [
         each
         for each in reversed(phases)
-        if each.phase == mark.phase
-        and abs(each.ts_event - ts_event) <= (UNEQUAL_NS if _have_venue_stamps(mark, each) else DELAY_NS)
+        if each.mark.phase == mark.phase
+        and abs(each.record.ts_event - ts_event) <= (UNEQUAL_NS if _have_venue_stamps(mark, each) else DELAY_NS)
     ]
-    return min(alike, key=lambda each: (each.mark() != mark, abs(each.ts_event - ts_event)), default=None)
+    return min(alike, key=lambda each: (each.mark != mark, abs(each.record.ts_event - ts_event)), default=None)
 
 
 class PhaseSplicer:
@@ -45,26 +46,27 @@ class PhaseSplicer:
         if news is None and self.waits_for_time(phases) and now_ns >= self._wait_until_ns:
             news = phases[-1]  # the stamps have misled, and this is the phase that the instrument is in
         if news:
-            return news.seq if news.phase == mark.phase else news.seq - 1
+            return news.seq if news.mark.phase == mark.phase else news.seq - 1
         return head if mark.phase is None else None
 
     def waits_for_time(self, phases: Sequence[LoggedPhase]) -> bool:
         """Whether the outcome can change with no new phase."""
-        return bool(phases) and phases[-1].phase != self._mark.phase
+        return bool(phases) and phases[-1].mark.phase != self._mark.phase
 
     def _arrived_ns(self, logged: LoggedPhase) -> int:
         return logged.stamp + self._feed.clock_offset_ns
 
     def _is_later(self, logged: LoggedPhase) -> bool:
-        _, ts_event, ts_recv = mark = self._mark
+        mark = self._mark
+        ts_event, ts_recv = mark.ts_event, mark.ts_recv
         if ts_event is None or ts_recv is None or self._arrived_ns(logged) > self._wait_until_ns:
             return True
         if _have_venue_stamps(mark, logged):
-            return logged.ts_event > min(ts_event, ts_recv + SKEW_NS)
+            return logged.record.ts_event > min(ts_event, ts_recv + SKEW_NS)
         # A stamp made on arrival says nothing of the standby's delay, unless it began to listen only afterwards.
         listening_ns = logged.stamp - self._feed.started_ns
-        return logged.ts_recv > ts_recv + min(listening_ns, DELAY_NS)
+        return logged.record.ts_recv > ts_recv + min(listening_ns, DELAY_NS)
 
 
 def _have_venue_stamps(mark: PhaseMark, logged: LoggedPhase) -> bool:
-    return mark.ts_event != mark.ts_recv and logged.ts_event != logged.ts_recv
+    return mark.ts_event != mark.ts_recv and logged.record.ts_event != logged.record.ts_recv

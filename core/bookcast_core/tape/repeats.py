@@ -6,8 +6,7 @@ stamps, or which breaks and phases the reader had after that trade.
 
 from typing import Final
 
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record
+from bookcast_core.protocol.records import BreakRecord, EventRecord, PhaseRecord, TradeRecord
 
 REPEATED: Final = "the feed's new epoch sent trades that match earlier ones, and they were dropped"
 REMEMBERED_DEFAULT: Final = 32_768
@@ -23,8 +22,8 @@ class Repeats:
         self._epochs: tuple[dict[int, str], dict[int, str]] = {}, {}  # by an event's hash: the newer, and the older
         self._phases: dict[str, tuple[str, str]] = {}  # each instrument's last phase, with the epoch that told it
 
-    def is_repeat(self, name: str, source: str, epoch: str, record: Record) -> bool:
-        """Takes any event record that has been checked. Asking twice about one gives the same answer.
+    def is_repeat(self, name: str, source: str, epoch: str, record: EventRecord) -> bool:
+        """Asking twice about one event gives the same answer.
 
         A dropped trade may have been a new one that only looks the same, so tell the application of each run of
         them with a gap whose reason is `REPEATED`.
@@ -32,34 +31,33 @@ class Repeats:
         identity = _identity(name, source, record)
         if identity is None:
             return False
-        is_phase = record[0] == kinds.PHASE
-        if is_phase and record[5] == record[6]:  # each handler has stamped its own
-            phase, told_by = self._phases.get(name, (None, epoch))
-            if phase == record[7] and told_by != epoch:
+        phase = record.phase if type(record) is PhaseRecord else None
+        if phase is not None and record.ts_event == record.ts_recv:  # Each handler has given it a stamp of its own.
+            last_phase, told_by = self._phases.get(name, (None, epoch))
+            if phase == last_phase and told_by != epoch:
                 return True
         newer, older = self._epochs
         if len(newer) >= self._capacity:
             newer, older = self._epochs = {}, newer
         repeat = newer.setdefault(identity, older.get(identity, epoch)) != epoch
-        if is_phase and not repeat:
-            self._phases[name] = record[7], epoch
+        if phase is not None and not repeat:
+            self._phases[name] = phase, epoch
         return repeat
 
-    def forget(self, name: str, source: str, epoch: str, record: Record) -> None:
+    def forget(self, name: str, source: str, epoch: str, record: EventRecord) -> None:
         """For an event that was asked about, and then was not delivered after all."""
         identity = _identity(name, source, record)
         for epochs in self._epochs:
             if identity is not None and epochs.get(identity) == epoch:
                 del epochs[identity]
-        if record[0] == kinds.PHASE and self._phases.get(name) == (record[7], epoch):
+        if isinstance(record, PhaseRecord) and self._phases.get(name) == (record.phase, epoch):
             del self._phases[name]
 
 
-def _identity(name: str, source: str, record: Record) -> int | None:
-    kind = record[0]
-    if kind == kinds.TRADE:
+def _identity(name: str, source: str, record: EventRecord) -> int | None:
+    if isinstance(record, TradeRecord):
         # A simulation makes the same trades anew each time that it starts.
-        return None if source == "sim" else hash((name, record[7], *record[8], *record[9]))
-    if kind == kinds.BREAK:
-        return hash((name, record[7]))
-    return hash((name, record[7], record[5])) if kind == kinds.PHASE else None
+        return None if source == "sim" else hash((name, record.trade_id, record.price, record.size))
+    if isinstance(record, BreakRecord):
+        return hash((name, record.trade_id))
+    return hash((name, record.phase, record.ts_event)) if isinstance(record, PhaseRecord) else None

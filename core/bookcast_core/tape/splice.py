@@ -11,10 +11,9 @@ from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import Log
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record, pack, unpack_one
-from bookcast_core.tape.events import TradeMark, find_trade, next_trade
-
-UNJOINED: Final = "the feed has a new epoch, whose tape does not join the old one"
+from bookcast_core.protocol.records import TradeMark, TradeRecord, is_kind
+from bookcast_core.protocol.wire import pack
+from bookcast_core.tape.events import find_trade, next_trade, trade_at
 
 _SAME_TIME_NS: Final = MS  # vendors round a venue's stamps differently
 UNEQUAL_NS: Final = SECOND  # how far two vendors' stamps of one trade may differ
@@ -38,7 +37,6 @@ class Splicer:
 
     def __init__(self, feed: Feed[BookState], log: Log, mark: TradeMark, now_ns: int, *, restarted: bool) -> None:
         """`restarted` says that the new handler began after the reader last heard from the old one."""
-        self.gap_told = False
         self._feed = feed
         self._log = log
         self._mark = mark
@@ -53,9 +51,9 @@ class Splicer:
         self._needles = [pack(value) for value in (mark.id, mark.ts_event, self._next_id) if value is not None]
         self._scanned_after = self._scanned_to = log.head
         self._scan_size = _FIRST_SCAN
-        self._exact: Record | None = None  # the same id and time
-        self._namesake: Record | None = None  # the same id at another time
-        self._successor: Record | None = None
+        self._exact: TradeRecord | None = None  # the same id and time
+        self._namesake: TradeRecord | None = None  # the same id at another time
+        self._successor: TradeRecord | None = None
         self._foreign = False  # the new epoch is known to number its trades in its own way
         self._stamps_agree = False
 
@@ -74,34 +72,20 @@ class Splicer:
         """None while the tape must wait."""
         log = self._log
         if self._exact:
-            return Splice(self._exact[2], True, TradeMark.of(self._exact))
+            return Splice(self._exact.seq, True, self._exact.mark())
         if self._namesake and not self._foreign:
             # A restarted handler may have begun its ids again, and then the trades before this one were new.
-            return Splice(self._namesake[2], not self._restarted, TradeMark.of(self._namesake))
+            return Splice(self._namesake.seq, not self._restarted, self._namesake.mark())
         if self._successor and not self._foreign:
-            return Splice(self._successor[2] - 1, True)
+            return Splice(self._successor.seq - 1, True)
         newest = find_trade(log, range(len(log.items) - 1, -1, -1))
         if newest is None:
             return None
-        trade = unpack_one(log.items[newest])
+        trade = trade_at(log, newest)
         self._foreign = self._foreign or self._is_numbered_otherwise(trade)
         if now_ns < self._began_ns + self._wait_ns(trade) or not self._is_later(newest):
             return None
         return Splice(log.cursor_at(self._first_later(newest)), False)
-
-    def has_missed_nothing(self) -> bool:
-        """A standby that has listened throughout, and has heard no trade, has missed none. Its first will tell."""
-        return not self._restarted and next_trade(self._log, 0) is None
-
-    def tells_gap(self, now_ns: int) -> bool:
-        """True once, when a restarted handler has gone so long without a place that the reader should be warned."""
-        due = self._restarted and not self.gap_told and now_ns >= self._began_ns + _WAIT_NS
-        self.gap_told |= due
-        return due
-
-    def waits_for_time(self) -> bool:
-        """Whether the outcome can change with no new event."""
-        return (self._restarted and not self.gap_told) or next_trade(self._log, 0) is not None
 
     def _search(self, indexes: range) -> int:
         """Looks at the first of `indexes`, more of them each time. Returns the last that it has looked at."""
@@ -111,22 +95,21 @@ class Splicer:
         needles = [needle for needle in self._needles if needle in stretch]
         hits = {index for needle in needles for index in indexes if needle in items[index]}
         for count, index in enumerate(sorted(hits, reverse=indexes.step < 0), 1):
-            self._compare(unpack_one(items[index]))
+            if is_kind(items[index], kinds.TRADE):
+                self._compare(trade_at(self._log, index))
             if self._exact or count == _DECODED_PER_SCAN:
                 return index
         return indexes[-1]
 
-    def _compare(self, record: Record) -> None:
-        if record[0] != kinds.TRADE:
-            return
-        mark, found = self._mark, TradeMark.of(record)
+    def _compare(self, record: TradeRecord) -> None:
+        mark, found = self._mark, record.mark()
         same_terms = mark.price is None or (found.price, found.size) == (mark.price, mark.size)
         if found.id == mark.id:
             if abs(found.ts_event - mark.ts_event) <= _SAME_TIME_NS:
                 self._exact = record
             elif not same_terms:
                 self._foreign = True
-            elif self._namesake is None or record[2] > self._namesake[2]:
+            elif self._namesake is None or record.seq > self._namesake.seq:
                 self._namesake = record
         elif found.id == self._next_id:
             self._successor = self._successor or record
@@ -135,28 +118,28 @@ class Splicer:
             # A stamp that is finer than a millisecond does not match by chance, so this is the trade under another id.
             self._foreign |= mark.ts_event % MS != 0
 
-    def _step(self, trade: Record) -> int | None:
+    def _step(self, trade: TradeRecord) -> int | None:
         """How far its id is past the reader's, if both are numbers from one counter."""
-        ours, theirs = _number(self._mark.id), _number(trade[7])
+        ours, theirs = _number(self._mark.id), _number(trade.trade_id)
         return None if self._foreign or ours is None or theirs is None else theirs - ours
 
-    def _is_numbered_otherwise(self, newest: Record) -> bool:
+    def _is_numbered_otherwise(self, newest: TradeRecord) -> bool:
         step = self._step(newest)
         if step is None:
-            return (_number(self._mark.id) is None) != (_number(newest[7]) is None)
+            return (_number(self._mark.id) is None) != (_number(newest.trade_id) is None)
         first = next_trade(self._log, 0) if self._restarted else None
-        return abs(step) > _NUMBERING_SPAN or (step < 0 and first is not None and first[7] in ("0", "1"))
+        return abs(step) > _NUMBERING_SPAN or (step < 0 and first is not None and first.trade_id in ("0", "1"))
 
-    def _wait_ns(self, newest: Record) -> int:
+    def _wait_ns(self, newest: TradeRecord) -> int:
         """For how long the reader's own trade may still come, though the stamps say that it has been passed."""
         step = self._step(newest)
         if step is not None:
             return DELAY_NS if step < 0 else 0
-        return 0 if self._foreign or self._restarted or newest[5] > self._latest_ns + _WAIT_NS else _WAIT_NS
+        return 0 if self._foreign or self._restarted or newest.ts_event > self._latest_ns + _WAIT_NS else _WAIT_NS
 
     def _is_later(self, index: int) -> bool:
-        trade = unpack_one(self._log.items[index])
-        ts_event, ts_recv = trade[5:7]
+        trade = trade_at(self._log, index)
+        ts_event, ts_recv = trade.ts_event, trade.ts_recv
         arrived_ns = self._log.stamps[index] + self._feed.clock_offset_ns
         if ts_recv < self._latest_ns and arrived_ns > self._began_ns + DELAY_NS:
             return True  # the new handler's clock is far behind the old one's, so no stamp will ever tell
@@ -164,15 +147,15 @@ class Splicer:
         prompt = self._restarted and ts_recv - ts_event <= self._log.stamps[index] - self._feed.started_ns
         margin_ns = 0 if prompt or self._stamps_agree else UNEQUAL_NS
         if (self._step(trade) or 0) > 0:
-            return bool(ts_event > min(self._mark.ts_event, self._latest_ns) + margin_ns)
+            return ts_event > min(self._mark.ts_event, self._latest_ns) + margin_ns
         if ts_event == ts_recv and not (self._restarted or self._stamps_agree):
             # It was stamped on arrival, so its stamp says nothing of the standby's delay.
-            return bool(ts_recv > self._latest_ns + DELAY_NS)
+            return ts_recv > self._latest_ns + DELAY_NS
         # A stamp far ahead of the handler's clock is taken to be wrong, unless the reader's own was as far ahead.
         ahead_ns = self._mark.ts_event - (self._mark.ts_recv or ts_recv)
         if ahead_ns > SKEW_NS and ts_event > ts_recv + SKEW_NS:
-            return bool(self._mark.ts_event + margin_ns < ts_event <= ts_recv + ahead_ns + SKEW_NS)
-        return bool(self._latest_ns + margin_ns < ts_event <= ts_recv + SKEW_NS)
+            return self._mark.ts_event + margin_ns < ts_event <= ts_recv + ahead_ns + SKEW_NS
+        return self._latest_ns + margin_ns < ts_event <= ts_recv + SKEW_NS
 
     def _first_later(self, newest: int) -> int:
         """A bisection that ends on a later trade even where stamps are out of order. All that follow it are later."""

@@ -10,7 +10,7 @@ from typing import Final
 import zmq
 
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import pack, split
+from bookcast_core.protocol.wire import frames, pack
 from bookcast_core.transport.sockets import DONTWAIT, Socket
 
 STREAM_SLOTS: Final = 2000
@@ -49,7 +49,7 @@ class StreamQueues:
         self._untracked += 1 + pads
         stream.send(message if self._untracked < STREAM_SLOTS // _TRACKED_PER_QUEUE else self._track(message), DONTWAIT)
         if pads:
-            _, topic = next(split(message[:_TOPIC_BYTES_MAX]))
+            topic = next(frames(message[:_TOPIC_BYTES_MAX]))
             for _ in range(pads):
                 stream.send(topic + _PAD, DONTWAIT)
 

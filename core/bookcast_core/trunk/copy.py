@@ -10,13 +10,13 @@ from typing import Final
 from bookcast_core.book.replica import OutOfStep, Replica
 from bookcast_core.feed import Instrument
 from bookcast_core.log import Log
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Malformed, Record
+from bookcast_core.protocol.records import BarRecord, EventRecord, GapRecord, PhaseRecord, PlainRun, StateRecord
+from bookcast_core.protocol.trunk import decode_plain_runs
+from bookcast_core.protocol.wire import Malformed
 from bookcast_core.tape.events import LoggedPhase
-from bookcast_core.trunk.checks import FIELDS_MAX
-from bookcast_core.trunk.runs import Run, decode_runs
 from bookcast_core.trunk.work import BYTES_PER_COST
 
+_FIELDS_MAX: Final = 256
 _LONG_RUN_LEVELS: Final = 40  # from here on, decoding it again would cost more than fetching the book
 _ENTRY_BYTES: Final = 4096
 _PHASES_KEPT: Final = 16
@@ -38,7 +38,7 @@ class MirroredInstrument(Instrument[Replica]):
     @property
     def book(self) -> Replica:
         if self._unfolded_runs:
-            _fold(self._book, decode_runs(self._entry[self._folded_bytes :], self._unfolded_runs))
+            _fold(self._book, decode_plain_runs(self._entry[self._folded_bytes :], self._unfolded_runs))
             self._folded_bytes, self._unfolded_runs = len(self._entry), 0
         return self._book
 
@@ -56,35 +56,35 @@ class MirroredInstrument(Instrument[Replica]):
         """About how many would be freed with it."""
         return len(self._states.items) + len(self.events.items) + self._book.levels.length_bound()
 
-    def take_state(self, record: Record, data: bytes, stamp: int) -> bool:
-        """A checked record. True if it moved the book on."""
+    def take_state(self, record: StateRecord, data: bytes, stamp: int) -> bool:
+        """True if the record moved the book on."""
         if not self.book.apply(record):
             return False
-        if len(self._book.fields) > FIELDS_MAX:
-            raise Malformed(f"a book may have {FIELDS_MAX} fields")
+        if len(self._book.fields) > _FIELDS_MAX:
+            raise Malformed(f"a book may have {_FIELDS_MAX} fields")
         self.keep(data, stamp)
         return True
 
-    def take_event(self, record: Record, data: bytes, stamp: int, instruments: int) -> bool:
-        """A checked record, in a feed of so many instruments. True if it is new."""
+    def take_event(self, record: EventRecord, data: bytes, stamp: int, instruments: int) -> bool:
+        """True if the event is new. `instruments` is how many the feed has, as they share its memory for bars."""
         head = self.events.head
-        if record[2] <= head:
+        if record.seq <= head:
             return False
-        if record[2] - record[3] > head:
+        if record.seq - record.count > head:
             raise OutOfStep("instrument_gap", f"events after {head} are missing")
-        self.events.append(record[2], stamp, data)
-        if record[0] == kinds.BAR:
+        self.events.append(record.seq, stamp, data)
+        if type(record) is BarRecord:
             self.bars.add(record, data, instruments)
-        elif record[0] == kinds.GAP:
-            self.bars.gap_seq = record[2]
-        elif record[0] == kinds.PHASE:
+        elif type(record) is GapRecord:
+            self.bars.gap_seq = record.seq
+        elif type(record) is PhaseRecord:
             if len(self.phases) == _PHASES_KEPT:
                 self.phases_floor = self.phases[0].seq
-            self.phases = (*self.phases, LoggedPhase.of(record, data, stamp))[-_PHASES_KEPT:]
+            self.phases = (*self.phases, LoggedPhase(record.seq, stamp, record.mark(), record, data))[-_PHASES_KEPT:]
         return True
 
-    def take_run(self, run: Run, record: bytes, stamp: int) -> None:
-        """One that is well formed, and comes next."""
+    def take_run(self, run: PlainRun, record: bytes, stamp: int) -> None:
+        """The run must be well formed, and must come next."""
         if len(run.keys) >= _LONG_RUN_LEVELS:
             _fold(self.book, (run,))
             self.keep(record, stamp)
@@ -124,7 +124,7 @@ class MirroredInstrument(Instrument[Replica]):
             self._folded_bytes = 0
 
 
-def _fold(book: Replica, runs: Iterable[Run]) -> None:
+def _fold(book: Replica, runs: Iterable[PlainRun]) -> None:
     update = book.levels.pending.update
     for run in runs:
         update(zip(run.keys, run.sizes))

@@ -129,7 +129,7 @@ class FeedSelector:
         offer = follower.upstream.offers.get(name)
         behind = offer.seq - follower.feed.batches.head if offer and offer.epoch == follower.feed.epoch else 0
         # An upstream that has never answered may have been meant for this feed.
-        alternatives = sum(name in each.offers or not each.status for each in self.upstreams) - 1
+        alternatives = sum(name in each.offers or not each.has_answered for each in self.upstreams) - 1
         standby = slot.has_standby if alternatives > 0 else None
         return {"upstream": str(follower.upstream.address), "lag_seqs": max(behind, 0), "standby_ready": standby}
 
@@ -194,7 +194,7 @@ class FeedSelector:
         if slot is None:
             upstream, offer = min(healthy or candidates, key=lambda candidate: candidate[1].source != "live")
             preferred = self.upstreams[: self.upstreams.index(upstream)]
-            undecided = any(not each.status and not each.problem(now_ns) for each in preferred)
+            undecided = any(not each.has_answered and not each.problem(now_ns) for each in preferred)
             if not undecided or now_ns - self._started_ns > SILENT_NS:
                 self.slots[name] = Slot(len(self.slots), self._new_follower(upstream, offer, None), now_ns)
             return

@@ -18,14 +18,14 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.metering.meters import Latencies
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import SEQ_MAX, Malformed
+from bookcast_core.protocol.trunk import Batch, Beat, Replayed, read_streamed
+from bookcast_core.protocol.wire import Malformed
 from bookcast_core.transport.ports import Link, Network
 from bookcast_core.trunk.counters import TrunkCounters
 from bookcast_core.trunk.loader import Loader
 from bookcast_core.trunk.mirror import BATCH_COST, INTERNAL_ERROR, RECORD_COST, Mirror
 from bookcast_core.trunk.offer import LAGGING_NS, Offer
 from bookcast_core.trunk.requester import PageRequester
-from bookcast_core.trunk.stream import StreamMessage, parse_stream
 from bookcast_core.trunk.upstream import Reply, Upstream
 from bookcast_core.trunk.work import PART_BYTES, Job, Steps
 
@@ -134,7 +134,7 @@ class Follower:
     def _work(self, allowance: int) -> bool:
         upstream, feed = self.upstream, self.feed
         for reply in upstream.replies.get(feed.epoch, ()):
-            if self._requester.accept(reply.request_id, self._network.now_ns()):
+            if self._requester.accept(reply.header.request_id, self._network.now_ns()):
                 self._reply = reply
         if clock := upstream.clocks.get(feed.epoch):
             feed.clock_offset_ns = clock.offset_ns
@@ -193,10 +193,12 @@ class Follower:
                     if len(message) > PART_BYTES:
                         yield len(message) // _MESSAGE_BYTES_PER_COST
                     try:
-                        parsed = parse_stream(message, self.feed.epoch)
-                        if parsed and self._is_next_batch(message, parsed, now_ns):
-                            yield from self._apply(message, parsed)
-                            self._time_arrival(parsed, now_ns)
+                        record, sent_ns = read_streamed(message, self.feed.epoch)
+                        if isinstance(record, Batch) and self._is_next(record, message):
+                            yield from self._apply(message, record)
+                            self._time_arrival(sent_ns, now_ns)
+                        elif isinstance(record, Beat):
+                            self._on_beat(record, message, now_ns)
                     except Malformed as error:
                         self._refuse(error)
                 self._stream_heard_ns = self._network.now_ns()  # the time spent on them was no silence
@@ -209,35 +211,36 @@ class Follower:
     def _refuse(self, error: Malformed) -> None:
         self._counters.note_malformed(f"a message from upstream {self.upstream.address}", error)
 
-    def _is_next_batch(self, message: bytes, parsed: StreamMessage, now_ns: int) -> bool:
-        """Any other message is dealt with here."""
-        feed, seq = self.feed, parsed.seq
-        if parsed.records is not None:
-            verdict = self._batches.offer(seq - 1, seq, message, len(message) + _HELD_OVERHEAD)
-            if verdict is Verdict.APPLY:
-                return True
-            self._counters.holes += verdict is Verdict.GAP
-            self._counters.overflows += verdict is Verdict.OVERFLOW
-        elif seq == feed.batches.head:
-            feed.prove(parsed.as_of_ns, parsed.heard_ns)
-            feed.arrival_age_ns = now_ns - feed.proved_ns
-            self._output.forward(message, now_ns - feed.clock_offset_ns)
-        elif seq > feed.batches.head and self._batches.seq is not None:
-            self._counters.holes += 1
-            self._batches.leave()
+    def _is_next(self, batch: Batch, message: bytes) -> bool:
+        """A batch that comes too early is held until the hole before it is filled."""
+        verdict = self._batches.offer(batch.seq - 1, batch.seq, message, len(message) + _HELD_OVERHEAD)
+        if verdict is Verdict.APPLY:
+            return True
+        self._counters.holes += verdict is Verdict.GAP
+        self._counters.overflows += verdict is Verdict.OVERFLOW
         return False
 
-    def _time_arrival(self, batch: StreamMessage, now_ns: int) -> None:
+    def _on_beat(self, beat: Beat, message: bytes, now_ns: int) -> None:
+        feed = self.feed
+        if beat.seq == feed.batches.head:
+            feed.prove(beat.as_of_ns, beat.heard_ns)
+            feed.arrival_age_ns = now_ns - feed.proved_ns
+            self._output.forward(message, now_ns - feed.clock_offset_ns)
+        elif beat.seq > feed.batches.head and self._batches.seq is not None:
+            self._counters.holes += 1
+            self._batches.leave()
+
+    def _time_arrival(self, sent_ns: int | None, now_ns: int) -> None:
         feed = self.feed
         feed.arrival_age_ns = now_ns - feed.proved_ns
-        if batch.sent_ns is not None:
-            self._output.latencies[f"hop {feed.name}"].add(max(now_ns - feed.clock_offset_ns - batch.sent_ns, 0))
+        if sent_ns is not None:
+            self._output.latencies[f"hop {feed.name}"].add(max(now_ns - feed.clock_offset_ns - sent_ns, 0))
 
-    def _apply(self, message: bytes, batch: StreamMessage) -> Steps:
+    def _apply(self, message: bytes, batch: Batch) -> Steps:
         feed = self.feed
         as_of_ns = max(feed.as_of_ns, batch.as_of_ns)
         try:
-            yield from self.mirror.take(batch.records or [], as_of_ns, len(message))
+            yield from self.mirror.take(batch.records, as_of_ns, len(message))
         except Malformed as error:
             self._refuse(error)
             offer = self._offer()
@@ -252,11 +255,9 @@ class Follower:
 
     def _apply_late(self, messages: list[bytes]) -> Steps:
         for message in messages:
-            if not isinstance(message, bytes):
-                raise Malformed("a replayed batch must be a binary")
             yield BATCH_COST + len(message) // _MESSAGE_BYTES_PER_COST
-            batch = parse_stream(message, self.feed.epoch)
-            if batch and batch.records is not None and batch.seq == self.feed.batches.head + 1:
+            batch, _ = read_streamed(message, self.feed.epoch)
+            if isinstance(batch, Batch) and batch.seq == self.feed.batches.head + 1:
                 yield from self._apply(message, batch)
 
     def _start_again(self, seq: int, instruments: int, reason: str) -> Steps:
@@ -276,24 +277,21 @@ class Follower:
         self._batches = Joiner(_HELD_BYTES, seq=seq)
 
     def _on_reply(self, reply: Reply) -> Steps:
-        feed = self.feed
+        feed, page = self.feed, reply.header
         before = feed.batches.head
-        match reply.header:
-            case [kinds.FETCHED, _, _, int(seq), *_]:
-                yield from self._loader.load(seq, reply.records)
-                if self._loader.progress:
-                    self._requester.due_ns = 0
-                return
-            case [kinds.REPLAYED, _, _, int(seq), int(count), None, *_] if (
-                before < seq < SEQ_MAX and count <= INSTRUMENTS_MAX
-            ):
-                log.warning("%s: batches %d to %d are lost; fetching snapshots", feed.name, before + 1, seq)
-                yield from self._start_again(seq, count, "batches were lost on the trunk")
-            case [kinds.REPLAYED, _, _, int(), int(), list(messages), *_]:
-                yield from self._apply_late(messages)
-                self._counters.replayed += feed.batches.head - before
-            case _:
-                raise Malformed("a reply has the wrong shape")
+        if not isinstance(page, Replayed):
+            yield from self._loader.load(page.head, reply.records)
+            if self._loader.progress:
+                self._requester.due_ns = 0
+            return
+        if page.batches is not None:
+            yield from self._apply_late(page.batches)
+            self._counters.replayed += feed.batches.head - before
+        elif before < page.head and page.instruments <= INSTRUMENTS_MAX:
+            log.warning("%s: batches %d to %d are lost; fetching snapshots", feed.name, before + 1, page.head)
+            yield from self._start_again(page.head, page.instruments, "batches were lost on the trunk")
+        else:
+            raise Malformed("a replay's sequence or instrument count is out of range")
         held = self._batches.join(feed.batches.head)
         yield from self._apply_late(held or [])
         if held is not None or feed.batches.head > before:

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from bookcast_core.freshness import SECOND
-from bookcast_core.protocol.wire import Malformed, optional
+from bookcast_core.protocol.requests import Introduction
+from bookcast_core.protocol.wire import Malformed
 from bookcast_core.transport.address import Address
-from bookcast_core.trunk.offer import FEEDS_MAX, ID_CHARACTERS_MAX
 
 _REMEMBERED_NS: Final = 2 * SECOND
 _MISSED_FOR_NS: Final = 3600 * SECOND
@@ -36,20 +36,13 @@ class Followers:
         self.draining_since_ns: int | None = None
         self._by_node: dict[str, _Follower] = {}
 
-    def hear(self, introduction: dict[str, Any], now_ns: int) -> None:
-        node = optional(introduction, "node", str)
-        following: dict[str, bool] = optional(introduction, "following", dict) or {}
-        if len(following) > FEEDS_MAX or max(map(len, (node or "", *following))) > ID_CHARACTERS_MAX:
-            raise Malformed("a follower's introduction is too long")
-        if node:
-            address = optional(introduction, "address", str)
-            address = address and _checked_address(address[:300])
-            node = address or node  # a restarted relay takes its old place
+    def hear(self, introduction: Introduction, now_ns: int) -> None:
+        if introduction.node:
+            address = introduction.address and _checked_address(introduction.address[:300])
+            node = address or introduction.node  # A restarted relay takes its old place.
             self._by_node.pop(node, None)
-            following = {epoch: bool(ready) for epoch, ready in following.items()}
-            self._by_node[node] = _Follower(
-                (optional(introduction, "name", str) or node)[:200], following, now_ns, address
-            )
+            name, following = (introduction.name or node)[:200], introduction.following or {}
+            self._by_node[node] = _Follower(name, following, now_ns, address)
             if len(self._by_node) > _FOLLOWERS_MAX:
                 del self._by_node[next(iter(self._by_node))]
 

@@ -7,11 +7,12 @@ from itertools import islice
 from typing import Final
 
 from bookcast_core.book.replica import OutOfStep, Replica
-from bookcast_core.freshness import SECOND, check_time
+from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import SEQ_MAX, Malformed, Record, pack
-from bookcast_core.trunk import checks
+from bookcast_core.protocol.records import Define, EventRecord, GapRecord, Record, SnapshotRecord, StateRecord, Sync
+from bookcast_core.protocol.trunk import History, States, decode_for_relaying, peek
+from bookcast_core.protocol.wire import Malformed, frames, pack
 from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.mirror import RECORD_COST, Mirror
 from bookcast_core.trunk.work import BYTES_PER_COST, Steps
@@ -31,7 +32,7 @@ class Loader:
         self._asked_at_seq = 0
         self._aside: dict[MirroredInstrument, None] = {}  # the one tried longest ago first
         self._retry_ns = 0
-        self._states: Record | None = None  # the STATES before the next SNAPSHOT
+        self._states: States | None = None  # It comes just before its instrument's snapshot.
 
     def choose(self, now_ns: int) -> list[list[int | None]]:
         """What to FETCH now, if anything: ids, each with its event cursor."""
@@ -52,32 +53,32 @@ class Loader:
         mirror, self.progress = self._mirror, False
         mirror.close_runs()
         # An upstream that is behind us may lack records that were not held.
-        for data in checks.frames(records) if head >= self._asked_at_seq else ():
+        for data in frames(records) if head >= self._asked_at_seq else ():
             yield RECORD_COST + len(data) // BYTES_PER_COST
-            kind, instrument_id = checks.header(data)
+            kind, instrument_id = peek(data)
             if kind in _PARTS and type(instrument_id) is int and 0 <= instrument_id < len(mirror.copies):
                 instrument = mirror.copies[instrument_id]
                 try:
                     if instrument in mirror.held:
-                        yield from self._take(instrument, checks.decode(data))
+                        yield from self._take(instrument, decode_for_relaying(data))
                 except Exception as error:
                     self._set_aside(instrument, mirror.blame(instrument, error))
         mirror.hold_for(())
 
     def _take(self, instrument: MirroredInstrument, record: Record) -> Steps:
         match record:
-            case [kinds.DEFINE, *_]:
+            case Define():
                 self._mirror.define(instrument, record)
-            case [kinds.HISTORY, _, int(after), int(after_stamp), list(stamps), list(items), *_]:
-                yield from self._backfill_events(instrument, after, after_stamp, stamps, items)
-            case [kinds.STATES, _, int(), list(), list(), *_]:
+            case History():
+                yield from self._backfill_events(instrument, record)
+            case States():
                 self._states = record
-            case [kinds.SNAPSHOT, *_] if instrument.name and instrument.has_history:
+            case SnapshotRecord() if instrument.name and instrument.has_history:
                 yield from self._join(instrument, record)
-            case [kinds.SYNC, _, str(reason), *_]:
+            case Sync(reason=str(reason)):
                 self._set_aside(instrument, reason[:_REASON_CHARACTERS_MAX] or "its upstream cannot serve it")
             case _:
-                raise Malformed("a fetched record has the wrong shape, or is out of order")
+                raise Malformed("a fetched record is out of order")
 
     def _set_aside(self, instrument: MirroredInstrument, reason: str) -> None:
         mirror = self._mirror
@@ -94,23 +95,19 @@ class Loader:
         if instrument.set_aside:
             self._retry_ns = 0
 
-    def _backfill_events(
-        self, instrument: MirroredInstrument, after: int, after_stamp: int, stamps: list[object], items: list[bytes]
-    ) -> Steps:
+    def _backfill_events(self, instrument: MirroredInstrument, history: History) -> Steps:
         tape, instruments = instrument.events, len(self._mirror.copies)
         head = tape.head
-        if not (0 <= after < SEQ_MAX and abs(after_stamp) <= -NEVER):
-            raise Malformed("a history's sequence and stamp must be in range")
         if not instrument.has_history:
-            tape.restart(after, after_stamp)
+            tape.restart(history.after, history.after_stamp)
             instrument.has_history = True
-        elif after > head:
-            _announce_gap(instrument, after, after_stamp, _EVICTED)
-        for stamp, data in zip(map(check_time, stamps), items):
+        elif history.after > head:
+            _announce_gap(instrument, history.after, history.after_stamp, _EVICTED)
+        for stamp, data in zip(history.stamps, history.events):
             yield RECORD_COST
             try:
-                record = checks.decode(data)
-                if not kinds.FIRST_EVENT <= record[0] < kinds.FIRST_UNSEQUENCED or record[1] != instrument.id:
+                record = decode_for_relaying(data)
+                if not isinstance(record, EventRecord) or record.id != instrument.id:
                     raise Malformed("a history holds something else than the instrument's events")
             except Malformed as error:  # it would be in every later history too
                 self._mirror.blame(instrument, error)
@@ -120,22 +117,22 @@ class Loader:
         if tape.head > head:
             self._note_progress(instrument)
 
-    def _join(self, instrument: MirroredInstrument, snapshot: Record) -> Steps:
+    def _join(self, instrument: MirroredInstrument, snapshot: SnapshotRecord) -> Steps:
         mirror, book = self._mirror, instrument.book
         states, self._states = self._states, None
-        if snapshot[2] < book.seq:
+        if snapshot.seq < book.seq:
             raise OutOfStep("instrument_gap", "its upstream's book is older than its own")
         book.restart()
         book.join(snapshot)
         instrument.states.restart(book.seq, mirror.feed.as_of_ns)
-        if states and states[1] == instrument.id:
+        if states and states.id == instrument.id:
             yield from _backfill_states(instrument, states, mirror.feed.as_of_ns)
         for data, stamp in mirror.held.pop(instrument):
             yield RECORD_COST + len(data) // BYTES_PER_COST
-            record = checks.decode(data)
-            if record[0] < kinds.FIRST_EVENT:
+            record = decode_for_relaying(data)
+            if isinstance(record, StateRecord):
                 instrument.take_state(record, data, stamp)
-            else:
+            elif isinstance(record, EventRecord):
                 instrument.take_event(record, data, stamp, len(mirror.copies))
         self._note_progress(instrument)
         self._aside.pop(instrument, None)
@@ -145,27 +142,26 @@ class Loader:
 
 def _announce_gap(instrument: MirroredInstrument, seq: int, stamp: int, reason: str) -> None:
     count, instrument.bars.gap_seq = seq - instrument.events.head, seq
-    instrument.events.append(seq, stamp, pack([kinds.GAP, instrument.id, seq, count, 0, 0, 0, None, None, reason]))
+    instrument.events.append(seq, stamp, pack(GapRecord(instrument.id, seq, count, 0, 0, 0, None, None, reason)))
 
 
-def _backfill_states(instrument: MirroredInstrument, states: Record, as_of_ns: int) -> Steps:
+def _backfill_states(instrument: MirroredInstrument, states: States, as_of_ns: int) -> Steps:
     """So that a relay that has just started can still resume a client by a delta. The book is sound without them."""
-    _, _, after, stamps, chunks = states[:5]
-    check, entries = Replica(instrument.id), []
+    check, entries, after = Replica(instrument.id), [], states.after
     check.resume_at(after)
     check.barrier_seq = after
     try:
-        for stamp, chunk in zip(stamps, chunks):
+        for stamp, chunk in zip(states.stamps, states.chunks):
             before = check.seq
-            for data in checks.frames(chunk if isinstance(chunk, bytes) else b""):
+            for data in frames(chunk):
                 yield RECORD_COST + len(data) // BYTES_PER_COST
-                if (record := checks.decode(data))[0] < kinds.FIRST_EVENT:
+                if isinstance(record := decode_for_relaying(data), StateRecord):
                     check.apply(record)
             if check.seq > before:
-                entries.append((check.seq, min(check_time(stamp), as_of_ns), chunk))
+                entries.append((check.seq, min(stamp, as_of_ns), chunk))
     except (OutOfStep, Malformed):
         return
-    if check.seq == instrument.book.seq and after >= 0:
+    if check.seq == instrument.book.seq:
         instrument.book.barrier_seq = check.barrier_seq
         instrument.states.restart(after, NEVER)
         for entry in entries:

@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Final, cast
 
+import msgspec
+
 from bookcast_core.book.replica import OutOfStep, Replica
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import BAD_RECORD, SEQ_MAX, Malformed, Record
-from bookcast_core.tape.bars import Closed
-from bookcast_core.trunk import checks
+from bookcast_core.protocol.records import BarsClosed, Define, Digest, EventRecord, StateRecord
+from bookcast_core.protocol.trunk import decode_for_relaying, decode_plain_run, encode, join_runs, peek
+from bookcast_core.protocol.wire import SEQ_MAX, Malformed
 from bookcast_core.trunk.copy import MirroredInstrument
 from bookcast_core.trunk.counters import TrunkCounters
-from bookcast_core.trunk.runs import decode_run, encode, join_runs
 from bookcast_core.trunk.work import BYTES_PER_COST, PART_BYTES, Steps, parts
 
 BATCH_COST: Final = 10
@@ -49,9 +50,8 @@ class Mirror:
         self.happened: dict[MirroredInstrument, list[tuple[int, bytes]]] = {}  # events, with their kinds
         self.shifted: dict[MirroredInstrument, None] = {}  # defined, withheld or joined
         self.unjoined: dict[MirroredInstrument, None] = {}  # withheld, and not set aside
-        self.held: dict[
-            MirroredInstrument, list[tuple[bytes, int]]
-        ] = {}  # for those being fetched: records since, with stamps
+        # The records that have come for each instrument while it is being fetched, with their stamps.
+        self.held: dict[MirroredInstrument, list[tuple[bytes, int]]] = {}
         self._held_bytes = 0
         self._counters = counters
         self._stamp = NEVER  # of the newest batch
@@ -97,7 +97,7 @@ class Mirror:
                             continue
                 except IndexError:
                     raise Malformed("a record is cut short") from None
-                kind, instrument_id = checks.header(data)
+                kind, instrument_id = peek(data)
                 if kind > kinds.DIGEST:
                     self._take_about_feed(kind, data)
                     continue
@@ -150,11 +150,11 @@ class Mirror:
         instrument.discard_entry()
         return INTERNAL_ERROR
 
-    def define(self, instrument: MirroredInstrument, record: Record) -> None:
-        if instrument.name not in ("", record[2]["name"]):
+    def define(self, instrument: MirroredInstrument, record: Define) -> None:
+        if instrument.name not in ("", record.fields["name"]):
             raise Malformed("an instrument cannot change its name")
-        if record[2] != instrument.definition:
-            instrument.define(record[2])
+        if record.fields != instrument.definition:
+            instrument.define(record.fields)
             self.shifted[instrument] = None
 
     def _add(self) -> MirroredInstrument:
@@ -182,11 +182,11 @@ class Mirror:
         copies, heads, changed, stamp, updates = self.copies, self._heads, self.changed, self._stamp, 0
         for instrument_id, records in open_runs:
             try:
-                run = join_runs(records) if len(records) > 1 else decode_run(records[0])
-                if run.count > len(records):
-                    checks.check_steps(run.steps or b"", run.count, len(run.keys))
-            except BAD_RECORD:
-                run = None
+                run = join_runs(records) if len(records) > 1 else decode_plain_run(records[0])
+                if run and run.count > len(records):
+                    run.read_steps()
+            except (msgspec.DecodeError, Malformed):
+                run = None  # Each record then goes the usual way, which finds the one at fault.
             if run is None or run.seq - run.count != heads[instrument_id] or len(run.keys) != len(run.sizes):
                 for data in records:
                     self._take_record(copies[instrument_id], kinds.RUN, data)
@@ -207,7 +207,8 @@ class Mirror:
     def _take_about_feed(self, kind: int, data: bytes) -> None:
         if kind == kinds.CLOSED:
             try:
-                self.feed.bars_closed = Closed.parse(checks.decode(data)[2:])
+                if isinstance(record := decode_for_relaying(data), BarsClosed):
+                    self.feed.bars_closed = record.closed
             except Malformed as error:
                 self._counters.note_malformed(f"a record of {self.feed.name}", error)
 
@@ -215,21 +216,23 @@ class Mirror:
         try:
             if not kinds.FIRST_EVENT <= kind < kinds.DIGEST:
                 self._close_run(instrument)
-            if kind == kinds.DEFINE:
-                self.define(instrument, checks.decode(data))
-            elif instrument.withheld:
+            if instrument.withheld and kind != kinds.DEFINE:
                 if kind != kinds.DIGEST and instrument in self.held:
                     self._hold(instrument, data)
-            elif kind < kinds.FIRST_EVENT:
-                if instrument.take_state(record := checks.decode(data), data, self._stamp):
-                    self._heads[instrument.id] = record[2]
-                    self._counters.updates += record[3]
+                return
+            record = decode_for_relaying(data)
+            if isinstance(record, StateRecord):
+                if instrument.take_state(record, data, self._stamp):
+                    self._heads[instrument.id] = record.seq
+                    self._counters.updates += record.count
                     self.changed[instrument.id].append(data)
-            elif kind < kinds.FIRST_UNSEQUENCED:
-                if instrument.take_event(checks.decode(data), data, self._stamp, len(self.copies)):
+            elif isinstance(record, EventRecord):
+                if instrument.take_event(record, data, self._stamp, len(self.copies)):
                     self.happened.setdefault(instrument, []).append((kind, data))
                     self._counters.events += 1
-            elif instrument.book.verify(checks.decode(data)):
+            elif isinstance(record, Define):
+                self.define(instrument, record)
+            elif isinstance(record, Digest) and instrument.book.verify(record):
                 alone = self.verified.setdefault(instrument.id, [])
                 self.changed.get(instrument.id, alone).append(data)
                 instrument.keep_digest(data)

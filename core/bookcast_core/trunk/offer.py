@@ -1,44 +1,45 @@
 """What a node says of each feed that it serves."""
 
-from typing import Any, Final, NamedTuple
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
 
 from bookcast_core.book.replica import BookState
 from bookcast_core.feed import INSTRUMENTS_MAX, Feed
-from bookcast_core.freshness import SECOND, check_time, optional_time
+from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
-from bookcast_core.protocol.wire import Malformed, optional, required
+from bookcast_core.protocol.records import Seq, Time
+from bookcast_core.protocol.requests import Id
 
 LAGGING_NS: Final = SECOND
 TEXT_CHARACTERS_MAX: Final = 1000
-ID_CHARACTERS_MAX: Final = 200
-FEEDS_MAX: Final = 256  # from one upstream
+
+_HOPS_MAX: Final = 1000
+
+_Text = Annotated[str, Meta(max_length=TEXT_CHARACTERS_MAX)]
 
 
-def check_id(value: object) -> str:
-    """Of a node or an epoch."""
-    if not isinstance(value, str) or len(value) > ID_CHARACTERS_MAX:
-        raise Malformed(f"an id is text of up to {ID_CHARACTERS_MAX} characters")
-    return value
-
-
-class Offer(NamedTuple):
+class Offer(Struct):
     """Times are on the handler's clock."""
 
-    name: str
-    source: str
-    epoch: str
-    seq: int
-    instruments: int
-    started_ns: int
-    as_of_ns: int
-    clock_ns: int  # the latest that it can be now
-    path: list[str]
-    fault: str | None
-    cut_off: bool
-    draining: bool
-    heard_ns: int | None  # the source's last sign of life, where that is earlier than `as_of_ns`
-    overdue: bool  # `fault` says that the source is silent, and every hop from it is sound
-    ended_at: int | None  # since 1970
+    name: _Text
+    source: _Text
+    epoch: Id
+    seq: Seq
+    instruments: Annotated[int, Meta(ge=0, le=INSTRUMENTS_MAX)]
+    started_ns: Time
+    as_of_ns: Time
+    clock_ns: Time  # The latest that the handler's clock can read now.
+    path: Annotated[list[Id], Meta(max_length=_HOPS_MAX)]
+    fault: str | None = None
+    cut_off: bool = False
+    draining: bool = False
+    heard_ns: Time | None = None  # The source's last sign of life, where that is earlier than `as_of_ns`.
+    overdue: bool = False  # `fault` says that the source is silent, and every hop from it is sound.
+    ended_at: int | None = None  # It counts from 1970.
+
+    def __post_init__(self) -> None:
+        self.fault = self.fault and self.fault[:TEXT_CHARACTERS_MAX]
 
     @classmethod
     def of(cls, feed: Feed[BookState], now_ns: int, draining: bool) -> "Offer":
@@ -59,35 +60,6 @@ class Offer(NamedTuple):
             feed.fault is not None and feed.blames_source,
             feed.ended_at,
         )
-
-    @classmethod
-    def from_fields(cls, fields: object) -> "Offer":
-        if not isinstance(fields, dict):
-            raise Malformed("a feed must be a map")
-        path: list[Any] = required(fields, "path", list)
-        fault = optional(fields, "fault", str)
-        offer = cls(
-            required(fields, "name", str),
-            required(fields, "source", str),
-            check_id(fields.get("epoch")),
-            required(fields, "seq", int),
-            required(fields, "instruments", int),
-            check_time(fields.get("started_ns")),
-            check_time(fields.get("as_of_ns")),
-            check_time(fields.get("clock_ns")),
-            [check_id(node) for node in path],
-            fault and fault[:TEXT_CHARACTERS_MAX],
-            bool(fields.get("cut_off")),
-            bool(fields.get("draining")),
-            optional_time(fields.get("heard_ns")),
-            bool(fields.get("overdue")),
-            optional(fields, "ended_at", int),
-        )
-        if not (0 <= offer.seq < 1 << 62 and 0 <= offer.instruments <= INSTRUMENTS_MAX):
-            raise Malformed("a feed's sequence or instrument count is out of range")
-        if max(len(offer.name), len(offer.source), len(path)) > TEXT_CHARACTERS_MAX:
-            raise Malformed("a feed's name, source or path is too long")
-        return offer
 
     @property
     def healthy(self) -> bool:

@@ -6,8 +6,10 @@ from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import Page
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Malformed, pack
+from bookcast_core.protocol.records import Sync
+from bookcast_core.protocol.requests import FetchRequest, ReplayRequest
+from bookcast_core.protocol.trunk import Fetched, History, Replayed, States
+from bookcast_core.protocol.wire import pack
 from bookcast_core.trunk.counters import ServerCounters
 
 UNSERVABLE: Final = "an upstream hit an internal error while serving it"
@@ -20,34 +22,24 @@ _SKIP_COST: Final = 16
 _COPIED_BYTES_PER_COST: Final = 8
 
 
-def replay(feed: Feed[BookState], request_id: int, cursor: int, room: int) -> tuple[bytes, int]:
+def replay(feed: Feed[BookState], request: ReplayRequest, room: int) -> tuple[bytes, int]:
+    cursor = request.after_seq
     page = (feed.batches.read(cursor, room) if room > 0 else None) or Page([], cursor)
     batches = page.items if isinstance(page, Page) else None
-    reply = pack([kinds.REPLAYED, feed.epoch, request_id, feed.batches.head, len(feed.instruments), batches])
+    reply = pack(Replayed(feed.epoch, request.request_id, feed.batches.head, len(feed.instruments), batches))
     return reply, len(reply) // _COPIED_BYTES_PER_COST
 
 
-def fetch(
-    feed: Feed[BookState],
-    request_id: int,
-    since_ns: int | None,
-    wanted: list[object],
-    room: int,
-    counters: ServerCounters,
-) -> tuple[bytes, int]:
+def fetch(feed: Feed[BookState], request: FetchRequest, room: int, counters: ServerCounters) -> tuple[bytes, int]:
     """An instrument that is only rejoining is left out. One that may never come is refused, so that nobody waits."""
-    parts, cost = [pack([kinds.FETCHED, feed.epoch, request_id, feed.batches.head])], 0
-    for each in wanted:
+    parts, cost = [pack(Fetched(feed.epoch, request.request_id, feed.batches.head))], 0
+    for each in request.wanted:
         if cost >= room:
             break
-        match each:
-            case [int(instrument_id), int() | None as cursor, *_]:
-                cost += _SKIP_COST
-            case _:
-                raise Malformed("a FETCH lists pairs of an id and a sequence")
-        if not 0 <= instrument_id < len(feed.instruments):
+        cost, cursor, since_ns = cost + _SKIP_COST, each.event_seq, request.since_ns
+        if not 0 <= each.id < len(feed.instruments):
             continue
-        instrument, records = feed.instruments[instrument_id], list[bytes]()
+        instrument, records = feed.instruments[each.id], list[bytes]()
         refusal = instrument.withheld if instrument.set_aside else None
         if refusal or not instrument.withheld:
             try:
@@ -56,7 +48,7 @@ def fetch(
             except Exception:
                 counters.note_bug(f"serving {instrument.name!r}")
                 refusal = UNSERVABLE
-            records += [pack([kinds.SYNC, instrument.id, refusal])] if refusal else []
+            records += [pack(Sync(instrument.id, refusal))] if refusal else []
             cost += _INSTRUMENT_COST + sum(map(len, records))
             parts += records
     return b"".join(parts), cost
@@ -75,7 +67,7 @@ def _contents(
     events, reached = page if isinstance(page, Page) else ([], after)
     stamps = log.stamps[start : start + len(events)].tolist()
     after_stamp = log.stamps[start - 1] if start else log.floor_stamp
-    records = [pack([kinds.HISTORY, instrument.id, after, after_stamp, stamps, events])]
+    records = [pack(History(instrument.id, after, after_stamp, stamps, events))]
     if reached == log.head:
         if since_ns is None:
             records.append(_recent_states(instrument, as_of_ns, min(room, _RECENT_STATE_BYTES)))
@@ -92,4 +84,4 @@ def _recent_states(instrument: Instrument[BookState], as_of_ns: int, room: int) 
         and (room := room - len(log.items[start - 1])) > 0
     ):
         start -= 1
-    return pack([kinds.STATES, instrument.id, log.cursor_at(start), log.stamps[start:].tolist(), log.items[start:]])
+    return pack(States(instrument.id, log.cursor_at(start), log.stamps[start:].tolist(), log.items[start:]))

@@ -34,7 +34,7 @@ class PageRequester:
         self._asked_ns, self._connection = now_ns, upstream.connections
         upstream.send([kind, epoch, self._request_id, *details, self._page_bytes])
 
-    def accept(self, request_id: object, now_ns: int) -> bool:
+    def accept(self, request_id: int, now_ns: int) -> bool:
         """True if this is the reply that is awaited. The next request waits a little, unless `due_ns` is set."""
         if self._asked_ns is None or request_id != self._request_id:
             return False

@@ -9,16 +9,17 @@ from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import (
-    PAGE_BYTES,
-    VERSION,
-    CloseReason,
-    Malformed,
-    Record,
-    close_record,
-    pack,
-    version_refusal,
+from bookcast_core.protocol.requests import (
+    Drain,
+    FetchRequest,
+    Inspect,
+    Introduction,
+    Poll,
+    ReplayRequest,
+    TrunkRequest,
 )
+from bookcast_core.protocol.trunk import Batch, Beat, Draining, HopStamp, ReportRecord
+from bookcast_core.protocol.wire import PAGE_BYTES, VERSION, CloseReason, Malformed, close_record, pack
 from bookcast_core.transport.ports import Listener
 from bookcast_core.trunk import pages
 from bookcast_core.trunk.counters import ServerCounters
@@ -26,7 +27,6 @@ from bookcast_core.trunk.followers import Followers
 from bookcast_core.trunk.monitor import Monitor
 from bookcast_core.trunk.offer import Offer
 
-REQUESTS: Final = (kinds.POLL, kinds.REPLAY, kinds.FETCH, kinds.DRAIN, kinds.INSPECT)
 REVOKED: Final = "the key has been revoked"
 
 _REPORTS_PER_TURN: Final = 3
@@ -58,18 +58,18 @@ class TrunkServer:
     def publish(self, feed: Feed[BookState], records: list[bytes], as_of_ns: int, now_ns: int) -> None:
         """Send a new batch."""
         seq = feed.batches.head + 1
-        message = feed.topic + pack([kinds.BATCH, seq, as_of_ns, records, feed.heard_ns])
+        message = feed.topic + pack(Batch(seq, as_of_ns, records, feed.heard_ns))
         feed.as_of_ns = as_of_ns
         feed.batches.append(seq, as_of_ns, message)
         self.forward(message, now_ns)
 
     def forward(self, message: bytes, sent_ns: int) -> None:
         """The stamp, on the handler's clock, lets the next node time this hop alone."""
-        self._listener.publish(message + pack([kinds.STAMP, sent_ns]))
+        self._listener.publish(message + pack(HopStamp(sent_ns)))
 
     def beat(self, feed: Feed[BookState]) -> None:
         if feed.as_of_ns != NEVER:
-            self._listener.publish(feed.topic + pack([kinds.BEAT, feed.batches.head, feed.as_of_ns, feed.heard_ns]))
+            self._listener.publish(feed.topic + pack(Beat(feed.batches.head, feed.as_of_ns, feed.heard_ns)))
 
     def report(self, now_ns: int) -> dict[str, Any]:
         """The part of a node's report that is the same for every role."""
@@ -103,8 +103,8 @@ class TrunkServer:
         self._listener.send(peer, [close_record(CloseReason.UNAUTHORIZED, lacks)])
         return False
 
-    def serve(self, peer: bytes, request: Record, now_ns: int) -> None:
-        """Answer one of `REQUESTS`, or raise `Malformed`. Books must have all of the last batch.
+    def serve(self, peer: bytes, request: TrunkRequest, now_ns: int) -> None:
+        """Answers a request, or raises `Malformed`. The books must have all of the last batch.
 
         Requests with the same `now_ns` are one turn's, and share its allowance of work.
         """
@@ -116,36 +116,32 @@ class TrunkServer:
         except Malformed:
             raise
         except Exception as error:
-            self.counters.note_bug(f"serving a request of kind {request[0]}")
+            self.counters.note_bug(f"serving a {type(request).__name__}")
             detail = f"it hit an internal error ({type(error).__name__}), and has logged it"
             self._listener.send(peer, [close_record(CloseReason.INTERNAL_ERROR, detail)])
 
-    def _answer(self, peer: bytes, request: Record, now_ns: int) -> bytes | None:
+    def _answer(self, peer: bytes, request: TrunkRequest, now_ns: int) -> bytes | None:
         match request:
-            case [kinds.POLL | kinds.DRAIN | kinds.INSPECT, int(version), *_] if version != VERSION:
-                return close_record(CloseReason.VERSION_MISMATCH, version_refusal(version))
-            case [kinds.DRAIN, int(), bool(force), *_]:
-                return pack([kinds.DRAINING, self.followers.request_drain(self.feeds, now_ns, force=force)])
-            case [kinds.INSPECT, int(), int(sessions), *_]:
-                return self._inspect(min(max(sessions, 0), 1 << 20))
-            case [kinds.POLL, int(), int(asked_ns), dict(introduction), *_]:
-                self.followers.hear(introduction, now_ns)
-                return pack([kinds.STATUS, VERSION, asked_ns, self._status(now_ns)])
-            case [kinds.REPLAY | kinds.FETCH, str(epoch), *_] if epoch not in self.feeds:
-                return None  # the follower's next poll tells it what is served now
-            case [kinds.REPLAY, str(epoch), int(request_id), int(cursor), int(room), *_]:
-                reply, cost = pages.replay(self.feeds[epoch], request_id, cursor, self._room(peer, epoch, room))
-            case [kinds.FETCH, str(epoch), int(request_id), int() | None as since_ns, list(wanted), int(room), *_]:
-                room = self._room(peer, epoch, room)
-                reply, cost = pages.fetch(self.feeds[epoch], request_id, since_ns, wanted, room, self.counters)
+            case Drain():
+                return pack(Draining(self.followers.request_drain(self.feeds, now_ns, force=request.force)))
+            case Inspect():
+                return self._inspect(min(max(request.sessions, 0), 1 << 20))
+            case Poll():
+                self.followers.hear(request.introduction, now_ns)
+                return pack([kinds.STATUS, VERSION, request.asked_ns, self._status(now_ns)])
+            case ReplayRequest(epoch=epoch) if epoch in self.feeds:
+                reply, cost = pages.replay(self.feeds[epoch], request, self._room(peer, epoch, request.room))
+            case FetchRequest(epoch=epoch) if epoch in self.feeds:
+                room = self._room(peer, epoch, request.room)
+                reply, cost = pages.fetch(self.feeds[epoch], request, room, self.counters)
             case _:
-                raise Malformed("a trunk request has the wrong shape")
+                return None  # The follower's next poll tells it which epochs are served now.
         self._turn.room -= cost
         return reply
 
     def _status(self, now_ns: int) -> dict[str, Any]:
         draining = self.followers.draining_since_ns is not None
-        offers = [Offer.of(feed, now_ns, draining)._asdict() for feed in self.feeds.values()]
+        offers = [Offer.of(feed, now_ns, draining) for feed in self.feeds.values()]
         stream_port, advertised = self._listener.stream_ports
         ports = {"stream_port": stream_port, "advertised_ports": [self._listener.address.port, advertised]}
         return ports | {"feeds": offers} | self._identify()
@@ -155,7 +151,7 @@ class TrunkServer:
         if sessions not in reports:
             if len(reports) >= _REPORTS_PER_TURN:
                 return close_record(CloseReason.BUSY, "too many are asking for its report at once", _REPORT_RETRY_MS)
-            reports[sessions] = pack([kinds.REPORT, self._report(sessions)])
+            reports[sessions] = pack(ReportRecord(self._report(sessions)))
         return reports[sessions]
 
     def _room(self, peer: bytes, epoch: str, asked: int) -> int:
@@ -169,10 +165,7 @@ class TrunkServer:
         return min(max(asked, 1), turn.room)
 
 
-def _right_needed(request: Record) -> Literal["follow", "admin"] | None:
-    match request:
-        case [kinds.POLL, _, _, dict(introduction), *_] if not introduction:
-            return None  # any client may ask which feeds are healthy
-        case [kinds.DRAIN | kinds.INSPECT, *_]:
-            return "admin"
-    return "follow"
+def _right_needed(request: TrunkRequest) -> Literal["follow", "admin"] | None:
+    if isinstance(request, Poll) and request.introduction == Introduction():
+        return None  # Any client may ask which feeds are healthy.
+    return "admin" if isinstance(request, Drain | Inspect) else "follow"

@@ -3,14 +3,16 @@
 import logging
 from typing import Any, Final, NamedTuple
 
-from bookcast_core.freshness import MS, SECOND, ClockBound, check_time
+from bookcast_core.freshness import MS, SECOND, ClockBound
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import VERSION, Malformed, Record, optional, pack, required, split
+from bookcast_core.protocol.records import CloseRecord
+from bookcast_core.protocol.trunk import NodeStatus, PageReply, Status, read_reply
+from bookcast_core.protocol.wire import VERSION, Malformed, RawRecord, convert, pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Link, Network
 from bookcast_core.trunk.counters import TrunkCounters
-from bookcast_core.trunk.offer import FEEDS_MAX, TEXT_CHARACTERS_MAX, Offer, check_id
+from bookcast_core.trunk.offer import TEXT_CHARACTERS_MAX, Offer
 
 POLL_NS: Final = 100 * MS
 SILENT_NS: Final = 400 * MS
@@ -24,11 +26,10 @@ log = logging.getLogger("bookcast.trunk")
 
 
 class Reply(NamedTuple):
-    """To a REPLAY or a FETCH."""
+    """The reply to a REPLAY or a FETCH."""
 
-    request_id: object
-    header: Record
-    records: bytes  # those after it, still encoded
+    header: PageReply
+    records: bytes  # These follow the header, and are still encoded.
 
 
 class Upstream:
@@ -40,7 +41,7 @@ class Upstream:
         self.role: str | None = None
         self.clocks: dict[str, ClockBound] = {}  # by epoch
         self.introduction: dict[str, Any] = {}
-        self.status: dict[str, Any] = {}
+        self.has_answered = False
         self.stream_port = 0
         self.replies: dict[str, list[Reply]] = {}  # by epoch; only this turn's
         self.news = False  # a status or a failure, this turn
@@ -62,7 +63,7 @@ class Upstream:
         silent = self._unanswered_ns is not None and now_ns - max(self._unanswered_ns, self.streamed_ns) > SILENT_NS
         return self.failure or ("is silent" if silent else None)
 
-    def send(self, record: Record) -> None:
+    def send(self, record: RawRecord) -> None:
         if self._link:
             self._link.send(pack(record))
 
@@ -110,43 +111,34 @@ class Upstream:
 
     def _on_message(self, message: bytes, now_ns: int) -> None:
         self.heard_ns, self._unanswered_ns = now_ns, None
-        header, encoded = next(split(message), (None, b""))
-        match header:
-            case [kinds.STATUS, int(), int(asked_ns), dict(status), *_]:
-                self._on_status(check_time(asked_ns), status)
-            case [kinds.REPLAYED | kinds.FETCHED, str(epoch), request_id, *_]:
-                self.replies.setdefault(epoch, []).append(Reply(request_id, header, message[len(encoded) :]))
-            case [kinds.CLOSE, str(), str(detail), *_]:
-                self._drop(f"refused us: {detail[:TEXT_CHARACTERS_MAX]}", now_ns + _REDIAL_REFUSED_NS)
-            case [int(kind), *_] if kind not in (kinds.STATUS, kinds.REPLAYED, kinds.FETCHED, kinds.CLOSE):
-                pass
-            case _:
-                raise Malformed("a reply has the wrong shape")
+        reply, rest = read_reply(message)
+        if isinstance(reply, Status):
+            self._on_status(reply.asked_ns, reply.node)
+        elif isinstance(reply, PageReply):
+            self.replies.setdefault(reply.epoch, []).append(Reply(reply, rest))
+        elif isinstance(reply, CloseRecord):
+            self._drop(f"refused us: {reply.detail[:TEXT_CHARACTERS_MAX]}", now_ns + _REDIAL_REFUSED_NS)
 
-    def _on_status(self, asked_ns: int, status: dict[str, Any]) -> None:
+    def _on_status(self, asked_ns: int, status: NodeStatus) -> None:
         offers, unusable = list[Offer](), list[str]()
-        feeds: list[object] = required(status, "feeds", list)
-        if len(feeds) > FEEDS_MAX:
-            raise Malformed(f"a node may offer {FEEDS_MAX} feeds")
-        for fields in feeds:
+        for fields in status.feeds:
             try:
-                offers.append(Offer.from_fields(fields))
+                offers.append(convert(fields, Offer))
             except Malformed as error:
                 self._counters.malformed_upstream += 1
                 unusable.append(f"upstream {self.address} offers a feed that cannot be followed: {error}")
-        stream_port = required(status, "stream_port", int)
-        match status.get("advertised_ports"):
-            case [self.address.port, int(advertised), *_]:  # we come through its NAT
+        stream_port = status.stream_port
+        match status.advertised_ports:
+            case [self.address.port, advertised, *_]:  # This node reaches it through its NAT.
                 stream_port = advertised
         if not 0 < stream_port < 65536:
             raise Malformed("the stream port is out of range")
-        above = {check_id(node): check_time(hops) + 1 for node, hops in (optional(status, "above", dict) or {}).items()}
-        unreached, role = optional(status, "unreached", str), optional(status, "role", str)
-        self.unreached, self.role = unreached and unreached[:TEXT_CHARACTERS_MAX], role and check_id(role)
-        self.above, self.news, self.unusable = above | {check_id(status.get("node")): 1}, True, unusable
-        if self.failure or not self.status:
+        self.unreached, self.role = status.unreached and status.unreached[:TEXT_CHARACTERS_MAX], status.role
+        self.above = {node: hops + 1 for node, hops in (status.above or {}).items()} | {status.node: 1}
+        if self.failure or not self.has_answered:
             log.info("upstream %s is connected", self.address)
-        self.status, self.stream_port, self.failure = status, stream_port, None
+        self.has_answered = self.news = True
+        self.stream_port, self.unusable, self.failure = stream_port, unusable, None
         self.answered_ns = asked_ns
         self.offers = {offer.name: offer for offer in offers}
         self.clocks = {

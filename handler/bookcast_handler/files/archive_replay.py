@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Final
 
-from bookcast_core.archive.ordering import TORN
 from bookcast_core.archive.reader import Archive, Item, Track
+from bookcast_core.archive.records import Damage, Defined, FeedClosed
 from bookcast_core.archive.segments import ArchiveError
 from bookcast_core.book.numbers import to_decimal
 from bookcast_core.freshness import FAR_FUTURE
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import SnapshotRecord, Sync
 from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.tape.bars import Closed
 from bookcast_handler.publish.publication import Publication
@@ -31,10 +31,10 @@ class ArchiveReplay:
         items, ahead = archive.play(), []
         for item in items:
             ahead.append(item)
-            if item[1] and item[2][0] != kinds.DEFINE:
+            if item[1] and not isinstance(item[2], Defined):
                 break
         if not archive.tracks:
-            causes = [record[1] for _, _, record in ahead if record[0] == TORN]
+            causes = [record.message for _, _, record in ahead if isinstance(record, Damage)]
             raise ArchiveError("; ".join([f"{archive.path} holds no instrument", *causes[:1]]))
         self.name = next(iter(archive.tracks.values())).feed
         self.ended = False
@@ -65,7 +65,7 @@ class ArchiveReplay:
                 self._end()
                 return FAR_FUTURE
             # An opening snapshot bears the time of its last change, which may be long before.
-            if self._speed and item[0] and (self._origin_ns or item[2][0] != kinds.SNAPSHOT):
+            if self._speed and item[0] and (self._origin_ns or not isinstance(item[2], SnapshotRecord)):
                 self._origin_ns = self._origin_ns or item[0]
                 due_ns = self._start_ns + int((item[0] - self._origin_ns) / self._speed)
                 if due_ns > now_ns:
@@ -90,19 +90,19 @@ class ArchiveReplay:
     def _play(self, item: Item) -> None:
         ts_recv, track, record = item
         self._ts_recv = max(self._ts_recv, ts_recv)
-        if record[0] == TORN:
-            self._alert(record[1])
-        elif record[0] == kinds.CLOSED:
-            self._closed[record[1]] = Closed(*record[2:4])
+        if isinstance(record, Damage):
+            self._alert(record.message)
+        elif isinstance(record, FeedClosed):
+            self._closed[record.feed] = record.closed
             feeds = {each.feed for each in self._writers}
             self._publication.clock.announce(
                 min((self._closed.get(feed, Closed()) for feed in feeds), default=Closed())
             )
-        elif track and record[0] == kinds.DEFINE:
+        elif track and isinstance(record, Defined):
             self._define(track)
         elif track and (writer := self._writers.get(track)):
-            if record[0] == kinds.SYNC:
-                writer.mark_stale(record[2], ts_recv)
+            if isinstance(record, Sync):
+                writer.mark_stale(record.reason or "", ts_recv)
             else:
                 writer.repeat(record)
 

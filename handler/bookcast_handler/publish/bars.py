@@ -12,6 +12,7 @@ from bookcast_core.book import numbers
 from bookcast_core.book.numbers import Number, at_exponent
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import BarsClosed
 from bookcast_core.protocol.wire import pack
 from bookcast_core.tape.bars import Closed, Rules
 from bookcast_handler.publish.venue_time import AHEAD_NS, LAG_NS_MAX, VenueTime
@@ -20,7 +21,7 @@ _REVIEW_NS: Final = 250 * MS
 _CLOSED_AT_ONCE: Final = 512
 _OPEN_BARS_MAX: Final = 512  # of one instrument and interval
 
-# An open bar is a list, as each trade changes it. It is laid out as `Built` is, and then has its last trade's lag.
+# An open bar is a list, as each trade changes it. It holds the tail of a BAR record, and its last trade's lag.
 _START, _HIGH, _LOW, _CLOSE, _VOLUME, _INCOMPLETE, _WHOLE_SINCE, _PREVIOUS_END, _LAG = 1, 3, 4, 5, 6, 7, 8, 9, 10
 
 
@@ -50,7 +51,7 @@ class BarClock:
             self.due_ns = 0 if self.busy else min(boundary_ns, ts_recv + _REVIEW_NS)
 
     def hear(self, ts_recv: int, heard_ns: int, heartbeat_ns: int) -> None:
-        """The same for one that does. `heard_ns` is the `ts_recv` of its last. Then only this moves the timer."""
+        """Takes the place of `advance` for a source that reports signs of life, of which `heard_ns` is the last."""
         if self._step_ns:
             self.due_ns = FAR_FUTURE
             self.time.hear(heard_ns, heartbeat_ns)
@@ -66,7 +67,7 @@ class BarClock:
     def announce(self, closed: Closed) -> None:
         self.closed = closed
         if closed.through_ns > 0:
-            self._publish(pack([kinds.CLOSED, None, *closed]))
+            self._publish(pack(BarsClosed.of(None, closed)))
 
     def watch(self, series: "_Series", end: int) -> None:
         heappush(self._timers, (end, series.interval_ns, next(self._order), series))
@@ -102,7 +103,7 @@ class _Series:
         self.interval_ns = interval_ns
         self.bars: list[list[Any]] = []  # oldest first
         self.previous_end: int | None = None
-        self.floor_ns = 0  # the same, unless that bar's stamps proved wrong
+        self.floor_ns = 0  # No bar may end by this time. It is `previous_end`, unless that bar's stamps proved wrong.
 
     def add(self, price: Number, size: Number, ts_event: int, ts_recv: int) -> bool:
         """False if the trade's bar has closed."""

@@ -4,11 +4,11 @@ from typing import Final
 
 from bookcast_core.book.replica import LEVELS_MAX
 from bookcast_core.freshness import FAR_FUTURE
+from bookcast_core.protocol.records import TRADE_ID_CHARACTERS_MAX
 from bookcast_core.protocol.wire import describe
-from bookcast_core.tape.events import ID_CHARACTERS_MAX
 from bookcast_handler.venue import Message, Print, Snapshot, Update
 
-_ID_NUMBER_MAX: Final = 10**ID_CHARACTERS_MAX // 10
+_ID_NUMBER_MAX: Final = 10**TRADE_ID_CHARACTERS_MAX // 10
 _BOOK_MESSAGES: Final = (Update, Snapshot)
 _SIDES: Final = ("buy", "sell", None)
 
@@ -35,12 +35,14 @@ def check_depth(levels: int) -> None:
 
 def check_trade(trade_id: object, side: object) -> None:
     if isinstance(trade_id, str):
-        usable = 0 < len(trade_id) <= ID_CHARACTERS_MAX and trade_id.isprintable()
+        usable = 0 < len(trade_id) <= TRADE_ID_CHARACTERS_MAX and trade_id.isprintable()
     else:
         usable = isinstance(trade_id, int) and abs(trade_id) < _ID_NUMBER_MAX
     if not usable:
         shown = "one so large" if isinstance(trade_id, int) else describe(trade_id)
-        raise ValueError(f"a trade's id is an integer or 1 to {ID_CHARACTERS_MAX:,} printable characters, not {shown}")
+        raise ValueError(
+            f"a trade's id is an integer or 1 to {TRADE_ID_CHARACTERS_MAX:,} printable characters, not {shown}"
+        )
     if side not in _SIDES:
         raise ValueError(f"a side is 'buy', 'sell' or None, not {describe(side)}")
 

@@ -80,7 +80,7 @@ def draft(old: Scale, bids: TextLevels, asks: TextLevels) -> Draft:
         return Draft(old, Levels())
     scale = finer_scale(old, first, ())
     origin = at_exponent(parse(first[0][0]), scale.price_exponent)
-    return amended(Draft(scale._replace(origin=origin), Levels()), bids, asks)
+    return amended(Draft(Scale(scale.price_exponent, scale.size_exponent, origin), Levels()), bids, asks)
 
 
 def copied(scale: Scale, keys: list[int], sizes: list[int]) -> Draft:

@@ -9,22 +9,14 @@ from bookcast_core.book.replica import STALE, BookState
 from bookcast_core.feed import LOG_BYTES_DEFAULT, Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.log import NEVER
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.requests import ChangeSymbols, Hello, OtherVersion, TrunkRequest, read_requests
 from bookcast_core.protocol.subscription import canonical, suggest
-from bookcast_core.protocol.wire import (
-    BAD_RECORD,
-    VERSION,
-    CloseReason,
-    Malformed,
-    close_record,
-    pack,
-    requests,
-    version_refusal,
-)
+from bookcast_core.protocol.trunk import SymbolStates
+from bookcast_core.protocol.wire import CloseReason, Malformed, close_record, pack
 from bookcast_core.tape.bars import Rules
 from bookcast_core.transport.ports import Listener, Network
 from bookcast_core.trunk.monitor import BEAT_NS
-from bookcast_core.trunk.server import REQUESTS, TrunkServer
+from bookcast_core.trunk.server import TrunkServer
 from bookcast_handler.publish.publication import JITTER_NS, Publication
 
 REQUEST_BYTES_MAX: Final = 1 << 20
@@ -161,33 +153,30 @@ class Handler:
             self._listener.send(peer, [close_record(CloseReason.LIMIT_EXCEEDED, detail)])
             return
         try:
-            match next(requests(message)):
-                case [kinds.HELLO, *_]:
+            match next(read_requests(message)):
+                case Hello():
                     self.counters.sessions_refused += 1
                     address = self._listener.address
                     detail = (
                         f"this is a handler, and clients connect to a relay: run `bookcast relay --upstream {address}`"
                     )
                     self._listener.send(peer, [close_record(CloseReason.WRONG_ROLE, detail)])
-                case [kinds.SYMBOLS, int(version), *_] if version != VERSION:
-                    self._listener.send(peer, [close_record(CloseReason.VERSION_MISMATCH, version_refusal(version))])
-                case [kinds.SYMBOLS, _, list(added), list(removed), *_]:
-                    if self._trunk.permits(peer, "admin"):
-                        self._listener.send(peer, [self._change_symbols(added, removed)])
-                case request if request[0] in REQUESTS:
+                case OtherVersion() as request:
+                    self._listener.send(peer, [close_record(CloseReason.VERSION_MISMATCH, request.refusal())])
+                case ChangeSymbols() as request if self._trunk.permits(peer, "admin"):
+                    self._listener.send(peer, [self._change_symbols(request.added, request.removed)])
+                case TrunkRequest() as request:
                     self._trunk.serve(peer, request, now_ns)
-        except BAD_RECORD as error:
+        except Malformed as error:
             if not self.counters.malformed:
                 log.warning("refused a malformed request (%s); any more are only counted", error)
             self.counters.malformed += 1
             self._listener.send(peer, [close_record(CloseReason.PROTOCOL_ERROR, str(error)[:200])])
 
-    def _change_symbols(self, added: list[Any], removed: list[Any]) -> bytes:
+    def _change_symbols(self, added: list[str], removed: list[str]) -> bytes:
         source = self._source
-        if not all(isinstance(symbol, str) for symbol in (*added, *removed)):
-            raise Malformed("a symbol must be text")
         if not isinstance(source, Adjustable):
-            return pack([kinds.FOLLOWING, {}, "only a live venue's symbols can be listed or changed"])
+            return pack(SymbolStates({}, "only a live venue's symbols can be listed or changed"))
         refusal, present = None, {canonical(symbol): symbol for symbol in source.symbols()}
         leaving = set(map(canonical, removed))
         if unknown := next((symbol for symbol in removed if canonical(symbol) not in present), None):
@@ -197,7 +186,7 @@ class Handler:
                 source.set_symbols([*(symbol for key, symbol in present.items() if key not in leaving), *added])
             except ValueError as error:
                 refusal = str(error)
-        return pack([kinds.FOLLOWING, source.symbols(), refusal])
+        return pack(SymbolStates(source.symbols(), refusal))
 
     def _identify(self) -> dict[str, Any]:
         return {"role": "handler", "node": self.feed.epoch}

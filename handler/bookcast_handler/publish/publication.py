@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
+import msgspec
+
 from bookcast_core.book.numbers import parse
 from bookcast_core.book.replica import BookState
-from bookcast_core.feed import NAME_CHARACTERS_MAX, Feed
+from bookcast_core.feed import Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.metering.meters import Latencies
+from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.tape.bars import Rules
 from bookcast_core.trunk.monitor import BEAT_NS
@@ -74,7 +77,7 @@ class Publication:
         instrument = writer.instrument if writer else self.feed.add(BookState)
         definition = {"name": name} | instrument.definition | sizes
         if (rules := bars or self.clock.rules).intervals_ns:
-            definition["bars"] = rules._asdict()
+            definition["bars"] = msgspec.structs.asdict(rules)
         if definition != instrument.definition:
             instrument.define(definition)
             self.outbox.records.append(instrument.definition_record())

@@ -8,7 +8,8 @@ from bookcast_core.book.numbers import Number, Scale
 from bookcast_core.book.replica import STALE, BookState, State
 from bookcast_core.feed import Instrument
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record, new_packer, pack_flat
+from bookcast_core.protocol.records import EventRecord, FieldsRecord, Record, Run, SnapshotRecord, details_of, kind_of
+from bookcast_core.protocol.wire import pack, pack_flat
 from bookcast_handler.publish.bars import BarClock, Bars
 from bookcast_handler.publish.conversion import (
     Converter,
@@ -34,7 +35,6 @@ class Outbox:
         self.records: list[bytes] = []
         self.open_runs: dict[Writer, None] = {}
         self.stamp = 0  # the handler's clock, for the logs
-        self.pack = new_packer()
 
     def take(self) -> list[bytes]:
         for writer in self.open_runs:
@@ -131,7 +131,7 @@ class Writer:
             self._event(kinds.TRADE, ts_event, ts_recv, trade_id, price, size, side)
         fields: dict[str, Any] = {"last": price, "volume": volume}
         if open_bars := self.bars.open_bars():  # packed apart, so that only those who want bars decode them
-            fields["bars"] = self._outbox.pack(open_bars)
+            fields["bars"] = pack(open_bars)
         self._commit_fields(ts_event, ts_recv, fields)
 
     def trade_gap(self, after_id: str | None, before_id: str | None, reason: str, ts_event: int, ts_recv: int) -> None:
@@ -147,18 +147,18 @@ class Writer:
 
     def repeat(self, record: Record) -> None:
         """Publish one update or event of another epoch, under this one's numbers."""
-        kind, book = record[0], self.book
-        if kind >= kinds.FIRST_EVENT:
-            self._event(kind, *record[5:])
-        elif kind == kinds.RUN:
-            self.stage_keys(*record[6:8])
-            self.commit(record[4], record[5], book.fields["state"], book.fields["reason"])
-        else:
-            if kind == kinds.SNAPSHOT:
+        book = self.book
+        if isinstance(record, EventRecord):
+            self._event(kind_of(record), record.ts_event, record.ts_recv, *details_of(record))
+        elif isinstance(record, Run):
+            self.stage_keys(record.keys, record.sizes)
+            self.commit(record.ts_event, record.ts_recv, book.fields["state"], book.fields["reason"])
+        elif isinstance(record, FieldsRecord):
+            if isinstance(record, SnapshotRecord):
                 book.levels, book.fields, self._barrier = Levels(), {"reason": None}, True
-                self._set_scale(Scale(*record[9][:3]))
-            self.stage_keys(*record[6:8])
-            self._commit_fields(record[4], record[5], record[8])
+                self._set_scale(record.scale)
+            self.stage_keys(record.keys, record.sizes)
+            self._commit_fields(record.ts_event, record.ts_recv, record.fields)
 
     def digest(self) -> None:
         self.close_run()
@@ -166,7 +166,7 @@ class Writer:
 
     def close_run(self) -> None:
         if count := self._run_count:
-            book, pack, length = self.book, self._outbox.pack, self._run_length
+            book, length = self.book, self._run_length
             keys, sizes = self._keys, self._sizes
             self._keys, self._sizes = keys[length:], sizes[length:]
             del keys[length:], sizes[length:]
@@ -193,7 +193,7 @@ class Writer:
         book = self.book
         keys, sizes = ([], []) if self._barrier else (self._keys, self._sizes)
         # This comes first, and before a snapshot too, so that a value which cannot be encoded changes nothing.
-        delta = self._outbox.pack([kinds.DELTA, book.id, book.seq + 1, 1, ts_event, ts_recv, keys, sizes, fields])
+        delta = pack([kinds.DELTA, book.id, book.seq + 1, 1, ts_event, ts_recv, keys, sizes, fields])
         book.seq += 1
         book.ts_event, book.ts_recv = ts_event, ts_recv
         book.fields.update(fields)
@@ -207,7 +207,7 @@ class Writer:
     def _event(self, kind: int, ts_event: int, ts_recv: int, *details: object) -> None:
         self.close_run()
         log, outbox = self.instrument.events, self._outbox
-        record = outbox.pack([kind, self.book.id, log.head + 1, 1, self.book.seq, ts_event, ts_recv, *details])
+        record = pack([kind, self.book.id, log.head + 1, 1, self.book.seq, ts_event, ts_recv, *details])
         log.append(log.head + 1, outbox.stamp, record)
         outbox.records.append(record)
 

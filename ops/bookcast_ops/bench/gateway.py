@@ -11,12 +11,13 @@ from typing import Any, Final, Literal, NamedTuple
 
 import psutil
 
-from bookcast_core.book.numbers import Scale
-from bookcast_core.book.replica import Replica, updates_of
+from bookcast_core.book.replica import Replica
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import Run, ViewRecord, decode
+from bookcast_core.protocol.replies import REPLIES, Open
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import VERSION, new_packer, unpack, unpack_one
+from bookcast_core.protocol.wire import VERSION, pack, unpack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
 from bookcast_ops.bench import websocket
@@ -35,8 +36,6 @@ _INTERVAL_NS: Final = 100 * MS
 _SAMPLED: Final = 40
 _JOINING: Final = 100
 _PATIENCE_NS: Final = SECOND
-
-_pack: Final = new_packer()
 
 
 class _Shown(NamedTuple):
@@ -62,7 +61,7 @@ class _Sink:
         else:
             spec = SubscriptionSpec(depth=_DEPTH, interval_ns=_INTERVAL_NS).to_fields()
             wishes = ([kinds.SUBSCRIBE, number, name, spec, 0] for number, name in enumerate(names))
-            self._send(b"".join(map(_pack, [[kinds.HELLO, VERSION, now_ns(), {}], *wishes])))
+            self._send(b"".join(map(pack, [[kinds.HELLO, VERSION, now_ns(), {}], *wishes])))
 
     def read(self) -> None:
         fresh, before = self.socket.recv(1 << 16), self.messages
@@ -75,7 +74,7 @@ class _Sink:
         self.closed |= not fresh
         if self.messages > before and not self.closed:
             seq = self.messages  # both forms count from 1
-            self._send(b'{"ack":%d}' % seq if self._form == "json" else _pack([kinds.ACK, seq, now_ns(), 0]))
+            self._send(b'{"ack":%d}' % seq if self._form == "json" else pack([kinds.ACK, seq, now_ns(), 0]))
 
     def shown(self) -> Iterator[tuple[str, _Shown]]:
         names: dict[int, str] = {}
@@ -86,11 +85,11 @@ class _Sink:
                         levels = _from_text(event) if event["state"] == "live" else None
                         yield event["instrument"], _Shown(arrived_ns, event["seq"], levels)
                 continue
-            for record in unpack(message):
-                if record[0] == kinds.OPEN:
-                    names[record[1]] = record[2]
-                elif record[0] == kinds.VIEW:
-                    yield names[record[1]], _Shown(arrived_ns, record[2], _from_keys(record[9], *record[6:8]))
+            for record in map(REPLIES.read, unpack(message)):
+                if isinstance(record, Open):
+                    names[record.id] = record.name
+                elif isinstance(record, ViewRecord):
+                    yield names[record.id], _Shown(arrived_ns, record.seq, _from_view(record))
 
     def _send(self, payload: bytes) -> None:
         self.socket.sendall(websocket.frame(websocket.TEXT if self._form == "json" else websocket.BINARY, payload))
@@ -100,8 +99,8 @@ def _from_text(book: dict[str, Any]) -> Callable[[], set[tuple[Decimal, Decimal]
     return lambda: {(Decimal(price), Decimal(size)) for price, size in book["bids"] + book["asks"]}
 
 
-def _from_keys(scale: Any, keys: list[int], sizes: list[int]) -> Callable[[], set[tuple[Decimal, Decimal]]]:
-    return lambda: set(map(Scale(*scale).level, keys, sizes))
+def _from_view(view: ViewRecord) -> Callable[[], set[tuple[Decimal, Decimal]]]:
+    return lambda: set(map(view.scale.level, view.keys, view.sizes))
 
 
 class _Crowd:
@@ -209,13 +208,13 @@ def _top_changes(books: dict[str, Replica], ticks: Ticks) -> dict[str, list[tupl
     tops = {name: book.levels.top(_DEPTH) for name, book in books.items()}
     changes: dict[str, list[tuple[int, int]]] = {name: [] for name in books}
     for tick, data in enumerate(ticks):
-        runs = (record for record in map(unpack_one, data) if record[0] == kinds.RUN and record[1] in names)
-        for update in (update for run in runs for update in updates_of(run)):
-            name = names[update[1]]
+        runs = (record for record in map(decode, data) if isinstance(record, Run) and record.id in names)
+        for update in (update for run in runs for update in run.updates()):
+            name = names[update.id]
             books[name].apply(update)
             old, tops[name] = tops[name], books[name].levels.top(_DEPTH)
             if old != tops[name] and tick >= WARM_UP_TICKS:
-                changes[name].append((update[2], tick))
+                changes[name].append((update.seq, tick))
     return changes
 
 
@@ -231,7 +230,7 @@ def _score(
             stale += not shown.levels and shown.arrived_ns > start_ns
         for name, views in live.items():
             true, last = books[name], views[-1].levels if views else None
-            right = last and last() == _from_keys(true.scale, *true.levels.columns(_DEPTH))()
+            right = last and last() == set(map(true.scale.level, *true.levels.columns(_DEPTH)))
             wrong += not right
             seqs = [view.seq for view in views]
             for seq, tick in changes[name]:

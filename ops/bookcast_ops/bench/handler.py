@@ -14,9 +14,12 @@ from typing import Final
 
 from bookcast_core.freshness import SECOND
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import VERSION, pack
+from bookcast_core.protocol.requests import Introduction, Poll
+from bookcast_core.protocol.trunk import Status
+from bookcast_core.protocol.wire import VERSION, convert, pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import SocketNetwork, now_ns
+from bookcast_core.trunk.offer import Offer
 from bookcast_core.trunk.upstream import POLL_NS
 from bookcast_ops import Failure
 from bookcast_ops.bench.frames import Loaded, run_handler
@@ -89,12 +92,12 @@ class _Follower:
 
     def __init__(self, network: SocketNetwork, handler: Address, number: int) -> None:
         self.answers = self.messages = 0
-        status = probe.ask(handler, [kinds.POLL, VERSION, 0, {}])[0][3]
-        epoch = status["feeds"][0]["epoch"]
+        status = probe.ask(handler, Poll(VERSION, 0, Introduction()), Status).node
+        epoch = convert(status.feeds[0], Offer).epoch
         address = f"127.0.0.1:{7400 + number}"
         self._introduction = {"node": new_id(), "name": address, "address": address, "following": {epoch: False}}
         self._requests = network.dial(handler)
-        self._stream = network.follow(handler._replace(port=status["stream_port"]), pack(epoch))
+        self._stream = network.follow(handler._replace(port=status.stream_port), pack(epoch))
 
     def turn(self) -> None:
         self.answers += len(self._requests.receive(16))

@@ -6,12 +6,11 @@ from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Final
+from typing import Any
 
-from bookcast_core.book.replica import updates_of
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import EventRecord, Run, StateRecord, decode
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import new_packer, unpack_one
+from bookcast_core.protocol.wire import pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
 from bookcast_ops import Failure
@@ -23,19 +22,17 @@ from bookcast_ops.bench.sinks import Sink
 from bookcast_ops.bench.workload import Workload, record_tape
 from bookcast_ops.runtime.processes import child
 
-_pack: Final = new_packer()
-
 Message = tuple[bytes, int, int]  # its payload, its tick, and how many updates it has: none in an event
 
 
 def payloads(tick: list[bytes], batched: bool) -> Iterator[tuple[int, bytes, int]]:
     """Each message's instrument, bytes and count of updates. Peers are spared the digests."""
-    for record, data in zip(map(unpack_one, tick), tick):
-        if record[0] == kinds.RUN and not batched:
-            for _, rank, seq, _, ts_event, ts_recv, keys, sizes in updates_of(record):
-                yield rank, _pack((seq, ts_event, ts_recv, keys, sizes)), 1
-        elif record[0] < kinds.FIRST_UNSEQUENCED:
-            yield record[1], data, record[3] if record[0] < kinds.FIRST_EVENT else 0
+    for record, data in zip(map(decode, tick), tick):
+        if isinstance(record, Run) and not batched:
+            for each in record.updates():
+                yield each.id, pack((each.seq, each.ts_event, each.ts_recv, each.keys, each.sizes)), 1
+        elif isinstance(record, StateRecord | EventRecord):
+            yield record.id, data, record.count if isinstance(record, StateRecord) else 0
 
 
 class Script:

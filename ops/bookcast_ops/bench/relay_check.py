@@ -3,9 +3,18 @@
 from collections import Counter
 from typing import Final
 
-from bookcast_core.book.replica import OutOfStep, Replica, updates_of
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record, unpack
+from bookcast_core.book.replica import OutOfStep, Replica
+from bookcast_core.protocol.records import (
+    Delta,
+    Digest,
+    EventRecord,
+    FieldsRecord,
+    GapRecord,
+    LevelsRecord,
+    Run,
+    SnapshotRecord,
+    decode_all,
+)
 from bookcast_ops import Failure
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, Tape
@@ -27,26 +36,27 @@ class RelayCheck:
         books = {rank: Replica(rank) for rank in ranks}
         sums, events = dict.fromkeys(ranks, 0), dict.fromkeys(ranks, 0)
         for received_ns, message in kept:
-            for record in unpack(message)[1:]:
-                kind = record[0]
-                if kind <= kinds.SNAPSHOT or kind == kinds.DIGEST:
-                    book = books[record[1]]
+            for record in decode_all(message):
+                if isinstance(record, Digest):
+                    _fold(books[record.id], record)
+                elif isinstance(record, LevelsRecord):
+                    book, is_run = books[record.id], isinstance(record, Run)
                     before = book.seq
                     _fold(book, record)
-                    if kind == kinds.RUN and book.id in sums:
-                        sums[book.id] += sum(record[6]) + sum(record[7])
-                    if kind != kinds.DIGEST and book.seq > _OPENING_SEQ:
-                        if book.seq - before == (record[3] if kind == kinds.RUN else 1):
+                    if is_run and book.id in sums:
+                        sums[book.id] += sum(record.keys) + sum(record.sizes)
+                    if book.seq > _OPENING_SEQ:
+                        if book.seq - before == (record.count if is_run else 1):
                             self._time(record, received_ns)
                         else:
                             tally.behind_until_ns = max(tally.behind_until_ns, received_ns)
-                        if kind != kinds.RUN and record[6]:  # conflated, so its sum is not the tape's
+                        if record.keys and not is_run:  # It was conflated, so its sum is not the tape's.
                             sums.pop(book.id, None)
-                elif kinds.FIRST_EVENT <= kind < kinds.FIRST_UNSEQUENCED:
-                    if record[2] <= events[record[1]]:
-                        raise Failure(f"event {record[2]} of instrument {record[1]} came twice or out of order")
-                    events[record[1]] = record[2]
-                    tally.events_delivered += kind != kinds.GAP
+                elif isinstance(record, EventRecord):
+                    if record.seq <= events[record.id]:
+                        raise Failure(f"event {record.seq} of instrument {record.id} came twice or out of order")
+                    events[record.id] = record.seq
+                    tally.events_delivered += not isinstance(record, GapRecord)
         tally.events_due += sum(tape.events[rank] for rank in ranks)
         for rank, total in sums.items():
             if books[rank].seq == tape.spans[rank][1] and total != tape.sums[rank]:
@@ -61,30 +71,30 @@ class RelayCheck:
         for received_ns, message in kept:
             if received_ns >= tally.start_ns:
                 tally.behind_until_ns = max(tally.behind_until_ns, received_ns)
-                for record in unpack(message)[1:]:
-                    if kinds.DELTA <= record[0] <= kinds.SNAPSHOT:
-                        measured = max(0, record[2] - self._tape.spans[record[1]][0])
-                        due -= min(measured, record[3]) if record[0] == kinds.DELTA else measured
+                for record in decode_all(message):
+                    if isinstance(record, FieldsRecord):
+                        measured = max(0, record.seq - self._tape.spans[record.id][0])
+                        due -= min(measured, record.count) if isinstance(record, Delta) else measured
         tally.delivered += max(0, due)
 
-    def _time(self, record: Record, received_ns: int) -> None:
-        if record[2] <= self._tape.spans[record[1]][0]:
+    def _time(self, record: LevelsRecord, received_ns: int) -> None:
+        if record.seq <= self._tape.spans[record.id][0]:
             return
-        if record[3] == 1 or record[0] != kinds.RUN:  # a delta may start early, and yet bring only one update
-            self._tally.time((record[4] - STAMP_BASE_NS) // TICK_NS, received_ns, 1)
+        if record.count == 1 or not isinstance(record, Run):  # a delta may start early, and yet bring only one update
+            self._tally.time((record.ts_event - STAMP_BASE_NS) // TICK_NS, received_ns, 1)
             return
-        run = record[1], record[2], record[3]
+        run = record.id, record.seq, record.count
         if run not in self._ticks:
-            self._ticks[run] = Counter([(update[4] - STAMP_BASE_NS) // TICK_NS for update in updates_of(record)])
+            self._ticks[run] = Counter([(update.ts_event - STAMP_BASE_NS) // TICK_NS for update in record.updates()])
         for tick, count in self._ticks[run].items():
             self._tally.time(tick, received_ns, count)
 
 
-def _fold(book: Replica, record: Record) -> None:
+def _fold(book: Replica, record: LevelsRecord | Digest) -> None:
     try:
-        if record[0] == kinds.DIGEST:
+        if isinstance(record, Digest):
             book.verify(record)
-        elif record[0] == kinds.SNAPSHOT:
+        elif isinstance(record, SnapshotRecord):
             book.join(record)
         else:
             book.apply(record)

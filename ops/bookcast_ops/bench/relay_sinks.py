@@ -8,8 +8,20 @@ from bookcast_core.auth.credentials import Credentials
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import CloseRecord
+from bookcast_core.protocol.replies import DataHeader
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import BEHIND, CATCH_UP, NO_REPLY, PAGE_BYTES, VERSION, new_packer, split, unpack
+from bookcast_core.protocol.wire import (
+    BEHIND,
+    CATCH_UP,
+    NO_REPLY,
+    PAGE_BYTES,
+    VERSION,
+    convert,
+    frames,
+    pack,
+    unpack_one,
+)
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import DONTWAIT, Socket, is_readable, now_ns
 from bookcast_ops import Failure
@@ -18,7 +30,6 @@ from bookcast_ops.bench.sinks import Sink, dial
 
 _ACK_NS: Final = 75 * MS
 _HEADER_BYTES_MAX: Final = 64
-_pack: Final = new_packer()
 
 
 class RelaySink(Sink):
@@ -44,10 +55,10 @@ class RelaySink(Sink):
         """Up to when it has had the feed. Raises if a message went missing."""
         if not self._newest:
             return NEVER
-        _, seq, _, sent_ns, ages = next(split(self._newest))[0][:5]
-        if seq != self._seq:
-            raise Failure(f"a session has had {self._seq} of {seq} messages")
-        proved_ns: int = sent_ns - ages[0] if ages and ages[0] is not None else NEVER
+        header = convert(unpack_one(next(frames(self._newest))), DataHeader)
+        if header.seq != self._seq:
+            raise Failure(f"a session has had {self._seq} of {header.seq} messages")
+        proved_ns, _ = header.proof(0, header.sent_ns) or (NEVER, 0)
         return proved_ns
 
     def is_ready(self) -> bool:
@@ -83,14 +94,14 @@ class RelaySink(Sink):
 
     def _say_hello(self) -> None:
         hello = [kinds.HELLO, VERSION, now_ns(), {"name": "bookcast bench"}]
-        spec = self._spec._asdict()
+        spec = self._spec.to_fields()
         subscriptions = [[kinds.SUBSCRIBE, index, pattern, spec, 0] for index, pattern in enumerate(self._patterns)]
-        self._send(b"".join(map(_pack, [hello, *subscriptions])))
+        self._send(b"".join(map(pack, [hello, *subscriptions])))
 
     def _on_message(self, message: bytes | memoryview) -> None:
         header = bytes(message[:_HEADER_BYTES_MAX])
         if header[1] != kinds.DATA:
-            self.ended = unpack(bytes(message))[0][2]
+            self.ended = convert(unpack_one(bytes(message)), CloseRecord).detail
             return
         # The header is [DATA, seq, flags, ...], and msgpack gives a sequence one, two, three or five bytes.
         seq = self._seq = self._seq + 1
@@ -112,7 +123,7 @@ class RelaySink(Sink):
         time_ns = now_ns()
         if time_ns < self.due_ns:
             return False
-        self._send(_pack([kinds.ACK, self._seq, time_ns, self.away_ns]))
+        self._send(pack([kinds.ACK, self._seq, time_ns, self.away_ns]))
         self._acked_ns, self._unacked_bytes, self.due_ns = time_ns, 0, FAR_FUTURE
         return True
 

@@ -10,17 +10,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from typing import Any, Final
 
-import msgpack
+import msgspec
 
 from bookcast import AsyncClient, Book, Client, Event, Trade
-from bookcast_core.book.replica import BookState, updates_of
+from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import Run, TradeRecord, decode
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import Record, pack, unpack_one
+from bookcast_core.protocol.wire import pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.listening import ListenConfig
 from bookcast_core.transport.sockets import now_ns
@@ -91,7 +92,7 @@ def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]
     ranks = list(range(_INSTRUMENTS)) if chosen.everything else workload.watchlists(1)[0]
     prepared = workload.prepare()
     ticks = [_rows(tick, set(ranks)) for tick in prepared[0]]
-    stamps = [row[4] for tick in ticks for rows in tick.values() for row in rows]
+    stamps = [ts_event for tick in ticks for rows in tick.values() for _, _, ts_event, *_ in rows]
     task = _Task(chosen, ranks, [workload.name(rank) for rank in ranks], max(stamps) - 100 * MS)
     figures = {}
     for name, consume in (("sync", _consume), ("async", _consume_async)):
@@ -210,12 +211,12 @@ def _consume_async(relay: str, task: _Task, parent: Connection) -> None:
 def _consume_nats(address: str, task: _Task, parent: Connection) -> None:
     import nats
 
-    meter, unpackb = _Meter(task), msgpack.unpackb
+    meter, decode_rows = _Meter(task), msgspec.msgpack.Decoder().decode
     books: dict[int, dict[int, int]] = defaultdict(dict)
 
     async def fold(message: Any) -> None:
-        rows = unpackb(message.data)
-        for _, instrument, _, _, _, _, keys, sizes in rows:
+        rows = decode_rows(message.data)
+        for instrument, _, _, _, keys, sizes in rows:
             book = books[instrument]
             for key, size in zip(keys, sizes):
                 if size:
@@ -223,7 +224,8 @@ def _consume_nats(address: str, task: _Task, parent: Connection) -> None:
                 else:
                     book.pop(key, None)
         meter.count += len(rows)
-        if rows[-1][4] >= meter.next_ns:
+        _, _, ts_event, *_ = rows[-1]
+        if ts_event >= meter.next_ns:
             meter.mark()
 
     async def consume() -> None:
@@ -242,18 +244,22 @@ def _consume_nats(address: str, task: _Task, parent: Connection) -> None:
     asyncio.run(consume())
 
 
-def _rows(tick: list[bytes], ranks: set[int]) -> dict[int, list[Record]]:
+_Row = tuple[Any, ...]  # It holds an id, a sequence, two times, keys and sizes.
+_row_head: Final = attrgetter("id", "seq", "ts_event", "ts_recv")
+
+
+def _rows(tick: list[bytes], ranks: set[int]) -> dict[int, list[_Row]]:
     """By instrument, its updates one by one. A trade goes in the same shape, as one level."""
-    rows: dict[int, list[Record]] = defaultdict(list)
-    for record in map(unpack_one, tick):
-        if record[0] == kinds.RUN and record[1] in ranks:
-            rows[record[1]] += updates_of(record)
-        elif record[0] == kinds.TRADE and record[1] in ranks:
-            rows[record[1]].append([*record[:4], *record[5:7], record[8][:1], record[9][:1]])
+    rows: dict[int, list[_Row]] = defaultdict(list)
+    for record in map(decode, tick):
+        if isinstance(record, Run) and record.id in ranks:
+            rows[record.id] += [(*_row_head(each), each.keys, each.sizes) for each in record.updates()]
+        elif isinstance(record, TradeRecord) and record.id in ranks:
+            rows[record.id].append((*_row_head(record), record.price[:1], record.size[:1]))
     return rows
 
 
-def _nats_messages(tick: dict[int, list[Record]], *, batched: bool) -> bytes:
+def _nats_messages(tick: dict[int, list[_Row]], *, batched: bool) -> bytes:
     parcels = ((rank, some) for rank, rows in tick.items() for some in ([rows] if batched else zip(rows)))
     return b"".join(_NATS.published(rank, pack(some)) for rank, some in parcels)
 

@@ -10,7 +10,8 @@ from bookcast_core.book.replica import LIVE, BookState
 from bookcast_core.feed import Feed
 from bookcast_core.freshness import MS
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import Record, pack_flat, unpack_flat, unpack_one
+from bookcast_core.protocol.records import Run, decode
+from bookcast_core.protocol.wire import pack, pack_flat
 from bookcast_core.trunk.monitor import BEAT_NS
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.publish.writer import Writer
@@ -129,7 +130,7 @@ def record_tape(workload: Workload) -> Tape:
         levels_per_tick = workload.rate * LEVELS[workload.levels].mean / 1000
         cycle = max(_CYCLE_TICKS_MIN, round(_CYCLE_LEVELS_MIN / levels_per_tick))
     ticks, warm = [], []
-    drawn: list[list[tuple[Record, int]]] = []  # the first cycle, as runs with their sums
+    drawn: list[list[tuple[Run, int]]] = []  # the first cycle, as runs with their sums
     for tick in range(workload.ticks):
         if tick == WARM_UP_TICKS:
             warm = [writer.book.seq for writer in market.writers]
@@ -140,8 +141,8 @@ def record_tape(workload: Workload) -> Tape:
         market.publication.write_digests(tick * TICK_NS, beating=tick * TICK_NS % BEAT_NS == 0)
         ticks.append(market.publication.outbox.take())
         if tick < min(cycle, workload.ticks - cycle):
-            runs = (record for record in map(unpack_one, ticks[-1]) if record[0] == kinds.RUN)
-            drawn.append([(run, sum(run[6]) + sum(run[7])) for run in runs])
+            runs = (record for record in map(decode, ticks[-1]) if isinstance(record, Run))
+            drawn.append([(run, sum(run.keys) + sum(run.sizes)) for run in runs])
     spans = [(after, writer.book.seq) for after, writer in zip(warm, market.writers)]
     return Tape(ticks, spans, market.sums, [writer.instrument.events.head for writer in market.writers])
 
@@ -181,20 +182,22 @@ class _Market:
                 writer.commit(ts_event, ts_recv, LIVE)
                 self.sums[writer.book.id] += sum(keys) + sum(sizes)
 
-    def repeat(self, runs: list[tuple[Record, int]], later_ns: int) -> None:
+    def repeat(self, runs: list[tuple[Run, int]], later_ns: int) -> None:
         outbox = self.publication.outbox
-        for (kind, rank, _, count, ts_event, ts_recv, *rest), total in runs:
-            book, ts_event, ts_recv = self.writers[rank].book, ts_event + later_ns, ts_recv + later_ns
-            if count > 1 and self._repeated_ns.get(rank) != later_ns:  # its first step is from the last cycle
-                steps = unpack_flat(rest[2], 3 * count)
+        for run, total in runs:
+            book, ts_event, ts_recv = self.writers[run.id].book, run.ts_event + later_ns, run.ts_recv + later_ns
+            tail = [run.steps] if run.count > 1 else []
+            if tail and self._repeated_ns.get(run.id) != later_ns:  # Its first step counts from the last cycle.
+                steps = run.read_steps()
                 steps[1] += ts_event - sum(steps[1::3]) - book.ts_event
                 steps[2] += ts_recv - sum(steps[2::3]) - book.ts_recv
-                rest[2] = pack_flat(steps)
-            self._repeated_ns[rank] = later_ns
-            book.seq, book.ts_event, book.ts_recv = book.seq + count, ts_event, ts_recv
-            book.levels.pending.update(zip(rest[0], rest[1]))
-            self.sums[rank] += total
-            outbox.records.append(outbox.pack([kind, rank, book.seq, count, ts_event, ts_recv, *rest]))
+                tail = [pack_flat(steps)]
+            self._repeated_ns[run.id] = later_ns
+            book.seq, book.ts_event, book.ts_recv = book.seq + run.count, ts_event, ts_recv
+            book.levels.pending.update(zip(run.keys, run.sizes))
+            self.sums[run.id] += total
+            head = kinds.RUN, run.id, book.seq, run.count, ts_event, ts_recv
+            outbox.records.append(pack([*head, run.keys, run.sizes, *tail]))
 
     def _draw_keys(self, lengths: list[int]) -> list[int]:
         if self._workload.levels == "small":

@@ -2,8 +2,6 @@ import time
 
 import click
 
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import VERSION
 from bookcast_core.transport.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.commands.options import ADDRESS, key_option
@@ -19,7 +17,7 @@ _WAIT_SECONDS = 30
 def command(address: Address, force: bool) -> None:
     """Move a node's sessions and followers elsewhere, and have it exit."""
     before = probe.status(address)
-    if refusal := probe.ask(address, [kinds.DRAIN, VERSION, force])[0][1]:
+    if refusal := probe.drain(address, force=force):
         raise Failure(f"{address} was not drained: {refusal}; --force drains it anyway")
     click.echo(f"{before['role']} {address} is draining")
     deadline = time.monotonic() + _WAIT_SECONDS

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import click
+from msgspec.structs import asdict
 
 from bookcast_core.archive.reader import Archive
 from bookcast_core.archive.segments import is_archive
 from bookcast_core.freshness import SECOND
-from bookcast_core.tape.bars import Rules
+from bookcast_core.protocol.wire import convert
+from bookcast_core.tape.bars import INTERVALS_MAX, Rules, check_intervals
 from bookcast_core.times import read_time
 from bookcast_handler.files.archive_replay import ArchiveReplay
 from bookcast_handler.files.capture import NOTES_FORMAT, Capture, Header
@@ -54,13 +56,13 @@ class Recording(NamedTuple):
             raise ValueError("--from is for an archive: a capture's books can only be built from its beginning")
         else:
             recorded = source.header.bars if isinstance(source, Replay) else None
-            rules = self._rules(Rules.from_fields(recorded) if recorded else Rules())
+            rules = self._rules(convert(recorded, Rules) if recorded else Rules())
         if self.record:
             if isinstance(source, Replay):
-                header = Header(source.header.capture, source.name, source.header.symbols, rules._asdict())
+                header = Header(source.header.capture, source.name, source.header.symbols, asdict(rules))
                 source.journal = cleanup.enter_context(closing(CaptureWriter(self.record, header)))
             elif isinstance(source, Live):
-                header = Header(NOTES_FORMAT, source.name, list(source.symbols()), rules._asdict())
+                header = Header(NOTES_FORMAT, source.name, list(source.symbols()), asdict(rules))
                 source.notes = JournalWriter(cleanup.enter_context(closing(CaptureWriter(self.record, header))))
                 cleanup.callback(source.notes.mark_hole)
             else:
@@ -68,18 +70,21 @@ class Recording(NamedTuple):
         return rules
 
     def _rules(self, rules: Rules) -> Rules:
+        fields = asdict(rules)
         if self.bars is not None:
             words = [word.lower().removesuffix("s") for word in split_symbols([self.bars])]
             try:
                 intervals_ns = () if words == ["none"] else tuple(round(float(word) * SECOND) for word in words)
             except (ValueError, OverflowError):
                 raise ValueError(f"--bars takes seconds, such as 1,60, or `none`; not {self.bars!r}") from None
-            rules = rules._replace(intervals_ns=intervals_ns)
+            fields["intervals_ns"] = check_intervals(intervals_ns)
+            if len(fields["intervals_ns"]) > INTERVALS_MAX:
+                raise ValueError(f"bars are built at no more than {INTERVALS_MAX} intervals")
         if self.bar_origin is not None:
-            rules = rules._replace(origin_ns=read_time(self.bar_origin, "--bar-origin", small_seconds=True))
+            fields["origin_ns"] = read_time(self.bar_origin, "--bar-origin", small_seconds=True)
         if self.bar_grace is not None:
-            rules = rules._replace(grace_ns=round(self.bar_grace * SECOND))
-        return Rules.from_fields(rules._asdict())
+            fields["grace_ns"] = round(self.bar_grace * SECOND)
+        return convert(fields, Rules)
 
 
 def recording_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -3,8 +3,9 @@ from typing import Any
 
 import click
 
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.requests import ChangeSymbols
 from bookcast_core.protocol.subscription import canonical
+from bookcast_core.protocol.trunk import SymbolStates
 from bookcast_core.protocol.wire import VERSION
 from bookcast_core.transport.address import HANDLER_DEFAULT, Address
 from bookcast_handler.websocket.live.source import split_symbols
@@ -44,7 +45,7 @@ def command(action: str, symbols: tuple[str, ...], handler: Address) -> None:
 
 
 def _ask(handler: Address, added: list[str], removed: list[str]) -> dict[str, Any]:
-    _, states, refusal, *_ = probe.ask(handler, [kinds.SYMBOLS, VERSION, added, removed])[0]
-    if refusal:
-        raise Failure(f"{handler} changed nothing: {refusal}")
-    return dict(states)
+    reply = probe.ask(handler, ChangeSymbols(VERSION, added, removed), SymbolStates)
+    if reply.refusal:
+        raise Failure(f"{handler} changed nothing: {reply.refusal}")
+    return reply.states

@@ -4,15 +4,17 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from bookcast_core.auth.credentials import Credentials
 from bookcast_core.book.replica import Replica
 from bookcast_core.feed import LOG_BYTES_DEFAULT, Feed
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.metering.meters import Latencies
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import BAD_RECORD, VERSION, Record, pack, unpack
+from bookcast_core.protocol.records import CloseRecord, Record
+from bookcast_core.protocol.requests import Drain, Inspect
+from bookcast_core.protocol.trunk import Draining, ReportRecord, read_reply
+from bookcast_core.protocol.wire import VERSION, Malformed, pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_core.trunk.failover import FeedSelector
@@ -22,6 +24,8 @@ from bookcast_ops.runtime.runner import new_id
 
 KEY: ContextVar[Credentials | None] = ContextVar("key", default=None)  # the command's --key
 
+T = TypeVar("T", bound=Record)
+
 _trunk_log = logging.getLogger("bookcast.trunk")
 
 
@@ -29,7 +33,7 @@ class Silent(Failure):
     """The node is there, and says nothing."""
 
 
-def ask(address: Address, request: Record, timeout_ns: int = 5 * SECOND) -> list[Record]:
+def ask(address: Address, request: Record, expected: type[T], timeout_ns: int = 5 * SECOND) -> T:
     network = SocketNetwork(KEY.get())
     link, until_ns = network.dial(address), network.now_ns() + timeout_ns
     try:
@@ -40,10 +44,12 @@ def ask(address: Address, request: Record, timeout_ns: int = 5 * SECOND) -> list
             if network.now_ns() > until_ns:
                 raise Silent(f"{address} does not answer")
             network.wait(until_ns)
-        reply = unpack(replies[0])
-        if reply[0][0] == kinds.CLOSE:
-            raise Failure(f"{address} refused: {reply[0][2]}")
-    except BAD_RECORD as error:
+        reply, _ = read_reply(replies[0])
+        if isinstance(reply, CloseRecord):
+            raise Failure(f"{address} refused: {reply.detail}")
+        if not isinstance(reply, expected):
+            raise Malformed("it does not answer the question")
+    except Malformed as error:
         raise Failure(f"{address} sent a malformed reply: {error}") from None
     finally:
         link.close()
@@ -51,9 +57,13 @@ def ask(address: Address, request: Record, timeout_ns: int = 5 * SECOND) -> list
 
 
 def status(address: Address) -> dict[str, Any]:
-    """Its report, with no sessions."""
-    fields: dict[str, Any] = ask(address, [kinds.INSPECT, VERSION, 0])[0][1]
-    return fields
+    """A node's report, with no sessions."""
+    return ask(address, Inspect(VERSION, 0), ReportRecord).report
+
+
+def drain(address: Address, *, force: bool) -> str | None:
+    """Returns why the node will not drain, unless it has begun to."""
+    return ask(address, Drain(VERSION, force), Draining).refusal
 
 
 class Following:
@@ -79,7 +89,7 @@ class Following:
 
         def loaded() -> bool:
             joined = not any(slot.follower.mirror.unjoined for slot in slots.values())
-            return bool(upstream.status) and len(slots) >= len(upstream.offers) and joined
+            return upstream.has_answered and len(slots) >= len(upstream.offers) and joined
 
         if not self.run_until(loaded, 30 * SECOND):
             raise Failure(f"{self._address} did not send its books in time")

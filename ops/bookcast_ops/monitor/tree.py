@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Any, Final
 
 from bookcast_core.freshness import MS
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import BAD_RECORD, VERSION, pack, unpack
+from bookcast_core.protocol.records import CloseRecord
+from bookcast_core.protocol.requests import Inspect
+from bookcast_core.protocol.trunk import ReportRecord, read_reply
+from bookcast_core.protocol.wire import VERSION, pack
 from bookcast_core.transport.address import HANDLER_DEFAULT, RELAY_DEFAULT, Address
 from bookcast_core.transport.ports import Link, Network
 from bookcast_core.transport.sockets import SocketNetwork
@@ -49,7 +51,7 @@ def survey(network: SocketNetwork, starts: Iterable[Address], sessions: int, tim
     def ask(address: Address) -> None:
         if address not in asked and address not in found and len(asked) + len(found) < _NODES_MAX:
             asked[address] = network.dial(address), network.now_ns() + timeout_ns
-            asked[address][0].send(pack([kinds.INSPECT, VERSION, sessions]))
+            asked[address][0].send(pack(Inspect(VERSION, sessions)))
 
     for address in starts:
         ask(address)
@@ -103,15 +105,17 @@ def _read(network: Network, address: Address, link: Link, until_ns: int) -> Repo
     cause = link.failure or ("does not answer" if network.now_ns() >= until_ns else None)
     refused = link.refused
     try:
-        match unpack(replies[0])[0] if replies else None:
-            case [kinds.REPORT, {"node": str(), "upstreams": list(), "followers": list()} as report, *_]:
+        match read_reply(replies[0])[0] if replies else None:
+            case ReportRecord(
+                {"node": str(), "role": _, "address": _, "upstreams": list(), "followers": list()} as report
+            ):
                 for neighbour in report["upstreams"] + report["followers"]:
                     Address.parse(str(neighbour))
                 optional = {"name": f"{report['role']} {report['address']}", "neighbours": {}}
                 return optional | dict(report) | {"down": None, "reached_at": str(address)}
-            case [kinds.CLOSE, _, str(detail), *_]:
+            case CloseRecord(detail=detail):
                 cause, refused = f"refused: {detail}", True
-    except BAD_RECORD:
+    except ValueError:
         cause = "sent a malformed report"
     if cause is None:
         return None

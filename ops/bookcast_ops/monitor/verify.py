@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from bookcast_core.book.replica import REMOVED, STALE, Replica, updates_of
+from bookcast_core.book.replica import REMOVED, STALE, Replica
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import Page
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import MESSAGE_BYTES_MAX, unpack, unpack_one
+from bookcast_core.protocol.records import SnapshotRecord, StateRecord, decode_all, updates_of
+from bookcast_core.protocol.wire import MESSAGE_BYTES_MAX, convert, unpack_one
 from bookcast_core.transport.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.monitor.probe import Following
@@ -36,11 +36,11 @@ def compare(handler: Address, relay: Address, name: str) -> Comparison:
     with closing(Following(handler)) as above:
         truth = above.load()[name]
         starts, start_seq = [each.book.snapshot() for each in truth.instruments], truth.batches.head
+        newest = [each.book.seq for each in truth.instruments]
         with closing(Following(relay)) as below:
             copy = below.load().get(name)
             if copy is None or copy.epoch != truth.epoch:
                 raise Failure(f"{relay} has changed its upstream for {name}: try again")
-            newest = [unpack_one(start)[2] for start in starts]
             if not below.run_until(lambda: _has_reached(copy, newest, start_seq), 10 * SECOND):
                 raise Failure(f"{relay} is too far behind to be compared")
             if below.out_of_step:  # its snapshot failed the handler's digest, and was fetched again
@@ -85,11 +85,11 @@ def _has_reached(feed: Feed[Replica], seqs: list[int], batch_seq: int) -> bool:
 
 def _at(instrument: Instrument[Replica], start: bytes, seq: int) -> Replica | None:
     book = Replica(instrument.id)
-    book.join(unpack_one(start))
+    book.join(convert(unpack_one(start), SnapshotRecord))
     page = instrument.states.read(book.seq, MESSAGE_BYTES_MAX)
-    for record in unpack(b"".join(page.items)) if isinstance(page, Page) else ():
+    for record in decode_all(b"".join(page.items)) if isinstance(page, Page) else ():
         # Two followers join runs at different places.
-        for update in updates_of(record) if record[0] == kinds.RUN else (record,):
-            if update[0] < kinds.FIRST_EVENT and update[2] <= seq:
+        for update in updates_of(record) if isinstance(record, StateRecord) else ():
+            if update.seq <= seq:
                 book.apply(update)
     return book if book.seq == seq else None

@@ -3,22 +3,21 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Final
 
-from bookcast_core.archive.checks import check_definition, check_seq
-from bookcast_core.archive.segments import MARK, SEGMENT, TIME
+from bookcast_core.archive.records import SEGMENT, TIME, Bookmark, Mark, Segment, TimeRecord, key_of, read_archived
 from bookcast_core.book.replica import BookState, Replica
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER, Page
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import BarsClosed, Define, EventRecord, Sync, TradeRecord, Unreadable
 from bookcast_core.protocol.subscription import canonical
-from bookcast_core.protocol.wire import Record, pack, required
-from bookcast_core.tape.events import TradeMark, last_trade
-from bookcast_core.tape.splice import UNJOINED, Splice, Splicer
+from bookcast_core.protocol.wire import Malformed, convert, pack
+from bookcast_core.tape.events import last_trade
+from bookcast_core.tape.resume import Resumption, TapeStart
 from bookcast_ops.monitor.timeline import Timeline
 
-_UNJOINED: Final = f"archive: {UNJOINED}"
 _GONE: Final = "archive: the recorder was away for longer than its upstream keeps events"
 _FAULT: Final = "the recorder hit an internal error"
 _IN_FLIGHT_NS: Final = 300 * MS  # an update that takes longer than this to come is played when it came
@@ -26,39 +25,24 @@ _IN_FLIGHT_NS: Final = 300 * MS  # an update that takes longer than this to come
 log = logging.getLogger("bookcast.record")
 
 
-@dataclass(slots=True)
-class Bookmark:
-    """How far an instrument's tape has been archived."""
-
-    epoch: str | None = None
-    event_seq: int = 0
-    trade: TradeMark | None = None
-
-
-def bookmarks_in(blocks: Iterable[list[Record]], found: dict[str, Bookmark]) -> None:
+def bookmarks_in(blocks: Iterable[list[object]], found: dict[str, Bookmark]) -> None:
     """Fills `found`, by canonical name, as it reads one segment, so it is right wherever the segment tears."""
     keys: dict[int, str] = {}
     epoch = None
-    for records in blocks:
-        for record in records:
-            kind = record[0]
-            if kind == SEGMENT:
-                epoch = required(dict(record[1]), "epoch", str)
-                for key, old_epoch, event_seq, trade in record[1]["bookmarks"]:
-                    found[str(key)] = _bookmark(str(old_epoch), event_seq, trade)
-            elif kind == kinds.DEFINE:
-                keys[record[1]] = check_definition(record[2])
-            elif kind == MARK:
-                found[keys[record[1]]] = _bookmark(epoch, record[2], record[3])
-            elif kinds.FIRST_EVENT <= kind < kinds.FIRST_UNSEQUENCED:
-                bookmark = found[keys[record[1]]]
-                bookmark.event_seq = check_seq(record[2])
-                if kind == kinds.TRADE:
-                    bookmark.trade = TradeMark.parse(TradeMark.of(record))
-
-
-def _bookmark(epoch: str | None, event_seq: object, trade: object) -> Bookmark:
-    return Bookmark(epoch, check_seq(event_seq), None if trade is None else TradeMark.parse(trade))
+    for record in map(read_archived, chain.from_iterable(blocks)):
+        if isinstance(record, Segment):
+            epoch = record.header.epoch
+            found |= {each.key: each for each in convert(record.header.bookmarks, list[Bookmark])}
+        elif isinstance(record, Define):
+            keys[record.id] = key_of(record)
+        elif isinstance(record, Mark) and (key := keys.get(record.id)):
+            found[key] = Bookmark(key, epoch, record.event_seq, record.trade)
+        elif isinstance(record, EventRecord) and (bookmark := found.get(keys.get(record.id, ""))):
+            bookmark.event_seq = record.seq
+            if isinstance(record, TradeRecord):
+                bookmark.trade = record.mark()
+        elif isinstance(record, Unreadable):
+            raise Malformed(record.problem)
 
 
 @dataclass(slots=True)
@@ -85,7 +69,7 @@ class Archivist:
         self._proved_ns = NEVER  # when the last epoch was last known to be whole
         self._written: dict[Instrument[Replica], _Written] = {}
         self._met = set(bookmarks)  # canonical names
-        self._splicers: dict[Instrument[Replica], Splicer] = {}
+        self._resumptions: dict[Instrument[Replica], Resumption] = {}
         self._closed: object = None
         self._lapse_ns = 0  # when it began, on the feed's time line
 
@@ -99,7 +83,7 @@ class Archivist:
         continues = self.feed is not None  # this recorder wrote the segment before
         if feed is not self.feed:
             self._proved_ns = self.feed.proved_ns if self.feed else NEVER
-            self.feed, self._splicers = feed, {}
+            self.feed, self._resumptions = feed, {}
         self._written, self._closed = {}, None
         self.set_lapse(self.lapse, now_ns)
         self.due = dict.fromkeys(feed.instruments)  # and none of an earlier epoch's
@@ -108,7 +92,7 @@ class Archivist:
             "source": feed.source,
             "epoch": feed.epoch,
             "ts_recv": max((each.book.ts_recv for each in feed.instruments), default=0),
-            "bookmarks": [[key, each.epoch, each.event_seq, each.trade] for key, each in self._bookmarks.items()],
+            "bookmarks": list(self._bookmarks.values()),
         }
         began = {"began": self.timeline.at(now_ns), "continues": continues} if self.timeline else {}
         return pack([SEGMENT, header | began]) + self.collect(now_ns)
@@ -123,11 +107,11 @@ class Archivist:
                 records += self._instrument(feed, instrument, now_ns)
         if feed.bars_closed != self._closed and not (self.due or any(each.withheld for each in feed.instruments)):
             self._closed = feed.bars_closed
-            records.append(pack([kinds.CLOSED, None, *feed.bars_closed]))
+            records.append(pack(BarsClosed.of(None, feed.bars_closed)))
         if timeline := self.timeline:
             proved_ns = min(feed.proved_ns, now_ns)
             passed_ns = now_ns if last else max(proved_ns, now_ns - _IN_FLIGHT_NS)
-            records.append(pack([TIME, None, timeline.at(passed_ns), timeline.at(proved_ns)]))
+            records.append(pack(TimeRecord(None, timeline.at(passed_ns), timeline.at(proved_ns))))
         return b"".join(records)
 
     def _instrument(self, feed: Feed[Replica], instrument: Instrument[Replica], now_ns: int) -> list[bytes]:
@@ -143,7 +127,7 @@ class Archivist:
             # Its readers find any lost event by the jump in the sequence.
             if written.withheld != _FAULT:
                 log.exception("%s could not be archived", instrument.name)
-                records.append(pack([kinds.SYNC, instrument.id, _FAULT]))
+                records.append(pack(Sync(instrument.id, _FAULT)))
             written.withheld, written.state_seq = _FAULT, None
         return records
 
@@ -155,7 +139,7 @@ class Archivist:
             if self.lapse:
                 self._met.add(key)
             since = [] if instrument.withheld else [pack([TIME, instrument.id, self._lapse_ns])]
-            return [] if was else [*since, pack([kinds.SYNC, instrument.id, reason])]
+            return [] if was else [*since, pack(Sync(instrument.id, reason))]
         records, log = [], instrument.states
         # Its whole life is still at hand. For one met before, that could take the book back in time.
         if is_new and log.floor == 0:
@@ -183,15 +167,15 @@ class Archivist:
             if place is None:
                 self.due[instrument] = None
                 return []
-            gap = None if place.whole else _UNJOINED
-            bookmark = self._bookmarks[key] = Bookmark(feed.epoch, place.cursor, bookmark.trade if bookmark else None)
+            gap, trade = place.gap and f"archive: {place.gap}", bookmark.trade if bookmark else None
+            bookmark = self._bookmarks[key] = Bookmark(key, feed.epoch, place.event_seq, trade)
         if bookmark.event_seq < log.floor:
             bookmark.event_seq, gap = log.floor, gap or _GONE
         records = []
         if gap or not written.marked:
             written.marked = True
             self.holes += gap is not None
-            records.append(pack([MARK, instrument.id, bookmark.event_seq, bookmark.trade, gap]))
+            records.append(pack(Mark(instrument.id, bookmark.event_seq, bookmark.trade, gap)))
         if isinstance(page := log.read(bookmark.event_seq, FAR_FUTURE), Page):
             records += page.items
             bookmark.event_seq, bookmark.trade = page.seq, last_trade(log, page.seq) or bookmark.trade
@@ -199,20 +183,13 @@ class Archivist:
 
     def _find_place(
         self, feed: Feed[Replica], instrument: Instrument[Replica], old: Bookmark | None, now_ns: int
-    ) -> Splice | None:
+    ) -> TapeStart | None:
         log = instrument.events
-        unheard = feed.started_ns + feed.clock_offset_ns > self._proved_ns  # for a while, nobody was listening
-        if old is None or old.trade is None:
-            since = 0 if instrument.states.floor == 0 else log.cursor_since(self._started_ns - feed.clock_offset_ns)
-            return Splice(since, whole=old is None or not unheard)
-        if instrument not in self._splicers:
-            self._splicers[instrument] = Splicer(feed, log, old.trade, now_ns, restarted=unheard)
-        splicer = self._splicers[instrument]
-        if not splicer.scan():
-            return None
-        if found := splicer.place(now_ns):
-            return found
-        # An epoch with no trade has nothing to repeat yet, and its reader drops any repeat that comes later.
-        if last_trade(log, log.head) is None and (splicer.tells_gap(now_ns) or (log.head and not unheard)):
-            return Splice(log.floor, whole=not unheard)
-        return None
+        since = 0 if instrument.states.floor == 0 else log.cursor_since(self._started_ns - feed.clock_offset_ns)
+        if old is None:
+            return TapeStart(since, None)
+        if instrument not in self._resumptions:
+            self._resumptions[instrument] = Resumption(feed, log, old.trade, self._proved_ns, since, now_ns)
+        # An epoch with no trade has nothing to repeat yet, and the archive's reader drops any repeat that comes later.
+        start = self._resumptions[instrument].step(now_ns, can_search_on=False)
+        return start if start is None or start.final else start._replace(event_seq=log.floor)

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import BinaryIO, Final, NamedTuple
 
 from bookcast_core.archive import segments
-from bookcast_core.archive.checks import DAMAGE
+from bookcast_core.archive.records import Bookmark
 from bookcast_core.feed import LOG_BYTES_DEFAULT
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND, STALE_AFTER_NS
 from bookcast_core.log import NEVER
 from bookcast_core.metering.meters import Latencies
+from bookcast_core.protocol.wire import Malformed
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Network
 from bookcast_core.trunk.failover import FeedSelector, Slot
 from bookcast_core.trunk.follower import FollowerOutput
 from bookcast_ops import Failure
 from bookcast_ops.monitor.timeline import Timeline
-from bookcast_ops.record.archivist import Archivist, Bookmark, bookmarks_in
+from bookcast_ops.record.archivist import Archivist, bookmarks_in
 
 _BLOCK_NS: Final = 500 * MS
 _BLOCK_BYTES: Final = 256 << 10
@@ -53,7 +54,7 @@ class _SegmentWriter:
                 bookmarks_in((records for records, _ in segments.read_blocks(path)), found)
             except segments.Torn as torn:
                 log.warning("%s", torn)
-            except DAMAGE as error:
+            except (Malformed, segments.ArchiveError) as error:
                 log.warning("%s is damaged, and only its start is gone by: %.200s", path, error)
             if found:
                 log.info("%s: going on from %s", self._feed, path)
@@ -112,9 +113,8 @@ class _Recording:
         slot, segment_writer, archivist = self._slot, self._segment_writer, self._archivist
         follower, holes = slot.follower, archivist.holes
         if now_ns >= max(self._expiry_ns, self._turned_ns + _PAUSE_NS) and not archivist.lapse:
-            self._lapse(
-                segment_writer.written_ns, now_ns
-            )  # held up while reading, so late updates are mixed with the others
+            # It was held up while reading, so late updates are mixed with the others.
+            self._lapse(segment_writer.written_ns, now_ns)
         self._take_changes(now_ns)
         moving = slot.has_loaded_epoch
         if slot.serving:

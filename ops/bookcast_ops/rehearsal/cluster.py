@@ -9,8 +9,6 @@ import psutil
 
 from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Feed
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import VERSION
 from bookcast_core.transport.address import Address
 from bookcast_ops import Failure
 from bookcast_ops.monitor import probe
@@ -75,7 +73,7 @@ class Cluster:
 
     def drain(self, name: str) -> None:
         deadline = time.monotonic() + 10
-        while refusal := probe.ask(self._address(name), [kinds.DRAIN, VERSION, False])[0][1]:
+        while refusal := probe.drain(self._address(name), force=False):
             if time.monotonic() > deadline:
                 raise Failure(f"{name} was not drained: {refusal}")
             time.sleep(0.1)

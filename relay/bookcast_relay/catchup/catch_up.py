@@ -8,14 +8,15 @@ from typing import Final
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.log import Lost, Page
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import CloseReason, pack, unpack_one
-from bookcast_core.tape.bars import Rules
-from bookcast_core.tape.cursor import Cursor
-from bookcast_core.tape.events import PHASES_LOST, PhaseMark, TradeMark, is_kind, last_trade, next_trade
+from bookcast_core.protocol.records import PhaseMark, PhaseRecord, Sync, TradeMark, TradeRecord, decode_event, is_kind
+from bookcast_core.protocol.replies import Expired, TapeRecord
+from bookcast_core.protocol.wire import CloseReason, pack
+from bookcast_core.tape.events import PHASES_LOST, last_trade, next_trade
 from bookcast_core.tape.phases import PhaseSplicer
-from bookcast_core.tape.splice import UNJOINED, Splicer
+from bookcast_core.tape.resume import Cursor, Resumption
 from bookcast_relay.counters import RelayCounters
-from bookcast_relay.session.state import Attachment, Close
+from bookcast_relay.session.close import Close
+from bookcast_relay.session.state import Attachment
 
 _LOOK_AGAIN_NS: Final = SECOND
 
@@ -53,7 +54,7 @@ def _last_phase(attachment: Attachment, event_seq: int) -> PhaseMark:
     had = [each for each in instrument.phases if each.seq <= event_seq]
     if floor and (attachment.phase_splicer or event_seq > instrument.events.head or not had):
         return floor
-    return had[-1].mark() if had else PhaseMark.of(None if instrument.phases else instrument.book.fields.get("phase"))
+    return had[-1].mark if had else PhaseMark.of(None if instrument.phases else instrument.book.fields.get("phase"))
 
 
 class CatchUp:
@@ -71,7 +72,7 @@ class CatchUp:
             self._open()
         if instrument.withheld:
             attachment.void()
-            self.records.append(pack([kinds.SYNC, instrument.id, instrument.withheld]))
+            self.records.append(pack(Sync(instrument.id, instrument.withheld)))
             return
         if attachment.is_ahead():
             return
@@ -94,7 +95,7 @@ class CatchUp:
             self.records.append(attachment.channel.closed_record())
         if self.done and not attachment.synced:
             attachment.synced = True
-            self.records.append(pack([kinds.SYNC, instrument.id, None]))
+            self.records.append(pack(Sync(instrument.id, None)))
 
     def _open(self) -> None:
         attachment, instrument = self._attachment, self._instrument
@@ -111,10 +112,10 @@ class CatchUp:
         """A long bar may have begun before the tape did, and another epoch may have closed one before the splice."""
         attachment, instrument = self._attachment, self._instrument
         attachment.bars_sent = True
-        rules = Rules.from_fields(instrument.definition.get("bars"))
+        rules = instrument.rules
         for interval_ns in attachment.spec.bars:
             page = instrument.bars.page(rules, interval_ns, attachment.event_seq or 0, None)
-            self.records.append(pack([kinds.RECENT, instrument.id, interval_ns, rules._asdict(), page]))
+            self.records.append(pack([kinds.RECENT, instrument.id, interval_ns, rules, page]))
 
     def _find_place(self, now_ns: int) -> None:
         attachment, cursor = self._attachment, self._attachment.resumed
@@ -179,7 +180,7 @@ class CatchUp:
 
     def _is_past_its_phase(self, cursor: Cursor) -> bool:
         event_seq = cursor.event_seq if cursor.epoch == self._attachment.channel.feed.epoch else None
-        return any(each.seq <= (event_seq or 0) and each.mark() == cursor.phase for each in self._instrument.phases)
+        return any(each.seq <= (event_seq or 0) and each.mark == cursor.phase for each in self._instrument.phases)
 
     def _expect_repeated_phases(self, cursor: Cursor, now_ns: int) -> None:
         """A trade places a tape, but the client may have had phases after that trade too."""
@@ -205,33 +206,27 @@ class CatchUp:
         attachment, log = self._attachment, self._instrument.events
         feed = attachment.channel.feed
         event_seq = cursor.event_seq if cursor.epoch == feed.epoch else None
-        restarted = feed.started_ns + feed.clock_offset_ns > cursor.proved_ns  # for a while, nobody was listening
         # A place before this epoch's first trade says nothing of which trades the client has had from another.
         before_trades = event_seq is not None and not log.floor and event_seq <= log.head
         if event_seq is not None and not (cursor.trade and before_trades and last_trade(log, event_seq) is None):
             self._start_tape(event_seq, None)
-        elif cursor.trade is None:
-            self._start_tape(self._since_subscribed(), UNJOINED if restarted else None)
         else:
-            attachment.splicer = Splicer(feed, log, cursor.trade, now_ns, restarted=restarted)
+            attachment.splicer = Resumption(feed, log, cursor.trade, cursor.proved_ns, self._since_subscribed(), now_ns)
             if event_seq is not None:
                 self._tell_place(event_seq, None, None)
             self._splice(attachment.splicer, now_ns)
 
-    def _splice(self, splicer: Splicer, now_ns: int) -> None:
-        attachment, log = self._attachment, self._instrument.events
-        if not splicer.scan():
+    def _splice(self, resumption: Resumption, now_ns: int) -> None:
+        attachment, start = self._attachment, resumption.step(now_ns)
+        if resumption.scanning:
             self.done = False
-        elif found := splicer.place(now_ns):
+        elif start and start.final:
             attachment.bars_sent = False
-            event_seq = max(found.cursor, attachment.event_seq or 0)
-            self._start_tape(event_seq, None if found.whole or splicer.gap_told else UNJOINED, found.mark)
+            self._start_tape(max(start.event_seq, attachment.event_seq or 0), start.gap, start.trade)
         else:
-            # Meanwhile the client gets the events from before the first trade, and hears of a likely loss.
-            gap = UNJOINED if splicer.tells_gap(now_ns) else None
-            if gap or (attachment.event_seq is None and log.head and splicer.has_missed_nothing()):
-                self._tell_place(attachment.event_seq or 0, gap, None)
-            if splicer.waits_for_time():
+            if start and (start.gap or attachment.event_seq is None):
+                self._tell_place(attachment.event_seq or 0, start.gap, None)
+            if resumption.waits_for_time():
                 self._look_again(now_ns)
 
     def _look_again(self, now_ns: int) -> None:
@@ -250,7 +245,8 @@ class CatchUp:
     def _tell_place(self, event_seq: int, gap: str | None, mark: TradeMark | None) -> None:
         attachment, instrument = self._attachment, self._instrument
         following = next_trade(instrument.events, event_seq) if gap and not attachment.splicer else None
-        self.records.append(pack([kinds.TAPE, instrument.id, event_seq, mark, gap, following and following[7]]))
+        before_id = following.trade_id if following else None
+        self.records.append(pack(TapeRecord(instrument.id, event_seq, mark, gap, before_id)))
         attachment.event_seq = event_seq
         self._counters.trade_gaps += gap is not None
 
@@ -275,25 +271,26 @@ class CatchUp:
             attachment.event_seq = page.seq
         else:
             for data in page.items:
-                record = unpack_one(data)
-                if attachment.splicer and record[0] == kinds.TRADE:
+                record = decode_event(data)
+                is_trade, is_phase = isinstance(record, TradeRecord), isinstance(record, PhaseRecord)
+                if attachment.splicer and is_trade:
                     return False
-                if state_seq_max is not None and record[4] > state_seq_max:
+                if state_seq_max is not None and record.state_seq > state_seq_max:
                     self.done = False
                     return False
                 had: bool | None = False
-                if attachment.phase_splicer and record[0] in (kinds.PHASE, kinds.TRADE):
+                if attachment.phase_splicer and (is_phase or is_trade):
                     # The client can have had no phase that follows a trade which is new to it.
-                    had = record[0] == kinds.PHASE and self._has_had_phase(attachment.phase_splicer, record[2], now_ns)
+                    had = is_phase and self._has_had_phase(attachment.phase_splicer, record.seq, now_ns)
                     if had is None:
                         return False
                     if not had:
                         attachment.phase_splicer = None
                 if had:
-                    self._tell_place(record[2], None, None)
-                elif attachment.spec.trades or record[0] == kinds.PHASE:
+                    self._tell_place(record.seq, None, None)
+                elif attachment.spec.trades or is_phase:
                     self.records.append(data)
-                attachment.event_seq = record[2]
+                attachment.event_seq = record.seq
         self.done &= attachment.event_seq == log.head
         return True
 
@@ -317,7 +314,7 @@ class CatchUp:
     def _expire(self) -> None:
         self._counters.expired_cursors += 1
         if not self._attachment.synced:  # a session that was only slow asked for no particular update
-            self.records.append(pack([kinds.EXPIRED, self._instrument.id]))
+            self.records.append(pack(Expired(self._instrument.id)))
 
     def _every_update(self, room: int) -> None:
         attachment, instrument = self._attachment, self._instrument

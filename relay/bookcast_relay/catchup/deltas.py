@@ -13,7 +13,8 @@ from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Instrument
 from bookcast_core.freshness import MS
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import pack, unpack
+from bookcast_core.protocol.records import Delta, Run, decode_all
+from bookcast_core.protocol.wire import pack
 
 _SLOT_NS: Final = 100 * MS
 _SLOTS_MAX: Final = 32
@@ -110,10 +111,10 @@ class NetDeltas:
                 after = max(log.cursor_at(index), barrier_seq)
                 slots.append(_Slot(number, after, after))
             slot = slots[-1]
-            for record in unpack(log.items[index]):
-                if record[0] <= kinds.DELTA and record[2] > barrier_seq:
-                    slot.levels.update(zip(record[6], record[7]))
-                    if record[0] == kinds.DELTA:
-                        slot.fields |= record[8]
+            for record in decode_all(log.items[index]):
+                if isinstance(record, Run | Delta) and record.seq > barrier_seq:
+                    slot.levels.update(zip(record.keys, record.sizes))
+                    if isinstance(record, Delta):
+                        slot.fields |= record.fields
             slot.last = log.seqs[index]
         return slots

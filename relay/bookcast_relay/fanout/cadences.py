@@ -9,8 +9,8 @@ from typing import Any, Final
 
 from bookcast_core.freshness import MS
 from bookcast_relay.chores import Chore, Chores, Series
-from bookcast_relay.fanout.channel import Channel, Outboxes, View
 from bookcast_relay.fanout.proof import Proof, proved
+from bookcast_relay.session.state import Outboxes, SessionChannel, SessionView
 
 _JUMP_NS: Final = 300 * MS  # more than a trunk heartbeat
 _REVIEW_NS: Final = 100 * MS
@@ -24,7 +24,7 @@ class _Cadence:
     interval_ns: int
     due_ns: int
     covered: Proof  # the feeds' proofs when its views were last published, plus the interval
-    views: dict[View, None] = field(default_factory=dict)
+    views: dict[SessionView, None] = field(default_factory=dict)
     in_round: bool = False
 
 
@@ -34,12 +34,12 @@ class _Round:
 
     cadence: _Cadence
     covers: Proof
-    views: list[View]
+    views: list[SessionView]
     to_send: Outboxes = field(default_factory=dict)
 
 
 class Cadences:
-    def __init__(self, chores: Chores, on_fault: Callable[[Channel, Exception], None]) -> None:
+    def __init__(self, chores: Chores, on_fault: Callable[[SessionChannel, Exception], None]) -> None:
         self.rounds: deque[_Round] = deque()  # served by turns, so that a large one holds up no other
         self._by_interval: dict[int, _Cadence] = {}
         self._agenda: list[tuple[int, int]] = []  # a heap of due times and intervals, with some that have gone
@@ -49,14 +49,14 @@ class Cadences:
         self._proof: Proof = ()
         self._reviewed: Proof = ()
 
-    def add(self, view: View, proof: Proof, now_ns: int) -> None:
+    def add(self, view: SessionView, proof: Proof, now_ns: int) -> None:
         interval_ns = view.interval_ns
         if interval_ns not in self._by_interval:
             self._by_interval[interval_ns] = _Cadence(interval_ns, now_ns + interval_ns, _later(proof, interval_ns))
             heappush(self._agenda, (now_ns + interval_ns, interval_ns))
         self._by_interval[interval_ns].views[view] = None
 
-    def remove(self, view: View) -> None:
+    def remove(self, view: SessionView) -> None:
         if cadence := self._by_interval.get(view.interval_ns):
             cadence.views.pop(view, None)
             if not cadence.views:

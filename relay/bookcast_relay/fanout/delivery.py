@@ -14,10 +14,10 @@ from bookcast_core.transport.ports import Listener
 from bookcast_relay.chores import STEP_COST, Budget, Chore, Chores, Series
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.fanout.cadences import Cadences
-from bookcast_relay.fanout.channel import Channel, Outboxes
 from bookcast_relay.fanout.proof import Proof, held_back, older, proved, quiet
 from bookcast_relay.faults import Faults
-from bookcast_relay.session.state import Attachment, Backlog, Close, Place, Session
+from bookcast_relay.session.close import Close
+from bookcast_relay.session.state import Attachment, Backlog, Outboxes, Place, Session, SessionChannel
 
 SEND_COST: Final = 6
 
@@ -43,7 +43,7 @@ class Delivery:
         self.needy: dict[Session, None] = {}  # in window, with requests or a backlog
         self.resumed: dict[Session, None] = {}  # those among them whose windows have just opened again
         self.ending: dict[Session, Close] = {}  # closed, and yet to be told
-        self.broken: dict[Channel, str] = {}  # cut by a bug of ours, and yet to be fetched again
+        self.broken: dict[SessionChannel, str] = {}  # cut by a bug of ours, and yet to be fetched again
         self.upkeep = Chores()  # the relay's own, apart from the sessions' so that those cannot crowd them out
         self.chores = Chores()
         self.faults = Faults(counters)
@@ -201,7 +201,7 @@ class Delivery:
             self.needy[session] = self.resumed[session] = None
 
     def join(self, attachment: Attachment, now_ns: int) -> None:
-        attachment.channel.join(attachment)
+        attachment.join_sweep()
         if (view := attachment.view) and view.interval_ns:
             session = attachment.session
             self.cadences.add(view, self.proof, now_ns)
@@ -212,7 +212,7 @@ class Delivery:
     def leave(self, attachment: Attachment) -> None:
         """Take an attachment out of the sweep, without noting where it had got to."""
         view, intervals = attachment.view, attachment.session.intervals
-        attachment.channel.drop(attachment)
+        attachment.leave_sweep()
         if view and view.interval_ns:
             if not view.members:
                 self.cadences.remove(view)
@@ -229,7 +229,7 @@ class Delivery:
         session.feeds_behind.add(attachment.channel.listing.number)
         backlog = self._newest_backlog(session)  # first, so that its proof allows for the view that is being left
         if place is Place.SWEPT:
-            attachment.channel.note_place(attachment)
+            attachment.note_place()
             self.leave(attachment)
         attachment.place = Place.QUEUED
         backlog.attachments.append(attachment)
@@ -251,7 +251,7 @@ class Delivery:
             self._hold(self.swept)
             self._recalls.add(self._recall(attachments, void=False))
 
-    def cut(self, channel: Channel, last_event_seq: int) -> None:
+    def cut(self, channel: SessionChannel, last_event_seq: int) -> None:
         """The relay can no longer vouch for an instrument, so its sessions need a snapshot."""
         if channel.attachments:
             intervals = [interval_ns for _, interval_ns in channel.views if interval_ns]
@@ -259,7 +259,7 @@ class Delivery:
             self._hold(older(self.swept, self.cadences.covered(intervals)) if intervals else self.swept)
             self._recalls.add(self._recall(list(channel.attachments), void=True))
 
-    def break_channel(self, channel: Channel, error: Exception, unsent_events: int = 0) -> None:
+    def break_channel(self, channel: SessionChannel, error: Exception, unsent_events: int = 0) -> None:
         """A bug has shown itself while sweeping an instrument. Its sessions keep their other instruments."""
         self.broken[channel] = self.faults.note(error, f"sweeping {channel.instrument.name}")
         log = channel.instrument.events

@@ -14,8 +14,9 @@ from bookcast_relay.fanout.channel import Channel
 from bookcast_relay.fanout.delivery import Delivery
 from bookcast_relay.fanout.proof import proved
 from bookcast_relay.limits import Limits
+from bookcast_relay.session.close import Close
 from bookcast_relay.session.demands import Demand, Demands, put
-from bookcast_relay.session.state import Attachment, Close, Interest, Place, Session, Subscription
+from bookcast_relay.session.state import Attachment, Interest, Place, Session, SessionChannel, Subscription
 
 _BAR_INTERVALS_MAX: Final = 32
 # A session's further globs are matched in its own time, so that they cannot delay a listing for anyone else.
@@ -27,7 +28,7 @@ _DETACH_COST: Final = 3
 
 class Directory:
     def __init__(self, delivery: Delivery, limits: Limits) -> None:
-        self.channels: dict[str, Channel] = {}  # by canonical name
+        self.channels: dict[str, SessionChannel] = {}  # by canonical name
         self.version = 0  # changes with `channels`
         self._names = NameIndex()
         self._shared: PatternIndex[Interest] = PatternIndex()
@@ -63,7 +64,7 @@ class Directory:
         if interest.demands is None:
             self._close_interest(interest)
 
-    def select(self, pattern: str, after: str = "") -> Iterator[Channel | int]:
+    def select(self, pattern: str, after: str = "") -> Iterator[SessionChannel | int]:
         """The channels that a pattern selects, in order, and between them the costs of looking."""
         for keys, tried in self._names.scan(pattern, after):
             yield _PAGE_COST + tried * (1 + len(keys[0] if keys else pattern) // 8)
@@ -100,7 +101,7 @@ class Directory:
         """Whether some session follows the instrument of that name."""
         return key in self.channels and bool(self.channels[key].attachments)
 
-    def add(self, channel: Channel) -> Chore:
+    def add(self, channel: SessionChannel) -> Chore:
         """List an instrument, in place of any of an ended epoch that has its name."""
         key = channel.key
         if old := self.channels.get(key):
@@ -126,7 +127,7 @@ class Directory:
         channel.matched = True
         yield from self._delivery.queue_each(list(channel.attachments))
 
-    def unlist(self, channel: Channel) -> Chore:
+    def unlist(self, channel: SessionChannel) -> Chore:
         """Its epoch is over. Its sessions keep their places, as if they had reconnected."""
         for attachment in list(channel.attachments):
             try:
@@ -149,7 +150,7 @@ class Directory:
             return
         proved_ns = channel.listing.ended_ns or channel.feed.proved_ns
         if place is Place.SWEPT:
-            channel.note_place(attachment)
+            attachment.note_place()
         elif place is Place.QUEUED and session.backlogs:
             behind = proved(session.backlogs[0].proof)[channel.listing.number :]
             proved_ns = min(proved_ns, behind[0]) if behind and behind[0] is not None else proved_ns
@@ -180,7 +181,7 @@ class Directory:
             if not session.own_globs:
                 self._with_own_globs.pop(session, None)
 
-    def _apply(self, interest: Interest, channel: Channel) -> bool:
+    def _apply(self, interest: Interest, channel: SessionChannel) -> bool:
         """Give one instrument an interest's present demand, which is harmless to do twice. False if it is barred."""
         session, demand = interest.session, interest.demands.total if interest.demands else None
         if attachment := session.attachments.get(channel.key):
@@ -191,7 +192,7 @@ class Directory:
             self._attach(session, channel, Demands(interest.key, demand, demand))
         return True
 
-    def _attach(self, session: Session, channel: Channel, demands: Demands) -> None:
+    def _attach(self, session: Session, channel: SessionChannel, demands: Demands) -> None:
         if len(session.attachments) >= self._limits.instruments:
             detail = f"a session may follow {self._limits.instruments:,} instruments (--max-instruments)"
             raise Close(CloseReason.LIMIT_EXCEEDED, detail)

@@ -6,7 +6,7 @@ from typing import Final
 
 from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Instrument
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.replies import FromFeed
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import pack
 from bookcast_core.trunk.copy import MirroredInstrument
@@ -14,11 +14,11 @@ from bookcast_core.trunk.failover import Slot
 from bookcast_core.trunk.mirror import Mirror
 from bookcast_relay.catchup.deltas import NetDeltas
 from bookcast_relay.chores import Chore, Series
-from bookcast_relay.fanout.channel import Channel, Listing, Outboxes
+from bookcast_relay.fanout.channel import Channel, Listing
 from bookcast_relay.fanout.delivery import Delivery
 from bookcast_relay.fanout.directory import Directory
 from bookcast_relay.fanout.proof import proved, replaced
-from bookcast_relay.session.state import Attachment
+from bookcast_relay.session.state import Attachment, Outboxes, SessionChannel, SessionListing
 
 _CLOSED_COST: Final = 3
 
@@ -29,7 +29,7 @@ class Sweep:
     def __init__(self, delivery: Delivery, directory: Directory) -> None:
         self.adopting = 0  # epochs whose instruments are still being listed
         self.conflicts: dict[int, str] = {}  # by slot: the first instrument that another feed already had
-        self._listings: dict[int, Listing] = {}  # by slot
+        self._listings: dict[int, SessionListing] = {}  # by slot
         self._bars_closed: dict[int, object] = {}  # by slot
         self._changes = Series(delivery.upkeep)  # to the directory
         self._closings: dict[int, Series] = {}  # by slot
@@ -70,13 +70,13 @@ class Sweep:
             old.ended_ns = proved(self._delivery.proof)[number] or old.feed.proved_ns
         self._delivery.advance_proof(replaced(self._delivery.swept, number, listing.feed))
         for each in self._listings.values() if several else ():  # a feed needs no prefix while it is the only one
-            each.prefix = pack([kinds.FROM, each.number])
+            each.prefix = pack(FromFeed(each.number))
         self._closings.setdefault(number, Series(self._delivery.upkeep))
         self.conflicts.pop(number, None)
         self.adopting += 1
         self._changes.add(self._replace(old, listing, list(listing.feed.instruments)))
 
-    def _sweep_states(self, mirror: Mirror, channels: dict[int, Channel]) -> list[list[Attachment]]:
+    def _sweep_states(self, mirror: Mirror, channels: dict[int, SessionChannel]) -> list[list[Attachment]]:
         changed, to_send, with_next_heartbeat = mirror.changed, self._delivery.urgent, Outboxes()
         recalled = []
         for instrument_id, digests in mirror.verified.items():
@@ -99,11 +99,11 @@ class Sweep:
                     channel.ahead = {}
         return recalled
 
-    def _break(self, mirror: Mirror, channel: Channel, error: Exception) -> None:
+    def _break(self, mirror: Mirror, channel: SessionChannel, error: Exception) -> None:
         unsent = mirror.happened.get(mirror.copies[channel.instrument.id], ())
         self._delivery.break_channel(channel, error, len(unsent))
 
-    def _fetch_broken(self, listing: Listing, mirror: Mirror) -> None:
+    def _fetch_broken(self, listing: SessionListing, mirror: Mirror) -> None:
         """The bug may lie in the relay's copy of the instrument, so that is fetched again. It is stale meanwhile."""
         broken = self._delivery.broken
         for channel in [each for each in broken if each.listing is listing or each.listing.ended_ns is not None]:
@@ -115,7 +115,7 @@ class Sweep:
                 for attachment in channel.attachments:
                     self._delivery.fail(attachment.session, error)
 
-    def _sweep_shifts(self, listing: Listing, copies: Iterable[MirroredInstrument]) -> None:
+    def _sweep_shifts(self, listing: SessionListing, copies: Iterable[MirroredInstrument]) -> None:
         unlisted = []
         for copy in copies:
             channel = listing.channels.get(copy.id)
@@ -128,7 +128,7 @@ class Sweep:
         if unlisted:
             self._changes.add(self._list(listing, unlisted))
 
-    def _close_bars(self, listing: Listing) -> Chore:
+    def _close_bars(self, listing: SessionListing) -> Chore:
         for channel in list(listing.with_bars):
             if listing.ended_ns is not None:
                 return
@@ -141,7 +141,7 @@ class Sweep:
                 self._delivery.break_channel(channel, error)
             yield _CLOSED_COST + len(channel.bars) // 16
 
-    def _replace(self, old: Listing | None, new: Listing, copies: list[Instrument[Replica]]) -> Chore:
+    def _replace(self, old: SessionListing | None, new: SessionListing, copies: list[Instrument[Replica]]) -> Chore:
         for copy in copies if old else ():  # sessions are waiting for these, so they go first
             if self._directory.is_wanted(canonical(copy.name)):
                 yield from self._list(new, [copy])
@@ -152,7 +152,7 @@ class Sweep:
                 yield from self._directory.unlist(channel)
         self.adopting -= 1
 
-    def _list(self, listing: Listing, copies: Iterable[Instrument[Replica]]) -> Chore:
+    def _list(self, listing: SessionListing, copies: Iterable[Instrument[Replica]]) -> Chore:
         for copy in copies:
             yield 1
             if not copy.name or copy.id in listing.channels or listing.ended_ns is not None:

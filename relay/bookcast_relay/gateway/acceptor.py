@@ -17,7 +17,7 @@ from aiohttp import web
 from bookcast_core.protocol.wire import CloseReason
 from bookcast_relay.gateway.connection import GOODBYE_SECONDS
 from bookcast_relay.gateway.pending import PendingConnections
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 
 _ACCEPTS_PER_PASS: Final = 16  # a TLS handshake takes about a millisecond
 _RETRY_SECONDS: Final = 0.1

@@ -14,7 +14,7 @@ from bookcast_core.freshness import SECOND
 from bookcast_core.protocol.wire import CloseReason, Malformed
 from bookcast_relay.gateway.forms import Form
 from bookcast_relay.gateway.limits import GatewayLimits
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 
 GOODBYE_SECONDS: Final = 2
 OUR_BUG: Final = "the gateway hit a bug of its own, and has logged it"

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Final, Protocol
 
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import CloseReason, Malformed, optional, requests
-from bookcast_relay.session.state import Close
+from bookcast_core.protocol.requests import Hello, OtherVersion, read_requests
+from bookcast_core.protocol.wire import CloseReason, Malformed
+from bookcast_relay.session.close import Close
 
 _TRUNK_KINDS: Final = {bytes([kind]) for kind in range(kinds.POLL, kinds.REPORT + 1)}
 _RESTATING_KINDS: Final = {bytes([kinds.CURSOR]), bytes([kinds.SUBSCRIBE])}
@@ -63,9 +64,11 @@ class BinaryForm:
         return frame[1:2] in _RESTATING_KINDS
 
     def greet(self, frame: bytes, now_ns: int) -> str | None:
-        match next(requests(frame)) if frame else None:
-            case [kinds.HELLO, _, _, dict(fields), *_]:
-                return optional(fields, "token", str)
+        match next(read_requests(frame)) if frame else None:
+            case Hello(greeting=greeting):
+                return greeting.token
+            case OtherVersion() as hello:
+                raise Close(CloseReason.VERSION_MISMATCH, hello.refusal())
         raise Malformed("a session must begin with a hello")
 
     def on_frame(self, frame: bytes, now_ns: int) -> None:

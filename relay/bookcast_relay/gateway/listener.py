@@ -11,7 +11,8 @@ from aiohttp import WSMsgType, web
 
 from bookcast_core.auth.grants import EVERYTHING, Grant, hash_token
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import CloseReason, Malformed, pack, unpack_one
+from bookcast_core.protocol.records import CloseRecord
+from bookcast_core.protocol.wire import CloseReason, Malformed, convert, pack, unpack_one
 from bookcast_core.transport.sockets import now_ns
 from bookcast_relay.gateway.connection import Connection, Traffic
 from bookcast_relay.gateway.control import Control
@@ -19,7 +20,7 @@ from bookcast_relay.gateway.forms import BinaryForm
 from bookcast_relay.gateway.json.form import JsonForm
 from bookcast_relay.gateway.json.translation import Translator
 from bookcast_relay.gateway.limits import GatewayLimits
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 
 NO_TOKEN: Final = "this gateway needs a token: ask its operator for one"
 BAD_TOKEN: Final = "the token is not in the grants, or has been revoked"
@@ -125,7 +126,8 @@ class WebListener:
     def _say_goodbye(self, connection: Connection, record: bytes) -> None:
         if connection.told:
             return
-        _, reason, detail, _ = unpack_one(record)
+        goodbye = convert(unpack_one(record), CloseRecord)
+        reason, detail = goodbye.reason, goodbye.detail
         connection.end(Close(CloseReason(reason), detail))  # a refused request of the trunk leaves the session open
         connection.told = reason, detail
         if connection.form:

@@ -9,7 +9,7 @@ from aiohttp import web
 from bookcast_core.freshness import SECOND
 from bookcast_core.protocol.wire import CloseReason
 from bookcast_relay.gateway.limits import GatewayLimits
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 
 _EXPIRIES_PER_TICK: Final = 256
 

@@ -32,7 +32,7 @@ from bookcast_relay.gateway.origins import Origins
 from bookcast_relay.gateway.pending import PendingConnections
 from bookcast_relay.gateway.site import Site, Survey
 from bookcast_relay.node import Relay
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 
 _TICK_NS: Final = 100 * MS
 _SENDING_NS: Final = 4 * MS  # writing those messages and reading their acknowledgements takes four times as long again

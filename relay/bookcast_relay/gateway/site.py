@@ -22,7 +22,7 @@ from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
 from bookcast_relay.gateway.pending import PendingConnections
-from bookcast_relay.session.state import Close
+from bookcast_relay.session.close import Close
 
 STATIC: Final = Path(__file__).with_name("static")
 

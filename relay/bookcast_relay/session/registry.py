@@ -8,7 +8,10 @@ from typing import Any, Final, NamedTuple
 from bookcast_core.freshness import FAR_FUTURE, SECOND, ClockBound
 from bookcast_core.metering.meters import Latencies
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import CloseReason, Malformed, Record, close_record, pack, requests
+from bookcast_core.protocol.records import Record
+from bookcast_core.protocol.requests import Ack, Goodbye, Hello, OtherVersion, Restate, SessionRequest, read_requests
+from bookcast_core.protocol.wire import CloseReason, Malformed, close_record, pack
+from bookcast_core.tape.resume import Cursor
 from bookcast_core.transport.ports import Listener
 from bookcast_core.trunk.server import REVOKED
 from bookcast_relay.chores import STEP_COST, Chore, Series
@@ -17,9 +20,10 @@ from bookcast_relay.fanout.delivery import Delivery
 from bookcast_relay.fanout.directory import Directory
 from bookcast_relay.fanout.proof import proved
 from bookcast_relay.limits import Limits
-from bookcast_relay.session.requests import QUEUED, read_hello, read_request, size_of
+from bookcast_relay.session.close import Close
+from bookcast_relay.session.inbox import QueuedRequest, bounded, bounded_hello
 from bookcast_relay.session.service import Service
-from bookcast_relay.session.state import Close, Session
+from bookcast_relay.session.state import Session
 from bookcast_relay.session.window import Window
 
 _PROBE_NS: Final = 5 * SECOND  # how a relay learns that a paused session's peer has gone
@@ -220,7 +224,8 @@ class Sessions:
         del session.outbox[1:]
 
     def _admit(self, peer: bytes, record: Record, now_ns: int) -> Session:
-        hello = read_hello(record)
+        hello = bounded_hello(record)
+        greeting = hello.greeting
         limits, grant = self._limits, self._listener.grant(peer)
         if grant is None or not grant.instruments:
             detail = f"the key {grant.name} is entitled to no instrument" if grant else REVOKED
@@ -233,7 +238,8 @@ class Sessions:
         if len(self._joining) >= limits.joining:
             raise Close(CloseReason.BUSY, f"{limits.joining:,} sessions are already joining (--max-joining)", 250)
         clock, window = ClockBound(hello.asked_ns, now_ns), Window(limits.window_bytes)
-        session = self.by_peer[peer] = Session(peer, grant, hello.name, hello.sdk, hello.heartbeat_ns, clock, window)
+        session = Session(peer, grant, greeting.name, greeting.sdk, greeting.heartbeat_ns, clock, window)
+        self.by_peer[peer] = session
         session.opened_ns = session.heard_ns = now_ns
         self.counters.sessions_opened += 1
         self._joining[session] = self.delivery.needy[session] = None
@@ -252,7 +258,7 @@ class Sessions:
         try:
             while not session.closed:
                 for record in records:
-                    yield self._on_record(session, record, self._clock()) + _RECORD_COST + len(record)
+                    yield self._on_record(session, record, self._clock()) + 2 * _RECORD_COST
                     if session.closed:
                         return
                 session.inbox_bytes -= len(session.undecoded.popleft()) + _MESSAGE_BYTES
@@ -260,43 +266,49 @@ class Sessions:
                     if session.backlogs or session in self._joining:
                         self.delivery.wake(session)
                     return
-                records = requests(session.undecoded[0])
+                records = read_requests(session.undecoded[0])
         except Malformed as error:
             self.counters.malformed += 1
             raise Close(CloseReason.PROTOCOL_ERROR, f"malformed request: {error}") from None
 
     def _on_record(self, session: Session, record: Record, now_ns: int) -> int:
         """Returns the cost."""
-        request, limits = read_request(record, now_ns), self._limits
-        kind = request[0]
-        if kind == kinds.ACK:
-            _, seq, asked_ns, away_ns, timing, unread_ns = request
-            session.window.acknowledge(seq, away_ns, now_ns, self.delivery.slack_ns)
-            session.clock.observe(asked_ns, now_ns)
-            session.unread_since_ns = now_ns - unread_ns if unread_ns > 0 else None
-            self.delivery.resume_if_drained(session, now_ns)
-            if timing:
-                newest_ns, worst_ns, conflated = timing
-                histogram = self._latencies["application, conflated" if conflated else "application"]
-                histogram.add(newest_ns)
-                histogram.max_ns = max(histogram.max_ns, worst_ns)
-        elif kind == kinds.CURSOR:
-            session.cursors.put(request[1], request[2])
+        if isinstance(record, Ack):
+            self._on_ack(session, record, now_ns)
+            return _RECORD_COST
+        if isinstance(record, Goodbye):
+            raise Close(CloseReason.CLIENT_CLOSED, "the client said goodbye")
+        if isinstance(record, SessionRequest):
+            self._queue(session, bounded(record, now_ns))
+        elif isinstance(record, Hello | OtherVersion):
+            raise Malformed("a session says hello only once")
+        return _REQUEST_COST
+
+    def _on_ack(self, session: Session, ack: Ack, now_ns: int) -> None:
+        session.window.acknowledge(ack.seq, ack.away_ns, now_ns, self.delivery.slack_ns)
+        session.clock.observe(ack.asked_ns, now_ns)
+        session.unread_since_ns = now_ns - ack.unread_ns if ack.unread_ns and ack.unread_ns > 0 else None
+        self.delivery.resume_if_drained(session, now_ns)
+        if timing := ack.timing:
+            histogram = self._latencies["application, conflated" if timing.conflated else "application"]
+            histogram.add(timing.newest_ns)
+            histogram.max_ns = max(histogram.max_ns, timing.worst_ns)
+
+    def _queue(self, session: Session, queued: QueuedRequest) -> None:
+        request, limits = queued.request, self._limits
+        if isinstance(request, Restate):
+            session.cursors.put(request.name, Cursor.restated(request.cursor, queued.received_ns))
             if len(session.cursors) > limits.instruments:
                 detail = f"a session may resume {limits.instruments:,} instruments (--max-instruments)"
                 raise Close(CloseReason.LIMIT_EXCEEDED, detail)
-            self._check_bytes(session)
-        elif kind == kinds.CLOSE:
-            raise Close(CloseReason.CLIENT_CLOSED, "the client said goodbye")
-        elif kind in QUEUED:
-            if len(session.inbox) >= limits.requests:
-                detail = f"a session may have {limits.requests:,} requests waiting (--max-requests)"
-                raise Close(CloseReason.LIMIT_EXCEEDED, detail)
-            session.inbox.append((request, size := size_of(request)))
-            session.inbox_bytes += size
-            self._check_bytes(session)
+        elif len(session.inbox) >= limits.requests:
+            detail = f"a session may have {limits.requests:,} requests waiting (--max-requests)"
+            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+        else:
+            session.inbox.append(queued)
+            session.inbox_bytes += queued.size
             self.delivery.wake(session)
-        return _RECORD_COST if kind == kinds.ACK else _REQUEST_COST
+        self._check_bytes(session)
 
     def _check_bytes(self, session: Session) -> None:
         if session.inbox_bytes + session.cursors.bytes > (most := self._limits.queued_bytes):

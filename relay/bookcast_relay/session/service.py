@@ -6,14 +6,18 @@ from typing import Final
 
 from bookcast_core.freshness import MS
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import CATCH_UP, PAGE_BYTES, Record, pack
+from bookcast_core.protocol.replies import Answer
+from bookcast_core.protocol.requests import BarsQuery, ListQuery, Resync, Subscribe, TradesQuery, Unsubscribe
+from bookcast_core.protocol.wire import CATCH_UP, PAGE_BYTES, pack
 from bookcast_relay.catchup.catch_up import CatchUp, first_dirty_ns
 from bookcast_relay.catchup.deltas import NetDeltas
 from bookcast_relay.chores import Chore, advance
 from bookcast_relay.counters import RelayCounters
 from bookcast_relay.fanout.delivery import SEND_COST, Delivery
 from bookcast_relay.fanout.directory import Directory
-from bookcast_relay.session.queries import Query, list_bars, list_instruments, list_trades
+from bookcast_relay.session.demands import Demand
+from bookcast_relay.session.inbox import QueuedRequest
+from bookcast_relay.session.queries import answer
 from bookcast_relay.session.state import Attachment, Backlog, Interest, Place, Session
 
 _ATTACHMENTS_PER_PAGE: Final = 256
@@ -23,11 +27,6 @@ _SPENT_BACKLOGS_PER_PAGE: Final = 4
 _CATCH_UP_COST: Final = 20
 _REQUEST_COST: Final = 20
 _BYTES_PER_COST: Final = 100
-_QUERIES: Final[dict[int, Callable[..., Query]]] = {
-    kinds.LIST: list_instruments,
-    kinds.TRADES: list_trades,
-    kinds.BARS: list_bars,
-}
 
 
 class Service:
@@ -59,33 +58,37 @@ class Service:
 
     def _serve(self, session: Session) -> Chore:
         while session.inbox:
-            kind = session.inbox[0][0][0]
-            if kind in (kinds.SUBSCRIBE, kinds.UNSUBSCRIBE):
-                yield from self._change_subscriptions(session, kind)
-            elif kind == kinds.RESYNC:
-                self._resync(session, _take(session)[1])
+            request = session.inbox[0].request
+            if isinstance(request, Subscribe | Unsubscribe):
+                yield from self._change_subscriptions(session, type(request))
+                continue
+            _take(session)
+            if isinstance(request, Resync):
+                self._resync(session, request.name)
                 yield _REQUEST_COST
-            else:
-                yield from self._answer(session, _take(session))
+            elif isinstance(request, ListQuery | TradesQuery | BarsQuery):
+                yield from self._answer(session, request)
         yield from self._directory.match_arrivals(session)
         yield from self._confirm(session, self._directory.version)
 
-    def _change_subscriptions(self, session: Session, kind: int) -> Chore:
+    def _change_subscriptions(self, session: Session, kind: type[Subscribe | Unsubscribe]) -> Chore:
         """A run of requests of one kind only adds or only removes, so instruments need hear only of its outcome."""
         directory, version = self._directory, self._directory.version
         changed: dict[Interest, None] = {}
         for _ in range(_REQUESTS_PER_BATCH):
-            if not session.inbox or session.inbox[0][0][0] != kind:
+            if not (session.inbox and isinstance(request := session.inbox[0].request, kind)):
                 break
-            _, number, *terms = _take(session)
+            number, received_ns, cost = request.number, _take(session).received_ns, _REQUEST_COST
             session.unconfirmed.pop(number, None)
             if number in session.subscriptions:
                 changed[directory.unsubscribe(session, number)] = None
-                if kind == kinds.SUBSCRIBE:  # a number that is used again ends its old subscription first
+                if kind is Subscribe:  # A number that is used again ends its old subscription first.
                     yield from self._match(changed)
-            if kind == kinds.SUBSCRIBE:
-                changed[directory.subscribe(session, number, *terms)] = session.unconfirmed[number] = None
-            yield _REQUEST_COST + 3 * len(session.subscriptions).bit_length() + len(terms[0] if terms else "")
+            if isinstance(request, Subscribe):
+                demand, cost = Demand(request.spec, received_ns - request.age_ns), cost + len(request.pattern)
+                changed[directory.subscribe(session, number, request.pattern, demand)] = None
+                session.unconfirmed[number] = None
+            yield cost + 3 * len(session.subscriptions).bit_length()
         yield from self._match(changed)
         yield from self._confirm(session, version)
 
@@ -116,10 +119,9 @@ class Service:
             self._counters.resyncs += 1
             session.resyncs += 1
 
-    def _answer(self, session: Session, request: Record) -> Chore:
-        kind, query, *arguments = request
-        answer = (yield from _QUERIES[kind](self._directory, session.grant, *arguments)) if self.ready else None
-        session.outbox.append(pack([kinds.ANSWER, query, answer if self.ready else None]))
+    def _answer(self, session: Session, request: ListQuery | TradesQuery | BarsQuery) -> Chore:
+        fields = (yield from answer(self._directory, session.grant, request)) if self.ready else None
+        session.outbox.append(pack(Answer(request.query, fields if self.ready else None)))
         yield _REQUEST_COST + len(session.outbox[-1]) // _BYTES_PER_COST
 
     def _catch_up(self, session: Session, now_ns: int) -> int:
@@ -179,10 +181,10 @@ class Service:
         return page
 
 
-def _take(session: Session) -> Record:
-    request, size = session.inbox.popleft()
-    session.inbox_bytes -= size
-    return request
+def _take(session: Session) -> QueuedRequest:
+    queued = session.inbox.popleft()
+    session.inbox_bytes -= queued.size
+    return queued
 
 
 def _next_queued(session: Session) -> Attachment | None:

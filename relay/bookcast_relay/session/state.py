@@ -1,37 +1,28 @@
 """A session is a set of cursors into shared logs."""
 
-import sys
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import NamedTuple
 
 from bookcast_core.auth.grants import Grant
 from bookcast_core.freshness import ClockBound
 from bookcast_core.protocol.patterns import PatternIndex
-from bookcast_core.protocol.wire import CloseReason, Record
-from bookcast_core.tape.cursor import Cursor
-from bookcast_core.tape.events import PhaseMark, TradeMark
+from bookcast_core.protocol.records import PhaseMark, TradeMark
 from bookcast_core.tape.phases import PhaseSplicer
-from bookcast_core.tape.splice import Splicer
+from bookcast_core.tape.resume import Cursor, Resumption
 from bookcast_relay.chores import Chore
+from bookcast_relay.fanout.channel import Channel, Listing, SweepSpan, View
 from bookcast_relay.fanout.proof import Proof
+from bookcast_relay.session.cursors import Cursors
 from bookcast_relay.session.demands import Demand, Demands
+from bookcast_relay.session.inbox import QueuedRequest
 from bookcast_relay.session.window import Window
 
-if TYPE_CHECKING:
-    from bookcast_relay.fanout.channel import Channel, SweepSpan, View
-
-_CURSOR_BYTES: Final = 400  # apart from its texts
-
-
-class Close(Exception):
-    """The session must end."""
-
-    def __init__(self, reason: CloseReason, detail: str, retry_ms: int = 0) -> None:
-        super().__init__(detail)
-        self.reason = reason
-        self.retry_ms = retry_ms
+SessionChannel = Channel["Session", "Attachment"]
+SessionListing = Listing["Session", "Attachment"]
+SessionView = View["Session", "Attachment"]
+Outboxes = dict["Session", list[bytes]]
 
 
 @dataclass(eq=False, slots=True)
@@ -84,26 +75,65 @@ class Attachment:
         "view",
     )
 
-    def __init__(self, session: "Session", channel: "Channel", demands: Demands) -> None:
+    def __init__(self, session: "Session", channel: SessionChannel, demands: Demands) -> None:
         self.session = session
         self.channel = channel
         self.demands = demands  # of the interests that select it
         self.spec = demands.total.spec
         self.place = Place.PARKED
         self.span: SweepSpan | None = None  # of its channel, while it is swept
-        self.view: View | None = None  # while it is swept with one
+        self.view: SessionView | None = None  # while it is swept with one
         self.opened = False  # the client has been told the id and the spec
         self.bars_sent = False  # and the bars from before its place in the events
         self.synced = False  # and that the header's freshness now applies to it
         self.state_seq: int | None = None
         self.event_seq: int | None = None
         self.resumed: Cursor | None = None  # kept until its place in the events is found
-        self.splicer: Splicer | None = None  # while it looks for its last trade in this epoch
-        self.phase_splicer: PhaseSplicer | None = None  # and for its last phase
+        self.splicer: Resumption | None = None  # It is looking for its last trade in this epoch.
+        self.phase_splicer: PhaseSplicer | None = None  # It is looking for its last phase.
         self.splice_due_ns: int | None = None  # when to look again, if no event comes first
         self.floor_seq = 0  # what the client had from another relay
         self.floor_trade: TradeMark | None = None
         self.floor_phase: PhaseMark | None = None
+
+    def join_sweep(self) -> None:
+        """Call it when the attachment has caught up with the heads of the logs."""
+        session, channel, spec = self.session, self.channel, self.spec
+        self.place, self.span = Place.SWEPT, channel.span
+        if self.phase_splicer and not spec.trades:
+            channel.phase_splicing[self] = None
+        elif self.event_seq is None or self.is_splicing():
+            channel.splicing[self] = session
+        else:
+            (channel.trades if spec.trades else channel.phases)[session] = session.outbox
+        if spec.bars and self.has_every_event():
+            channel.bars[session], channel.listing.with_bars[channel] = session.outbox, None
+        if spec.books and (spec.view_depth or spec.interval_ns):
+            self.view = channel.view_for(spec.view_depth, spec.interval_ns)
+            self.view.members[session] = session.outbox
+        elif spec.books:
+            channel.stream[session] = session.outbox
+
+    def note_place(self) -> None:
+        """Writes down where the sweep has brought it."""
+        instrument, cut_seq = self.channel.instrument, self.span.last_event_seq if self.span else None
+        if self.event_seq is not None and not self.is_splicing():
+            self.event_seq = max(self.event_seq, instrument.events.head if cut_seq is None else cut_seq)
+        if cut_seq is not None:
+            self.void()
+        elif self.spec.books:
+            # Reading the log's head also ends an entry of the log just there.
+            self.state_seq = max(self.state_seq or 0, self.view.seq if self.view else instrument.states.head)
+
+    def leave_sweep(self) -> None:
+        """This is safe even if it had only half joined."""
+        channel, view = self.channel, self.view
+        channel.drop(self.session, self)
+        if view:
+            view.members.pop(self.session, None)
+            if not view.members and self.span is channel.span:
+                channel.views.pop((view.depth, view.interval_ns), None)
+        self.place, self.span, self.view = Place.PARKED, None, None
 
     def void(self) -> None:
         """The relay cannot vouch for the client's book, so it needs a snapshot."""
@@ -131,37 +161,6 @@ class Backlog:
     proof: Proof
     attachments: deque[Attachment]
     ordered: bool = False
-
-
-class Cursors:
-    """Those that have been restated and not yet used, by canonical name."""
-
-    __slots__ = ("_by_key", "bytes")
-
-    def __init__(self) -> None:
-        self._by_key: dict[str, Cursor] = {}
-        self.bytes = 0
-
-    def __len__(self) -> int:
-        return len(self._by_key)
-
-    def put(self, key: str, cursor: Cursor) -> None:
-        self.pop(key)
-        self._by_key[key] = cursor
-        self.bytes += _size(key, cursor)
-
-    def pop(self, key: str) -> Cursor | None:
-        if cursor := self._by_key.pop(key, None):
-            self.bytes -= _size(key, cursor)
-        return cursor
-
-    def keys(self) -> list[str]:
-        return list(self._by_key)
-
-
-def _size(key: str, cursor: Cursor) -> int:
-    texts = key, cursor.epoch, cursor.trade and cursor.trade.id, cursor.phase and cursor.phase.phase
-    return _CURSOR_BYTES + sum(map(sys.getsizeof, texts))
 
 
 class Session:
@@ -215,8 +214,8 @@ class Session:
         self.unread_since_ns: int | None = None  # when the oldest event that its application has yet to take arrived
         self.outbox: list[bytes] = [b""]  # the first place is the header's
         self.undecoded: deque[bytes] = deque()  # messages, of which the first is being read
-        self.inbox: deque[tuple[Record, int]] = deque()  # requests that have been checked, with their sizes
-        self.inbox_bytes = 0  # of both
+        self.inbox: deque[QueuedRequest] = deque()
+        self.inbox_bytes = 0  # What `undecoded` and `inbox` hold together.
         self.task: Chore | None = None  # serving its requests; it is not caught up until that is done
         self.paused = False
         self.pauses = 0

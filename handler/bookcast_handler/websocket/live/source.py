@@ -7,8 +7,8 @@ from dataclasses import asdict, replace
 from typing import Any, Final
 
 from bookcast_core.book.replica import REMOVED
-from bookcast_core.feed import NAME_CHARACTERS_MAX
 from bookcast_core.freshness import MS
+from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
 from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.venue import Adapter, Listing

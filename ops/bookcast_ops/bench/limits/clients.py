@@ -9,8 +9,10 @@ from typing import Final
 from bookcast import Book, Client, Refused, Trade, TradeGap
 from bookcast_core.metering.turns import TurnMeter
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import CloseRecord, GapRecord, Sync, TradeRecord
+from bookcast_core.protocol.replies import REPLIES, Answer, DataHeader, Subscribed
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import NO_REPLY, VERSION, Record, pack, unpack
+from bookcast_core.protocol.wire import NO_REPLY, VERSION, RawRecord, pack, unpack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
 from bookcast_ops.bench import websocket, zmtp
@@ -19,10 +21,10 @@ from bookcast_ops.bench.sinks import Sink, dial
 NAME: Final = "bookcast bench"
 
 _MESSAGE_BYTES: Final = 60_000
-_COUNTED: Final = {kinds.SUBSCRIBED: "subscribed", kinds.ANSWER: "answer", kinds.TRADE: "trade", kinds.GAP: "gap"}
+_COUNTED: Final = {Subscribed: "subscribed", Answer: "answer", TradeRecord: "trade", GapRecord: "gap"}
 
 
-def subscription(number: int, pattern: str, spec: SubscriptionSpec) -> Record:
+def subscription(number: int, pattern: str, spec: SubscriptionSpec) -> RawRecord:
     return [kinds.SUBSCRIBE, number, pattern, spec.to_fields(), 0]
 
 
@@ -86,13 +88,13 @@ class Session(Driver):
             self.read()
         return self.socket.fileno()
 
-    def hello(self, *requests: Record) -> None:
+    def hello(self, *requests: RawRecord) -> None:
         self.say([[kinds.HELLO, VERSION, now_ns(), {"name": NAME}], *requests])
 
     def subscribe(self, patterns: Iterable[str], spec: SubscriptionSpec, first: int = 0) -> None:
         self.say(subscription(number, pattern, spec) for number, pattern in enumerate(patterns, first))
 
-    def say(self, records: Iterable[Record], message_bytes: int = _MESSAGE_BYTES) -> None:
+    def say(self, records: Iterable[RawRecord], message_bytes: int = _MESSAGE_BYTES) -> None:
         message = bytearray()
         for data in map(pack, records):
             if len(message) + len(data) > message_bytes:
@@ -119,18 +121,18 @@ class Session(Driver):
         return zmtp.frame(message)
 
     def _on_message(self, message: bytes) -> None:
-        header, *records = unpack(message)
-        if header[0] == kinds.CLOSE:
-            self.ended = f"{header[1]}: {header[2]}"
-            return
-        self.seq = header[1]
-        for record in records:
-            if record[0] == kinds.SYNC:
-                self._on_book(record[1], live=record[2] is None)
-            elif kind := _COUNTED.get(record[0]):
-                self.seen[kind] += 1
-        if self.acknowledging and not header[2] & NO_REPLY:
-            self.acknowledge()
+        header, *records = map(REPLIES.read, unpack(message))
+        if isinstance(header, CloseRecord):
+            self.ended = f"{header.reason}: {header.detail}"
+        elif isinstance(header, DataHeader):
+            self.seq = header.seq
+            for record in records:
+                if isinstance(record, Sync):
+                    self._on_book(record.id, live=record.reason is None)
+                elif kind := _COUNTED.get(type(record)):
+                    self.seen[kind] += 1
+            if self.acknowledging and not header.flags & NO_REPLY:
+                self.acknowledge()
 
 
 class WebSession(Session):
@@ -161,7 +163,7 @@ class Script(WebSession):
     def ask(self, **request: object) -> None:
         self.send(json.dumps(request).encode())
 
-    def hello(self, *requests: Record) -> None:
+    def hello(self, *requests: RawRecord) -> None:
         self.ask(name=NAME)
 
     def acknowledge(self) -> None:

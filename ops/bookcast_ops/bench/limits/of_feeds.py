@@ -4,8 +4,9 @@ import time
 from typing import Final
 
 from bookcast_core.book.replica import LEVELS_MAX
-from bookcast_core.feed import INSTRUMENTS_MAX, LOG_BYTES_DEFAULT, NAME_CHARACTERS_MAX
+from bookcast_core.feed import INSTRUMENTS_MAX, LOG_BYTES_DEFAULT
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
 from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_handler.publisher import Publisher
 from bookcast_ops.bench.limits import source

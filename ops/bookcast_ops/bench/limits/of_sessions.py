@@ -6,10 +6,10 @@ from typing import Final
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import TradeMark
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import Record
-from bookcast_core.tape.cursor import Cursor
-from bookcast_core.tape.events import TradeMark
+from bookcast_core.protocol.wire import RawRecord
+from bookcast_core.tape.resume import Cursor
 from bookcast_core.transport.sockets import now_ns
 from bookcast_ops import Failure
 from bookcast_ops.bench.limits import source
@@ -156,7 +156,7 @@ def instruments(rig: Rig) -> None:
 def requests(rig: Rig) -> None:
     """They pile up behind a shut window, and are then all served."""
     count, books = rig.start("relay", "requests"), rig.scaled(1000)
-    asks: list[Record] = [[kinds.TRADES, 0, f"x:{source.TRADING}", 10, None], [kinds.LIST, 0, "x:R1?-*", ""]]
+    asks: list[RawRecord] = [[kinds.TRADES, 0, f"x:{source.TRADING}", 10, None], [kinds.LIST, 0, "x:R1?-*", ""]]
     with rig.step("pile up"):
         rig.list_books(books)
         within, past = paused = [rig.session(Session) for _ in range(2)]
@@ -215,7 +215,7 @@ def silence(rig: Rig) -> None:
         rig.closes(crowd[0], "silent")
 
 
-def old_cursors(indexes: range, traded_ns: int) -> Iterator[Record]:
+def old_cursors(indexes: range, traded_ns: int) -> Iterator[RawRecord]:
     """Of an epoch that has ended, and a trade that this one never had."""
     cursor = Cursor("0" * 16, 1, False, 1, True, TradeMark("unknown", traded_ns), now_ns() - 100 * MS)
     fields = cursor.to_fields(now_ns())

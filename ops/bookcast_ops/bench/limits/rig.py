@@ -12,7 +12,8 @@ import psutil
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.metering.turns import TurnMeter
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.requests import Inspect
+from bookcast_core.protocol.trunk import ReportRecord
 from bookcast_core.protocol.wire import VERSION
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
@@ -223,9 +224,7 @@ class Rig:
         print(f"  {title}: {(now_ns() - started_ns) / SECOND:.1f} s. Worst turns so far: {worst}", file=sys.stderr)
 
     def inspect(self, node: Node) -> dict[str, Any]:
-        request = [kinds.INSPECT, VERSION, tree.SESSIONS_SHOWN]
-        report: dict[str, Any] = probe.ask(node.control, request, _PATIENCE_NS)[0][1]
-        return report
+        return probe.ask(node.control, Inspect(VERSION, tree.SESSIONS_SHOWN), ReportRecord, _PATIENCE_NS).report
 
     def _ask_bystander(self, instruments: set[str]) -> list[Harm]:
         self._bystander.send(instruments)

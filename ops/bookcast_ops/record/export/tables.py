@@ -6,12 +6,12 @@ from itertools import zip_longest
 from typing import Any, Final, NamedTuple
 
 from bookcast import Bar, Event, Notice, Replay, Trade, TradeBreak, TradeGap
-from bookcast_core.archive.ordering import TORN
-from bookcast_core.archive.reader import TICK, Archive, Item, Track
+from bookcast_core.archive.reader import Archive, Item, Track
+from bookcast_core.archive.records import Damage, Defined, Tick
 from bookcast_core.book.replica import STALE
 from bookcast_core.freshness import SECOND
-from bookcast_core.protocol import kinds
 from bookcast_core.protocol.patterns import PatternIndex, select
+from bookcast_core.protocol.records import Delta, LevelsRecord, SnapshotRecord, Sync
 from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_ops import Failure
 
@@ -65,14 +65,16 @@ def levels(selection: Selection) -> Table:
     def rows() -> Iterator[Row]:
         for ts_recv, track, record in _items(selection):
             assert track
-            kind, book = record[0], track.book
-            if kind == kinds.SYNC:
+            book = track.book
+            if isinstance(record, Sync):
                 yield track.name, track.epoch, None, None, ts_recv, STALE, "clear", None, None, None
-            elif kind <= kinds.SNAPSHOT:
-                head = track.name, track.epoch, record[2], record[4], ts_recv, book.fields["state"]
-                if kind == kinds.SNAPSHOT or (kind == kinds.DELTA and "state" in record[8] and not record[6]):
-                    yield *head, "clear" if kind == kinds.SNAPSHOT else "state", None, None, None
-                for key, size in zip(record[6], record[7]):
+            elif isinstance(record, LevelsRecord):
+                head = track.name, track.epoch, record.seq, record.ts_event, ts_recv, book.fields["state"]
+                if isinstance(record, SnapshotRecord):
+                    yield *head, "clear", None, None, None
+                elif isinstance(record, Delta) and "state" in record.fields and not record.keys:
+                    yield *head, "state", None, None, None
+                for key, size in zip(record.keys, record.sizes):
                     yield *head, "set", "ask" if key & 1 else "bid", *book.scale.level(key, size)
 
     columns = {
@@ -97,7 +99,7 @@ def books(selection: Selection, interval_ns: int, depth: int) -> Table:
         for now_ns, track, record in _items(selection, tick_ns=interval_ns):
             if track:
                 chosen[track] = None
-                due_ns = due_ns or (now_ns + -now_ns % interval_ns if record[0] != kinds.DEFINE else 0)
+                due_ns = due_ns or (0 if isinstance(record, Defined) else now_ns + -now_ns % interval_ns)
                 continue
             if due_ns and now_ns > due_ns + interval_ns + _SILENCE_NS_MAX:
                 due_ns = now_ns + -now_ns % interval_ns
@@ -136,11 +138,11 @@ def _items(selection: Selection, tick_ns: int = 0) -> Iterator[Item]:
     patterns, tracks = PatternIndex((canonical(each), None) for each in selection.patterns), selection.archive.tracks
     chosen: set[Track] = set()
     for ts_recv, track, record in selection.archive.play(tick_ns):
-        if record[0] == TORN:
-            selection.warn(record[1])
-        elif track and record[0] == kinds.DEFINE and patterns.selects(track.key):
+        if isinstance(record, Damage):
+            selection.warn(record.message)
+        elif track and isinstance(record, Defined) and patterns.selects(track.key):
             chosen.add(track)
-        if track in chosen or record[0] == TICK:
+        if track in chosen or isinstance(record, Tick):
             yield ts_recv, track, record
     for pattern in selection.patterns:
         if not select(canonical(pattern), tracks):

@@ -1,25 +1,29 @@
 """What one script is to be told of its books. The gateway judges for it what the SDK would judge for itself."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Final
 
+from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.book.numbers import Scale
 from bookcast_core.book.replica import STALE
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import FieldsRecord, LevelsRecord, SnapshotRecord, StateRecord
 from bookcast_core.protocol.subscription import SubscriptionSpec
+from bookcast_core.tape.cursor import Origin
 from bookcast_relay.gateway.json.steps import Steps, for_each
 from bookcast_relay.gateway.json.translation import Piece, encode, stale_summary, summary
 
 STALE_NS: Final = 1500 * MS  # with a heartbeat's delay, still within the promised 2 s
 
 _REVIVED_BYTES: Final = 2 << 20  # of books that are current again, in one message; the rest follow in the next
+_UPDATES_PER_STEP: Final = 64
 _JOINING: Final = "gateway: waiting for a snapshot"
 _NEW_EPOCH: Final = "gateway: the feed's new epoch does not have this instrument, or not yet"
 _CATCHING_UP: Final = "client: it fell behind, and is being caught up"
+_TOO_LATE: Final = "client: this update is being read too late"
 _UNPROVED: Final = "gateway: nothing has proved the feed current lately"
 
 
@@ -28,8 +32,7 @@ class Source:
     """One epoch of one feed."""
 
     name: str
-    kind: str  # live, replay or sim
-    epoch: str
+    origin: Origin
     barred: bool  # a replay or a simulation, where there was a live feed
     fault: str | None = None
     proved_ns: int = NEVER
@@ -42,8 +45,9 @@ class _Ladder:
     """A full book, which is sent as changes."""
 
     scale: Scale
-    place: list[int]  # sequence and times
+    joiner: Joiner[None]
     fields: dict[str, Any]
+    place: tuple[int, int, int] = (0, 0, 0)  # The sequence, `ts_event` and `ts_recv` of the newest update.
     reset: bool = True
     changes: list[bytes] = field(default_factory=list)
     fault: str | None = None  # why it is of no use until the next snapshot
@@ -54,9 +58,20 @@ class _Watch:
     name: str
     source: Source
     full: bool
+    every_update: bool = False
+    muted: bool = False  # The script wants only bars, for which the relay has to send a book.
     withheld: str | None = _JOINING
     said: str | None = None  # the reason that the gateway last gave for its being stale
     ladder: _Ladder | None = None
+
+
+@dataclass(slots=True)
+class Update:
+    """One update for an `every_update` script. Whether it is still current is judged only when it is written."""
+
+    watch: _Watch
+    ladder: _Ladder  # A copy, with only this update's changes.
+    proved_ns: int  # When its feed was last proved current, as the update arrived.
 
 
 class Books:
@@ -93,7 +108,15 @@ class Books:
             return
         watch = self._watches.setdefault(key, _Watch(name, source, False))
         watch.name, watch.source, watch.full = name, source, spec.view_depth is None
+        watch.every_update, watch.muted = spec.every_update, False
         watch.withheld, watch.ladder, self._to_judge[key] = _JOINING, watch.ladder if watch.full else None, None
+
+    def mute(self, key: str, *, muted: bool) -> None:
+        if watch := self._watches.get(key):
+            watch.muted, self._to_judge[key] = muted, None
+
+    def is_in_step(self, key: str) -> bool:
+        return key in self._watches and not self._watches[key].withheld
 
     def forget(self, key: str) -> None:
         self._sound.discard(key)
@@ -105,33 +128,58 @@ class Books:
             watch.withheld, self._to_judge[key] = withheld and f"gateway: {withheld}", None
             watch.ladder = None if withheld else watch.ladder
 
-    def apply(self, piece: Piece, resync: Callable[[str], None]) -> Steps:
-        """A state record of a full book. `resync` is called with its name if updates are missing."""
-        watch, record = self._watches.get(piece.key), piece.record
-        if watch is None:
+    def apply(self, piece: Piece, resync: Callable[[str], None], post: Callable[[str, int, Update], None]) -> Steps:
+        """Takes a state record of a full book. `resync` is called with its name if updates are missing."""
+        if (watch := self._watches.get(piece.key)) is None:
             return
-        kind, seq, ladder = record[0], record[2], watch.ladder
-        if kind == kinds.SNAPSHOT and (ladder is None or seq >= ladder.place[0]):
-            ladder = watch.ladder = _Ladder(Scale(*record[9][:3]), [], {})
-        elif ladder is None or ladder.fault or seq <= ladder.place[0]:
-            return
-        elif seq - record[3] > ladder.place[0]:
-            self.sync(piece.key, f"updates {ladder.place[0] + 1} to {seq - record[3]} are missing")
-            resync(watch.name)
-            return
-        elif kind > kinds.VIEW:
-            ladder.place[0] = seq
-            return
-        ladder.place, self._to_judge[piece.key] = [seq, record[4], record[5]], None
+        for number, each in enumerate(piece.updates() if watch.every_update else (piece,), 1):
+            record, ladder = each.record, watch.ladder
+            assert isinstance(record, StateRecord)
+            if isinstance(record, SnapshotRecord) and (ladder is None or ladder.joiner.join(record.seq) is not None):
+                ladder = watch.ladder = _Ladder(record.scale, Joiner(0, seq=record.seq), {})
+            elif ladder is None or ladder.fault:
+                return
+            elif (verdict := ladder.joiner.offer(record.seq - record.count, record.seq, None)) is Verdict.GAP:
+                self.sync(piece.key, f"updates {ladder.place[0] + 1} to {record.seq - record.count} are missing")
+                resync(watch.name)
+                return
+            elif verdict is not Verdict.APPLY:
+                continue
+            if isinstance(record, LevelsRecord):
+                yield from self._extend(watch, ladder, each, record)
+                if watch.every_update and not (watch.withheld or ladder.fault):
+                    post(piece.key, record.seq, Update(watch, replace(ladder), watch.source.proved_ns))
+                    ladder.reset, ladder.changes = False, []
+            if not number % _UPDATES_PER_STEP:
+                yield
+
+    def _extend(self, watch: _Watch, ladder: _Ladder, piece: Piece, record: LevelsRecord) -> Steps:
+        ladder.place, self._to_judge[piece.key] = (record.seq, record.ts_event, record.ts_recv), None
+        if isinstance(record, FieldsRecord):
+            ladder.fields = ladder.fields | record.fields
         try:
-            if kind != kinds.RUN:
-                ladder.fields |= record[8]
-            for number, part in enumerate(piece.changes(ladder.scale)):
+            for number, part in enumerate(piece.changes(record, ladder.scale)):
                 ladder.changes.append(part)
                 if number:
                     yield
         except Exception:
             ladder.fault, ladder.changes = self._note_failure(watch.name), []
+
+    def write(self, waiting: list[bytes | Update], events: list[bytes], now_ns: int, *, behind: bool) -> Steps:
+        """Adds the events that have been waiting, and judges each update among them."""
+
+        def write_one(event: bytes | Update) -> None:
+            if isinstance(event, bytes):
+                events.append(event)
+                return
+            watch, ladder = event.watch, event.ladder
+            replaced = watch.ladder is None or watch.ladder.place != ladder.place
+            late = _TOO_LATE if replaced and now_ns - event.proved_ns > STALE_NS else None
+            watch.said = watch.withheld or watch.source.expired or late
+            events.extend(self._take_levels(watch.name, ladder, watch.said))
+
+        self._review(now_ns, behind)
+        return for_each(waiting, write_one)
 
     def take(self, events: list[bytes], clock: Callable[[], int], *, behind: bool) -> Steps:
         """Adds an event for each book that has changed, or turned stale or current.
@@ -157,7 +205,8 @@ class Books:
 
         def condemn_one(key: str) -> None:
             self._to_judge[key] = None
-            events.append(_stale(self._watches[key], reason))
+            if not self._watches[key].muted:
+                events.append(_stale(self._watches[key], reason))
 
         self.proved_ns = FAR_FUTURE
         return for_each(self._watches, condemn_one)
@@ -175,20 +224,21 @@ class Books:
 
     def _judge(self, key: str, events: list[bytes], later: dict[str, None]) -> None:
         watch = self._watches.get(key)
+        self._sound.discard(key)
         if watch is None:
             self._views.pop(key, None)
+        if watch is None or watch.muted:
             return
         ladder = watch.ladder if watch.full else None
         held = ladder if watch.full else self._views.get(key)
         reason = watch.withheld or watch.source.expired or (ladder and ladder.fault) or (None if held else _JOINING)
         revived = watch.said and not reason
-        self._sound.discard(key)
         if revived and self._room <= 0:
             later[key] = None
         elif reason and not (ladder and ladder.changes):
             if reason != watch.said:
                 events.append(_stale(watch, reason))
-        else:
+        elif not (watch.every_update and ladder and not (ladder.changes or ladder.reset or watch.said)):
             pieces = self._take_levels(watch.name, ladder, reason) if ladder else [self._views[key]]
             events += pieces
             watch.said = reason

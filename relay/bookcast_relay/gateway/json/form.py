@@ -9,16 +9,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
+import msgspec
+
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import BEHIND, VERSION, Malformed, Record, new_packer, unpack_one
+from bookcast_core.protocol.records import CloseRecord, Record
+from bookcast_core.protocol.replies import DataHeader
+from bookcast_core.protocol.requests import Ack
+from bookcast_core.protocol.wire import BEHIND, VERSION, Malformed, RawRecord, convert, pack, unpack_one
 from bookcast_relay.gateway.forms import FormEndpoints
 from bookcast_relay.gateway.json import request_parser
 from bookcast_relay.gateway.json.books import STALE_NS
-from bookcast_relay.gateway.json.session import JsonSession, notice
+from bookcast_relay.gateway.json.session import JsonSession
 from bookcast_relay.gateway.json.steps import Steps
-from bookcast_relay.gateway.json.translation import Translator, encode
+from bookcast_relay.gateway.json.translation import Translator, encode, notice
 
 _HEARTBEAT_NS: Final = 250 * MS
 _GATHER_NS: Final = 200 * MS  # for which a reader that is ready may be kept waiting for the rest of a catch-up
@@ -27,11 +32,9 @@ _AWAY_NS: Final = 1 << 59  # so that a script which takes its time is not though
 _UNACKNOWLEDGED: Final = "client: it has not acknowledged the last message, so it has been sent nothing newer"
 _TRANSLATING: Final = "gateway: it is still putting a large message into JSON for this session"
 
-_pack: Final = new_packer()
 
-
-def _ask(ends: FormEndpoints, record: Record) -> None:
-    ends.to_relay(_pack(record))
+def _ask(ends: FormEndpoints, record: Record | RawRecord) -> None:
+    ends.to_relay(pack(record))
 
 
 class JsonForm:
@@ -88,11 +91,11 @@ class JsonForm:
             self._on_ack(seq, now_ns)
 
     def on_message(self, parts: Sequence[bytes], now_ns: int) -> None:
-        self._start(self._receive(unpack_one(parts[0]), parts[1:], now_ns), now_ns)
+        self._start(self._receive(convert(unpack_one(parts[0]), DataHeader), parts[1:], now_ns), now_ns)
 
     def on_close(self, record: bytes) -> None:
         self._jobs.clear()
-        self._start(self._say_goodbye(*unpack_one(record)[1:4]), self._now_ns)
+        self._start(self._say_goodbye(convert(unpack_one(record), CloseRecord)), self._now_ns)
 
     def tick(self, now_ns: int) -> None:
         self._session.ask_again()
@@ -122,19 +125,17 @@ class JsonForm:
             if self._held and not self._behind:
                 self._start(self._flush(), now_ns)
 
-    def _receive(self, header: Record, chunks: Sequence[bytes], arrived_ns: int) -> Steps:
-        _, seq, flags, sent_ns, ages, *rest = header
-        if self._held_ns is None and (chunks or flags & BEHIND):
+    def _receive(self, header: DataHeader, chunks: Sequence[bytes], arrived_ns: int) -> Steps:
+        if self._held_ns is None and (chunks or header.flags & BEHIND):
             self._held_ns = arrived_ns
         if chunks:
             yield from self._session.receive(chunks)
-        quiet = (rest and rest[0]) or ()
         for number, source in self._session.books.sources.items():
-            if number < len(ages) and ages[number] is not None:
-                proved_ns = sent_ns - ages[number]
+            if proof := header.proof(number, header.sent_ns):
+                proved_ns, quiet_ns = proof
                 source.proved_ns = max(source.proved_ns, proved_ns)
-                source.heard_ns = max(source.heard_ns, proved_ns - ((number < len(quiet) and quiet[number]) or 0))
-        self._relay_seq, self._held, self._behind = seq, True, bool(flags & BEHIND)
+                source.heard_ns = max(source.heard_ns, proved_ns - quiet_ns)
+        self._relay_seq, self._held, self._behind = header.seq, True, bool(header.flags & BEHIND)
         if self._ready_ns is not None and self._behind and self._now_ns - self._ready_ns < _GATHER_NS:
             self._acknowledge(self._now_ns)
         else:
@@ -146,14 +147,16 @@ class JsonForm:
         The script has yet to read it, though, so the relay is told how long it has waited.
         """
         unread_ns = 0 if self._held_ns is None else max(now_ns - self._held_ns, 1)
-        self._ask([kinds.ACK, self._relay_seq, now_ns, _AWAY_NS, None, unread_ns])
+        self._ask(Ack(self._relay_seq, now_ns, _AWAY_NS, None, unread_ns))
 
     def _flush(self) -> Steps:
         if self._ready_ns is None or not self._held:
             return
         session, resume, self._writing = self._session, list[bytes](), True
-        events, session.events = session.events, []
-        yield from session.take_resume(resume)
+        waiting, session.events, events = session.events, [], list[bytes]()
+        yield from session.resume.take_changes(resume)
+        if waiting:
+            yield from session.books.write(waiting, events, self._now_ns, behind=self._behind)
         yield from session.books.take(events, lambda: self._now_ns, behind=self._behind)
         self._held, self._held_ns = session.books.has_more, None
         self._send_and_wait(events, resume)
@@ -172,10 +175,10 @@ class JsonForm:
         self._send([*events, notice(advice)], [])
         self._ready_ns = None
 
-    def _say_goodbye(self, reason: str, detail: str, retry_ms: int) -> Steps:
+    def _say_goodbye(self, goodbye: CloseRecord) -> Steps:
         events: list[bytes] = []
-        yield from self._session.books.condemn(events, f"gateway: closed ({reason}): {detail}")
-        events.append(encode({"type": "closed", "reason": reason, "detail": detail, "retry_ms": retry_ms}))
+        yield from self._session.books.condemn(events, f"gateway: closed ({goodbye.reason}): {goodbye.detail}")
+        events.append(encode({"type": "closed", **msgspec.structs.asdict(goodbye)}))
         self._send(events, [])
         yield from self._session.clear()
 

@@ -6,12 +6,13 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from bookcast_core.freshness import SECOND
-from bookcast_core.protocol.subscription import VIEW_DEPTH_MAX, SubscriptionSpec, check_pattern, suggest
+from bookcast_core.protocol.subscription import VIEW_DEPTH_MAX, SubscriptionSpec, check_bars, check_pattern, suggest
 from bookcast_core.protocol.wire import REQUEST_ITEMS_MAX, Malformed
+from bookcast_core.tape.bars import check_intervals
 from bookcast_relay.gateway.json import resume_entries
 
 _DEPTH_DEFAULT: Final = 10
-_OPTIONS: Final = ("depth", "interval", "books", "trades")
+_OPTIONS: Final = ("depth", "interval", "books", "trades", "bars", "every_update")
 _FIELDS: Final = ("subscribe", "unsubscribe", "list", "ack", "resume", "token", "name", *_OPTIONS)
 _BARE_ACK: Final = re.compile(rb'\{"ack": ?([1-9][0-9]{0,15})\}')
 _EXAMPLE: Final = '{"subscribe": "binance:BTC*"}'
@@ -91,15 +92,25 @@ def _patterns(fields: dict[str, Any], name: str) -> tuple[str, ...]:
 
 def _spec(fields: dict[str, Any]) -> SubscriptionSpec:
     books, trades, interval = fields.get("books", True), fields.get("trades", True), fields.get("interval", 0)
-    if not (isinstance(books, bool) and isinstance(trades, bool)):
-        raise ValueError('"books" and "trades" must be true or false')
-    if not (books or trades):
-        raise ValueError('with "books" and "trades" both false, there is nothing to send')
-    given = fields.get("depth", _DEPTH_DEFAULT)
+    every_update, bars = fields.get("every_update", False), _bar_intervals(fields.get("bars", []))
+    if not (isinstance(books, bool) and isinstance(trades, bool) and isinstance(every_update, bool)):
+        raise ValueError('"books", "trades" and "every_update" must be true or false')
+    if not (books or trades or bars):
+        raise ValueError('with "books" and "trades" both false, and no "bars", there is nothing to send')
+    given = fields.get("depth", "full" if every_update else _DEPTH_DEFAULT)
     full = isinstance(given, str) and given.strip().lower() == "full"
     depth = None if full else _whole(given)
     if not full and not 1 <= (depth or 0) <= VIEW_DEPTH_MAX:
         raise ValueError(f'"depth" must be a whole number from 1 to {VIEW_DEPTH_MAX}, or "full"')
+    if every_update and not (full and books):
+        raise ValueError('"every_update" sends each change of the full book: leave out "depth" and "books"')
     if type(interval) not in (int, float) or not (interval == 0 or 0.01 <= interval <= 3600):
         raise ValueError('"interval" must be a number of seconds from 0.01 to 3600, or 0')
-    return SubscriptionSpec(books, trades, depth, round(interval * SECOND)).checked()
+    return check_bars(SubscriptionSpec(books, trades, depth, round(interval * SECOND), every_update, bars)).checked()
+
+
+def _bar_intervals(value: Any) -> tuple[int, ...]:
+    given = value if isinstance(value, list) else [value]
+    if not all(type(each) in (int, float) and abs(each) < 1e8 for each in given):
+        raise ValueError('"bars" must be a number of seconds, such as 60, or a list of them')
+    return check_intervals(round(each * SECOND) for each in given)

@@ -2,13 +2,17 @@
 
 import base64
 from functools import lru_cache
-from typing import Final
+from typing import Any, Final, TypeVar
 
 import msgspec
 
-from bookcast_core.protocol.wire import BAD_RECORD, Malformed, pack, requests
-from bookcast_core.tape.events import ID_CHARACTERS_MAX, TradeMark
+from bookcast_core.protocol.records import TradeMark
+from bookcast_core.protocol.wire import CloseReason, Malformed, pack, requests
+from bookcast_relay.gateway.json.steps import Steps, for_each
+from bookcast_relay.session.close import Close
 
+_ENTRIES_MAX: Final = 200_000
+_BYTES_MAX: Final = 128 << 20
 _ADVICE: Final = '"resume" must be the "resume" objects of earlier messages, merged and unchanged'
 
 
@@ -25,9 +29,9 @@ class Tape(msgspec.Struct, frozen=True, array_like=True, tag=0):
     def at(cls, key: str, epoch: str, event_seq: int, mark: TradeMark | None) -> "Tape":
         if mark is None:
             return cls(key, epoch, event_seq, None)
-        trade_id, ts_event, ts_recv, price, size = mark
+        ts_event, ts_recv, price, size = mark.ts_event, mark.ts_recv, mark.price, mark.size
         details = (ts_recv - ts_event, *price, *size) if ts_recv is not None and price and size else None
-        return cls(key, epoch, event_seq, (trade_id if len(trade_id) <= ID_CHARACTERS_MAX else "", ts_event), details)
+        return cls(key, epoch, event_seq, (mark.bounded().id, ts_event), details)
 
     def mark(self) -> TradeMark | None:
         if self.trade is None or self.details is None:
@@ -48,9 +52,56 @@ class Live(msgspec.Struct, frozen=True, array_like=True, tag=2):
     key: str
 
 
-Entry = Tape | Since | Live
+class BarsEnd(msgspec.Struct, frozen=True, array_like=True, tag=3):
+    """When the last final bar of one instrument and interval ended."""
 
-_LABELS: Final = {Tape: "", Since: "pattern ", Live: "feed "}
+    key: str
+    end_ns: int
+
+
+Entry = Tape | Since | Live | BarsEnd
+E = TypeVar("E", bound=Entry)
+
+_LABELS: Final = {Tape: "", Since: "pattern ", Live: "feed ", BarsEnd: "bars "}
+
+
+class Resume:
+    """The entries that a script has handed back, and those that it has yet to be sent."""
+
+    def __init__(self) -> None:
+        self.changed: dict[str, Entry | None] = {}  # By label. None tells the script to drop one.
+        self.restored: dict[tuple[type, str], Any] = {}
+        self._bytes = 0
+
+    def restore(self, text: str) -> Entry:
+        entry = decode(text)
+        self.restored[type(entry), entry.key] = entry
+        self._bytes += len(text)
+        if len(self.restored) > _ENTRIES_MAX or self._bytes > _BYTES_MAX:
+            detail = f'"resume" may have {_ENTRIES_MAX:,} entries, of {_BYTES_MAX:,} bytes in all'
+            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+        return entry
+
+    def take(self, kind: type[E], key: str) -> E | None:
+        entry: E | None = self.restored.pop((kind, key), None)
+        return entry
+
+    def note(self, entry: Entry) -> None:
+        self.changed[label(type(entry), entry.key)] = entry
+
+    def take_changes(self, members: list[bytes]) -> Steps:
+        """Adds the members of the next message's `resume`."""
+
+        def add(name: str) -> None:
+            entry = changed[name]
+            members.append(msgspec.json.encode({name: entry and encode(entry)})[1:-1])
+
+        changed, self.changed = self.changed, {}
+        return for_each(changed, add)
+
+
+def series_key(key: str, interval_ns: int) -> str:
+    return f"{interval_ns} {key}"
 
 
 def label(kind: type[Entry], key: str) -> str:
@@ -59,7 +110,7 @@ def label(kind: type[Entry], key: str) -> str:
 
 @lru_cache(4096)  # the sessions that keep up are all at the same place
 def encode(entry: Entry) -> str:
-    return base64.b64encode(pack(msgspec.to_builtins(entry))).decode()
+    return base64.b64encode(pack(entry)).decode()
 
 
 def texts(resume: object) -> tuple[str, ...]:
@@ -75,6 +126,6 @@ def decode(text: str) -> Entry:
     try:
         [record] = requests(base64.b64decode(text))
         entry: Entry = msgspec.convert(record, Entry)
-    except (*BAD_RECORD, msgspec.ValidationError):
+    except (ValueError, msgspec.ValidationError):
         raise Malformed(_ADVICE) from None
     return entry

@@ -1,98 +1,100 @@
-"""A script's subscriptions and tapes: the part of the SDK that a ten-line script does not have."""
+"""A script's subscriptions and questions. It hands each of the relay's records to the script's books or tapes."""
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.globs import is_glob
 from bookcast_core.protocol.patterns import PatternIndex
-from bookcast_core.protocol.subscription import SubscriptionSpec, canonical
-from bookcast_core.protocol.wire import CloseReason, Record
-from bookcast_core.tape.cursor import Cursor
-from bookcast_core.tape.events import PHASES_LOST, TradeMark
-from bookcast_core.tape.repeats import REPEATED, Repeats
+from bookcast_core.protocol.records import BarsClosed, EventRecord, FieldsRecord, Record, StateRecord, Sync, ViewRecord
+from bookcast_core.protocol.replies import (
+    Answer,
+    FeedNews,
+    FeedRecord,
+    ListAnswer,
+    ListedInstrument,
+    Open,
+    Recent,
+    Subscribed,
+    TapeRecord,
+)
+from bookcast_core.protocol.requests import ListQuery, Resync, Subscribe, Unsubscribe
+from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, merge
+from bookcast_core.protocol.wire import CloseReason, RawRecord, convert
+from bookcast_core.tape.cursor import Origin
+from bookcast_core.tape.interleave import Interleaver
+from bookcast_core.tape.resume import Cursor
 from bookcast_relay.gateway.json import resume_entries
-from bookcast_relay.gateway.json.books import Books, Source
+from bookcast_relay.gateway.json.books import Books, Source, Update
 from bookcast_relay.gateway.json.request_parser import Request
-from bookcast_relay.gateway.json.resume_entries import Entry, Live, Since, Tape
+from bookcast_relay.gateway.json.resume_entries import Live, Resume, Since, Tape
 from bookcast_relay.gateway.json.steps import STEP_BYTES, Steps, for_each
-from bookcast_relay.gateway.json.translation import Piece, Translator, decimal, encode, gap
-from bookcast_relay.session.state import Close
+from bookcast_relay.gateway.json.tapes import Tapes
+from bookcast_relay.gateway.json.translation import Piece, Translator, decimal, encode, notice
+from bookcast_relay.session.close import Close
 
 _GLOBS_MAX: Final = 64
 _LISTINGS_MAX: Final = 16
-_RESUMED_MAX: Final = 200_000
-_RESUMED_BYTES_MAX: Final = 128 << 20
-_EVENTS_REMEMBERED: Final = 2048
 _LONG_AGO_NS: Final = 1 << 59
 
 
-@dataclass(slots=True)
-class _Followed:
-    name: str
-    trades: bool
-    epoch: str = ""  # of its place in the events
-    event_seq: int = 0
-    trade: TradeMark | None = None
-    in_gap: bool = False  # it has been told of one since its last trade
+class _Subscription(NamedTuple):
+    number: int
+    spec: SubscriptionSpec
+    since: Since | None
 
 
 class JsonSession:
-    def __init__(self, translator: Translator, ask: Callable[[Record], None], wall_clock: Callable[[], int]) -> None:
+    def __init__(
+        self, translator: Translator, ask: Callable[[Record | RawRecord], None], wall_clock: Callable[[], int]
+    ) -> None:
         self.books = Books(translator.note_failure)
-        self.events: list[bytes] = []  # for the next message
-        self.translations = translator.at({})
+        self.resume = Resume()
+        self.events: list[bytes | Update] = []  # These are for the next message.
+        self._tapes = Tapes(self._post_event, self.resume)
+        self._translations = translator.at({})
         self._translator = translator
         self._ask = ask
         self._wall_clock = wall_clock
         self._numbers = itertools.count()
-        self._subscriptions: dict[str, tuple[int, Since | None]] = {}  # by canonical pattern
-        self._globs: PatternIndex[None] = PatternIndex()
-        self._unconfirmed: dict[int, str] = {}  # patterns as typed, by number
-        self._listings: dict[int, str] = {}  # patterns, by query
-        self._unanswered: list[int] = []  # queries that came before there was a directory
-        self._followed: dict[str, _Followed] = {}  # by canonical name
-        self._resumed: dict[tuple[type[Entry], str], Any] = {}  # entries that the script handed back
-        self._resumed_bytes = 0
-        self._resume: dict[str, Entry | None] = {}  # those that have changed since the last message
-        self._repeats = Repeats(_EVENTS_REMEMBERED)
+        self._subscriptions: dict[str, _Subscription] = {}  # By canonical pattern.
+        self._globs: PatternIndex[str] = PatternIndex()
+        self._unconfirmed: dict[int, str] = {}  # Patterns as they were typed, by number.
+        self._listings: dict[int, str] = {}  # Patterns, by query.
+        self._unanswered: list[int] = []  # These queries came before there was a directory.
+        self._interleaver: Interleaver[str, bytes | Update] = Interleaver()
+        self._open_bars: dict[str, tuple[str, bytes]] = {}  # Those that have changed, each with its epoch.
 
     def request(self, request: Request) -> Steps:
         yield from for_each(request.resume, self._restore)
         if request.unsubscribe:
             yield from self._unsubscribe(request.unsubscribe)
         yield from for_each(request.subscribe, lambda pattern: self._subscribe(pattern, request.spec))
+        if request.subscribe or request.unsubscribe:
+            yield from for_each(list(self._tapes.with_bars), self._narrow)
         if request.listing is not None:
             if len(self._listings) >= _LISTINGS_MAX:
                 raise Close(CloseReason.LIMIT_EXCEEDED, f"a script may have {_LISTINGS_MAX} lists under way")
             self._listings[query := next(self._numbers)] = request.listing
-            self._ask([kinds.LIST, query, request.listing, ""])
+            self._ask(ListQuery(query, request.listing, ""))
 
     def ask_again(self) -> None:
         while self._unanswered:
             query = self._unanswered.pop()
-            self._ask([kinds.LIST, query, self._listings[query], ""])
-
-    def take_resume(self, members: list[bytes]) -> Steps:
-        """Adds the members of the next message's `resume`."""
-
-        def add(label: str) -> None:
-            entry = changed[label]
-            members.append(encode({label: entry and resume_entries.encode(entry)})[1:-1])
-
-        changed, self._resume = self._resume, {}
-        return for_each(changed, add)
+            self._ask(ListQuery(query, self._listings[query], ""))
 
     def receive(self, chunks: Sequence[bytes]) -> Steps:
-        room = STEP_BYTES
+        room, with_bars = STEP_BYTES, self._tapes.with_bars
         for chunk in chunks:
-            key, translated = self.translations[chunk]
-            if key:
-                self.books.due[key] = translated
+            key, translated = self._translations[chunk]
+            if key and key not in with_bars:
+                self.books.due[key] = translated.json  # Most chunks are one view, and need no more than this.
                 room -= len(chunk)
-            for piece in () if key else translated:
+                translated = ()
+            elif key:
+                translated = (translated,)
+            for piece in translated:
                 if steps := self._on_piece(piece):
                     yield from steps
                 room -= piece.size
@@ -102,50 +104,61 @@ class JsonSession:
             if room < 0:
                 room = STEP_BYTES
                 yield
+        if self._open_bars:
+            yield from for_each(list(self._open_bars), self._preview_bars)
+        self._interleaver.flush(self.events)
 
     def clear(self) -> Steps:
         """Freeing a large session at once would hold up the others."""
-        yield from for_each(list(self._followed), self._forget)
-        yield from for_each(list(self._resumed), self._resumed.pop)
+        yield from for_each(list(self._tapes.followed), self._forget)
+        yield from for_each(list(self.resume.restored), self.resume.restored.pop)
 
     def _on_piece(self, piece: Piece) -> Steps | None:
         record, key = piece.record, piece.key
-        kind = record[0]
-        if kind == kinds.FEED:
-            return self._on_feed(record[1], record[2])
-        if kind == kinds.SUBSCRIBED:
-            self._on_subscribed(*record[1:4])
-        elif kind == kinds.ANSWER:
-            self._on_listing(record[1], record[2])
-        elif not key or (source := self.books.sources[piece.feed]).barred:
+        if not key:
+            return self._on_news(record)
+        source = self.books.sources[piece.feed]
+        if isinstance(record, Open) and not source.barred and self._asked_for(key):
+            self._tapes.open(key, record)
+            self.books.open(key, record.name, source, record.spec)
+            self._narrow(key)
+        elif source.barred or key not in self._tapes.followed:
             pass
-        elif kind == kinds.OPEN:
-            self._open(key, record[2], source, SubscriptionSpec.from_fields(record[3]))
-        elif (followed := self._followed.get(key)) is None:
-            pass
-        elif kind == kinds.VIEW:
+        elif isinstance(record, StateRecord):
+            if key in self._tapes.with_bars and isinstance(record, FieldsRecord) and "bars" in record.fields:
+                self._open_bars[key] = source.origin.epoch, record.fields["bars"]
+            if not isinstance(record, ViewRecord):
+                return self.books.apply(piece, self._resync, self._interleaver.add_update)
             self.books.due[key] = piece.json
-        elif kind < kinds.FIRST_EVENT:
-            return self.books.apply(piece, self._resync)
-        elif kind < kinds.FIRST_UNSEQUENCED:
-            self._on_event(followed, piece, source)
-        elif kind == kinds.SYNC:
-            self.books.sync(key, record[2])
-        else:
-            self._place_tape(key, followed, source.epoch, record)
+        elif isinstance(record, Sync):
+            self.books.sync(key, record.reason)
+        elif isinstance(record, EventRecord | TapeRecord | BarsClosed | Recent):
+            self._tapes.take(piece, source.origin)
         return None
 
+    def _on_news(self, record: Record) -> Steps | None:
+        if isinstance(record, Subscribed):
+            self._on_subscribed(record)
+        elif isinstance(record, Answer):
+            self._on_listing(record)
+        return self._on_feed(record.number, record.news) if isinstance(record, FeedRecord) else None
+
+    def _post_event(self, key: str, state_seq: int, event: bytes) -> None:
+        if self._tapes.followed[key].asked.every_update:
+            self._interleaver.add_event(key, state_seq, event)
+        else:
+            self.events.append(event)
+
+    def _preview_bars(self, key: str) -> None:
+        epoch, packed = self._open_bars.pop(key)
+        if self.books.is_in_step(key):
+            self._tapes.preview_bars(key, epoch, packed)
+
     def _resync(self, name: str) -> None:
-        self._ask([kinds.RESYNC, name])
+        self._ask(Resync(name))
 
     def _restore(self, text: str) -> None:
-        entry = resume_entries.decode(text)
-        self._resumed[type(entry), entry.key] = entry
-        self._resumed_bytes += len(text)
-        if len(self._resumed) > _RESUMED_MAX or self._resumed_bytes > _RESUMED_BYTES_MAX:
-            detail = f'"resume" may have {_RESUMED_MAX:,} entries, of {_RESUMED_BYTES_MAX:,} bytes in all'
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
-        if isinstance(entry, Tape):
+        if isinstance(entry := self.resume.restore(text), Tape):
             # Nothing says how long the script was away, so the relay assumes the worst.
             cursor = Cursor(entry.epoch, None, False, entry.event_seq, True, entry.mark(), 0)
             self._ask([kinds.CURSOR, entry.key, cursor.to_fields(_LONG_AGO_NS)])
@@ -153,17 +166,17 @@ class JsonSession:
     def _subscribe(self, pattern: str, spec: SubscriptionSpec) -> None:
         key, number, wall_ns = canonical(pattern), next(self._numbers), self._wall_clock()
         if is_glob(key):
-            self._globs.add(key, None)
+            self._globs.add(key, key)
             if len(self._globs) > _GLOBS_MAX:
                 raise Close(CloseReason.LIMIT_EXCEEDED, f"a script may have {_GLOBS_MAX} patterns with wildcards")
-        label = resume_entries.label(Since, key)
-        old_number, since = self._subscriptions.get(key, (None, self._resumed.pop((Since, key), None)))
-        since = self._resume[label] = (since or Since(key, wall_ns)) if spec.trades else None
-        self._subscriptions[key], self._unconfirmed[number] = (number, since), pattern
+        old, restored = self._subscriptions.get(key), self.resume.take(Since, key)
+        since = ((old.since if old else restored) or Since(key, wall_ns)) if spec.trades or spec.bars else None
+        self.resume.changed[resume_entries.label(Since, key)] = since
+        self._subscriptions[key], self._unconfirmed[number] = _Subscription(number, spec, since), pattern
         age_ns = min(max(wall_ns - since.wall_ns, 0), _LONG_AGO_NS) if since else 0
-        self._ask([kinds.SUBSCRIBE, number, pattern, spec.to_fields(), age_ns])
-        if old_number is not None:  # only now, so that its instruments keep their places
-            self._end(old_number)
+        self._ask(Subscribe(number, pattern, spec, age_ns))
+        if old:  # The old one ends only now, so that its instruments keep their places.
+            self._end(old.number)
 
     def _unsubscribe(self, patterns: Sequence[str]) -> Steps:
         keys, unknown = [], []
@@ -173,126 +186,82 @@ class JsonSession:
                 unknown.append(pattern)
                 return
             keys.append(key)
-            self._end(self._subscriptions.pop(key)[0])
-            self._globs.discard(key, None)
-            self._resume[resume_entries.label(Since, key)] = None
+            self._end(self._subscriptions.pop(key).number)
+            self._globs.discard(key, key)
+            self.resume.changed[resume_entries.label(Since, key)] = None
 
         def reconsider(key: str) -> None:
-            if key in self._followed and not self._is_wanted(key):
+            if key in self._tapes.followed and not self._asked_for(key):
                 self._forget(key)
-                self._resume[key] = None
+                self.resume.changed[key] = None
 
         yield from for_each(patterns, end)
-        yield from for_each(list(self._followed) if any(map(is_glob, keys)) else keys, reconsider)
+        yield from for_each(list(self._tapes.followed) if any(map(is_glob, keys)) else keys, reconsider)
         if unknown:
             self.events.append(notice(f"there is no subscription to {unknown[0]!r} to end"))
 
     def _forget(self, key: str) -> None:
-        del self._followed[key]
+        self._tapes.forget(key)
         self.books.forget(key)
 
     def _end(self, number: int) -> None:
-        self._ask([kinds.UNSUBSCRIBE, number])
+        self._ask(Unsubscribe(number))
         self._unconfirmed.pop(number, None)
 
-    def _is_wanted(self, key: str) -> bool:
-        return key in self._subscriptions or self._globs.selects(key)
+    def _asked_for(self, key: str) -> list[SubscriptionSpec]:
+        return [
+            self._subscriptions[each].spec for each in (key, *self._globs.selecting(key)) if each in self._subscriptions
+        ]
 
-    def _open(self, key: str, name: str, source: Source, spec: SubscriptionSpec) -> None:
-        if not self._is_wanted(key):
-            return
-        followed = self._followed.setdefault(key, _Followed(name, spec.trades))
-        followed.name, followed.trades = name, spec.trades
-        if tape := self._resumed.pop((Tape, key), None):
-            followed.epoch, followed.event_seq, followed.trade = tape.epoch, tape.event_seq, tape.mark()
-        if not spec.trades:
-            self._resume[key] = None
-        self.books.open(key, name, source, spec)
+    def _narrow(self, key: str) -> None:
+        """For bars, the relay sends trades and a book. The script gets those only if it has asked for them too."""
+        if key in self._tapes.with_bars and (specs := self._asked_for(key)):
+            asked = self._tapes.followed[key].asked = merge(specs)
+            self.books.mute(key, muted=not asked.books)
 
-    def _place_tape(self, key: str, followed: _Followed, epoch: str, record: Record) -> None:
-        _, _, event_seq, mark, reason, before_id = record[:6]
-        if reason:
-            self._tell_gap(followed, before_id, reason)
-        if epoch != followed.epoch or event_seq > followed.event_seq:
-            followed.epoch, followed.event_seq = epoch, event_seq
-            followed.trade = TradeMark.parse(mark) if mark else followed.trade
-        self._mark(key, followed)
-
-    def _on_event(self, followed: _Followed, piece: Piece, source: Source) -> None:
-        record = piece.record
-        if record[2] <= followed.event_seq:
-            return
-        if record[2] - record[3] > followed.event_seq:
-            self._tell_gap(followed, None, "the relay skipped events")
-        kind, followed.event_seq = record[0], record[2]
-        if not piece.json:
-            return
-        if not self._repeats.is_repeat(piece.key, source.kind, source.epoch, record):
-            self.events.append(piece.json)
-            if kind == kinds.TRADE:
-                followed.trade, followed.in_gap = TradeMark.of(record), False
-            elif kind == kinds.GAP:
-                followed.in_gap = True
-        elif kind == kinds.TRADE and not followed.in_gap:
-            self._tell_gap(followed, None, REPEATED)
-        self._mark(piece.key, followed)
-
-    def _tell_gap(self, followed: _Followed, before_id: str | None, reason: str) -> None:
-        if followed.trades or reason == PHASES_LOST:
-            self.events.append(gap(followed.name, followed.trade and followed.trade.id, before_id, reason))
-            followed.in_gap = True
-
-    def _mark(self, key: str, followed: _Followed) -> None:
-        if followed.trades:
-            self._resume[key] = Tape.at(key, followed.epoch, followed.event_seq, followed.trade)
-
-    def _on_feed(self, number: int | None, fields: dict[str, Any]) -> Steps:
+    def _on_feed(self, number: int | None, news: FeedNews) -> Steps:
         if number is None:
-            self.events.append(notice(fields["fault"]))
+            self.events.append(notice(news.fault or "the gateway has no feed"))
             return
-        name, kind, epoch = fields["name"], fields["source"], fields["epoch"]
+        name, kind, epoch = news.name, news.source, news.epoch
         source = self.books.sources.get(number)
-        if source is None or source.epoch != epoch:
-            source = Source(name, kind, epoch, barred=kind != "live" and (Live, name) in self._resumed)
-            self.translations = self._translator.at(self.translations.epochs | {number: epoch})
+        if source is None or source.origin.epoch != epoch:
+            source = Source(name, Origin(kind, epoch), barred=kind != "live" and (Live, name) in self.resume.restored)
+            self._translations = self._translator.at(self._translations.epochs | {number: epoch})
             if kind == "live":
-                self._resume[resume_entries.label(Live, name)] = Live(name)
+                self.resume.note(Live(name))
+            self._interleaver.flush(self.events)  # Sequences begin again, so the two epochs cannot be interleaved.
             yield from self.books.change_epoch(number, source)
         barred = f"gateway: its {name} is a {kind}, and cannot stand in for live"
-        source.fault = barred if source.barred else fields["fault"]
+        source.fault = barred if source.barred else news.fault
         self.events.append(
             encode({"type": "feed", "feed": name, "source": kind, "epoch": epoch, "fault": source.fault})
         )
 
-    def _on_subscribed(self, number: int, matches: int, entitled: list[str] | None) -> None:
-        if (pattern := self._unconfirmed.pop(number, None)) is None:
+    def _on_subscribed(self, record: Subscribed) -> None:
+        if (pattern := self._unconfirmed.pop(record.number, None)) is None:
             return
-        self.events.append(encode({"type": "subscribed", "pattern": pattern, "matches": matches}))
-        if entitled is not None:
-            self.events.append(notice(f"{pattern!r} is outside what the token allows: {', '.join(entitled)}"))
-        elif not matches:
+        self.events.append(encode({"type": "subscribed", "pattern": pattern, "matches": record.matches}))
+        if record.entitled is not None:
+            self.events.append(notice(f"{pattern!r} is outside what the token allows: {', '.join(record.entitled)}"))
+        elif not record.matches:
             self.events.append(notice(f'{pattern!r} matches no instrument yet; {{"list": "*"}} gives their names'))
 
-    def _on_listing(self, query: int, answer: dict[str, Any] | None) -> None:
-        if answer is None:
-            self._unanswered.append(query)
+    def _on_listing(self, answer: Answer) -> None:
+        if answer.fields is None:
+            self._unanswered.append(answer.query)
             return
-        pattern, more = self._listings[query], answer["more"]
-        listed = list(map(self._describe, answer["items"]))
-        self.events.append(encode({"type": "instruments", "pattern": pattern, "instruments": listed, "more": more}))
-        if more:
-            self._ask([kinds.LIST, query, pattern, listed[-1]["instrument"]])
+        pattern, page = self._listings[answer.query], convert(answer.fields, ListAnswer)
+        listed = list(map(_describe, page.items))
+        self.events.append(
+            encode({"type": "instruments", "pattern": pattern, "instruments": listed, "more": page.more})
+        )
+        if page.more:
+            self._ask(ListQuery(answer.query, pattern, page.items[-1].name))
         else:
-            del self._listings[query]
-
-    def _describe(self, definition: dict[str, Any]) -> dict[str, Any]:
-        about = {"instrument": definition["name"], "feed": definition["feed"], "source": definition["source"]}
-        try:
-            return about | {size: decimal(definition.get(size)) for size in ("tick", "lot")}
-        except Exception:
-            self._translator.note_failure(definition["name"])
-            return about | {"tick": None, "lot": None}
+            del self._listings[answer.query]
 
 
-def notice(text: str) -> bytes:
-    return encode({"type": "notice", "text": text})
+def _describe(listed: ListedInstrument) -> dict[str, Any]:
+    about = {"instrument": listed.name, "feed": listed.feed, "source": listed.source}
+    return {**about, "tick": decimal(listed.tick), "lot": decimal(listed.lot)}

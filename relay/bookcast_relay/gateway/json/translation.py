@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from decimal import Decimal
 from functools import lru_cache
 from itertools import repeat
 from typing import Any, Final
@@ -12,9 +13,23 @@ import msgspec
 
 from bookcast_core.book.numbers import Number, Scale, to_decimal
 from bookcast_core.book.replica import LIVE, PARTIAL, STALE
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol.records import (
+    BarsClosed,
+    BreakRecord,
+    EventRecord,
+    GapRecord,
+    InstrumentRecord,
+    LevelsRecord,
+    PhaseRecord,
+    Record,
+    Run,
+    TradeRecord,
+    ViewRecord,
+)
+from bookcast_core.protocol.replies import REPLIES, FromFeed, Open
 from bookcast_core.protocol.subscription import canonical
-from bookcast_core.protocol.wire import Record, split
+from bookcast_core.protocol.wire import frames, unpack_one
+from bookcast_core.tape.series import Bar
 from bookcast_relay.gateway.json.steps import STEP_BYTES
 
 UNTRANSLATABLE: Final = "gateway: the feed sent a record of this instrument that cannot be put into JSON"
@@ -23,7 +38,6 @@ _GENERATION_BYTES: Final = 32 << 20
 _BYTES_PER_ENTRY: Final = 1024
 _BYTES_PER_BYTE: Final = 16  # decoded and translated
 _LEVELS_PER_PART: Final = STEP_BYTES // 8
-_ABOUT_INSTRUMENT: Final = frozenset((*range(kinds.FIRST_UNSEQUENCED), kinds.OPEN, kinds.SYNC, kinds.TAPE))
 
 encode: Final = msgspec.json.Encoder().encode
 
@@ -60,8 +74,18 @@ def book(name: str, about: dict[str, Any], bids: Iterable[bytes] = (), asks: Ite
     return b'%b,"bids":[%b],"asks":[%b]}' % (head[:-1], b",".join(bids), b",".join(asks))
 
 
-def gap(name: str, after_id: str | None, before_id: str | None, reason: str) -> bytes:
-    return encode({"type": "gap", "instrument": name, "after_id": after_id, "before_id": before_id, "reason": reason})
+def gap(name: str, record: GapRecord) -> bytes:
+    between = {"after_id": record.after_id, "before_id": record.before_id}
+    return encode({"type": "gap", "instrument": name, **between, "reason": record.reason})
+
+
+def bar(given: Bar) -> bytes:
+    fields = {"type": "bar", **asdict(given), "start": str(given.start)}
+    return encode({name: f"{value:f}" if isinstance(value, Decimal) else value for name, value in fields.items()})
+
+
+def notice(text: str) -> bytes:
+    return encode({"type": "notice", "text": text})
 
 
 @lru_cache(1 << 16)  # most levels of a view were in the last one
@@ -69,32 +93,30 @@ def _level(scale: Scale, key: int, size: int) -> bytes:
     return '["{:f}","{:f}"]'.format(*scale.level(key, size)).encode()
 
 
-def _view(name: str, record: Record) -> bytes:
-    _, _, seq, _, ts_event, ts_recv, keys, sizes, fields, scale = record[:10]
-    about = summary(seq, ts_event, ts_recv, fields)
+def _view(name: str, view: ViewRecord) -> bytes:
+    about = summary(view.seq, view.ts_event, view.ts_recv, view.fields)
     if about["state"] == STALE:
-        return book(name, about)  # with no levels, so that careless code cannot act on it
+        return book(name, about)  # It gets no levels, so that careless code cannot act on it.
     sides: tuple[list[bytes], list[bytes]] = [], []
-    for key, level in sorted(zip(keys, map(_level, repeat(Scale(*scale[:3])), keys, sizes)), reverse=True):
+    for key, level in sorted(zip(view.keys, map(_level, repeat(view.scale), view.keys, view.sizes)), reverse=True):
         sides[key & 1].append(level)
     return book(name, about, *sides)
 
 
-def _event(name: str, record: Record) -> bytes:
+def _event(name: str, event: EventRecord) -> bytes:
+    """Empty for the kinds that each session puts together for itself."""
     details: dict[str, Any]
-    match record[0], record[7:]:
-        case kinds.TRADE, [trade_id, price, size, side, *late]:
-            kind, details = "trade", {"id": trade_id, "price": decimal(price), "size": decimal(size), "side": side}
-            details["late"] = late[:1] == [True]
-        case kinds.GAP, [after_id, before_id, reason, *_]:
-            return gap(name, after_id, before_id, reason)
-        case kinds.PHASE, [phase, *_]:
-            kind, details = "phase", {"phase": phase}
-        case kinds.BREAK, [trade_id, *_]:
-            kind, details = "break", {"id": trade_id}
-        case _:
-            return b""
-    return encode({"type": kind, "instrument": name, **details, "ts_event": str(record[5]), "ts_recv": str(record[6])})
+    if isinstance(event, TradeRecord):
+        kind, details = "trade", {"id": event.trade_id, "price": decimal(event.price), "size": decimal(event.size)}
+        details |= {"side": event.side, "late": bool(event.late)}
+    elif isinstance(event, PhaseRecord):
+        kind, details = "phase", {"phase": event.phase}
+    elif isinstance(event, BreakRecord):
+        kind, details = "break", {"id": event.trade_id}
+    else:
+        return b""
+    times = {"ts_event": str(event.ts_event), "ts_recv": str(event.ts_recv)}
+    return encode({"type": kind, "instrument": name, **details, **times})
 
 
 @dataclass(slots=True)
@@ -108,15 +130,23 @@ class Piece:
     json: bytes = b""
     scale: Scale | None = None  # by which `parts` were written, for a record that has none of its own
     parts: list[bytes] | None = None  # of its levels, as far as any session has got
+    _updates: "list[Piece] | None" = None
 
-    def changes(self, scale: Scale) -> Iterator[bytes]:
+    def updates(self) -> "list[Piece]":
+        """A run's updates one by one, or else the piece itself."""
+        if not isinstance(self.record, Run) or self.record.count == 1:
+            return [self]
+        self._updates = self._updates or [Piece(each, self.feed, 0, self.key) for each in self.record.updates()]
+        return self._updates
+
+    def changes(self, record: LevelsRecord, scale: Scale) -> Iterator[bytes]:
         """Its levels, a few hundred at a time.
 
         The scale is the session's own, from its last snapshot: the relay's book may have been rescaled since.
         """
         if self.parts is None or scale != self.scale:
             self.parts, self.scale = [], scale
-        parts, keys, sizes = self.parts, self.record[6], self.record[7]
+        parts, keys, sizes = self.parts, record.keys, record.sizes
         for number, start in enumerate(range(0, len(keys), _LEVELS_PER_PART)):
             if number == len(parts):
                 end = start + _LEVELS_PER_PART
@@ -125,7 +155,7 @@ class Piece:
 
 
 def _change(scale: Scale, key: int, size: int) -> bytes:
-    level = _level(scale, key, size) if size else _level(scale._replace(size_exponent=0), key, 0)
+    level = _level(scale, key, size) if size else _level(Scale(scale.price_exponent, 0, scale.origin), key, 0)
     return (b'["ask",' if key & 1 else b'["bid",') + level[1:]
 
 
@@ -137,7 +167,7 @@ class _Epoch:
 class Translations(dict[bytes, tuple[Any, Any]]):
     """By chunk, for the sessions whose feeds are at the same epochs, so that ids mean the same to them all.
 
-    A chunk that is one view gives its instrument's key and its JSON, which is all that a session needs of it. Any
+    A chunk that is one view gives its instrument's key and its piece, which is all that a session needs of it. Any
     other gives None and its pieces. Those of a long chunk are translated only as they are asked for.
     """
 
@@ -164,39 +194,41 @@ class Translations(dict[bytes, tuple[Any, Any]]):
 
     def _translate(self, chunk: bytes) -> tuple[Any, Any]:
         pieces = list(self._split(chunk))
-        if len(pieces) == 1 and pieces[0].record[0] == kinds.VIEW:
-            return pieces[0].key, pieces[0].json
+        if len(pieces) == 1 and isinstance(pieces[0].record, ViewRecord):
+            return pieces[0].key, pieces[0]
         return None, pieces
 
     def _split(self, chunk: bytes) -> Iterator[Piece]:
         """A catch-up is one session's own chunk, but it is made of records that others have had."""
         feed = 0
-        for record, data in split(chunk):
-            if record[0] == kinds.FROM:
-                feed = record[1]
-                continue
+        for data in frames(chunk):
             if (piece := self._pieces.get((feed, data))) is None:
-                if len(chunk) > STEP_BYTES:  # a short one has made room for all its own
+                if len(chunk) > STEP_BYTES:  # A short chunk has already made room for all its pieces.
                     self._make_room(len(data))
-                piece = self._pieces[feed, data] = self._piece(feed, record, len(data))
-            yield piece
+                piece = self._pieces[feed, data] = self._piece(feed, REPLIES.read(unpack_one(data)), len(data))
+            if isinstance(piece.record, FromFeed):
+                feed = piece.record.number
+            else:
+                yield piece
 
     def _piece(self, feed: int, record: Record, size: int) -> Piece:
-        kind = record[0]
-        if kind not in _ABOUT_INSTRUMENT:
+        if not isinstance(record, InstrumentRecord | BarsClosed) or record.id is None:
             return Piece(record, feed, size)
         names = self._named[feed].names
-        if kind == kinds.OPEN:
-            names[record[1]] = record[2], canonical(record[2])
-        name, key = names[record[1]]
-        if kind != kinds.VIEW and not kinds.FIRST_EVENT <= kind < kinds.FIRST_UNSEQUENCED:
-            return Piece(record, feed, size, key)
+        if isinstance(record, Open):
+            names[record.id] = record.name, canonical(record.name)
+        name, key = names[record.id]
+        json = b""
         try:
-            json = _view(name, record) if kind == kinds.VIEW else _event(name, record)
+            if isinstance(record, ViewRecord):
+                json, record.keys, record.sizes = _view(name, record), [], []  # Its levels need not be kept twice.
+            elif isinstance(record, EventRecord):
+                json = _event(name, record)
         except Exception:
             reason = self._shared.note_failure(name)
-            json = book(name, stale_summary(reason)) if kind == kinds.VIEW else gap(name, None, None, reason)
-        return Piece(record[:4] if kind == kinds.VIEW else record, feed, size, key, json)
+            is_view = isinstance(record, ViewRecord)
+            json = book(name, stale_summary(reason)) if is_view else gap(name, GapRecord.found(None, None, reason))
+        return Piece(record, feed, size, key, json)
 
 
 class Translator:

@@ -2,34 +2,35 @@
 
 from typing import Final
 
-from bookcast._checks import BadMessage, parsed
 from bookcast._connection.connection import Connection
-from bookcast._receiver import Receiver
+from bookcast._connection.errors import BadMessage, parsed
+from bookcast._connection.feeds import Feeds
 from bookcast_core.freshness import FAR_FUTURE, MS
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import VERSION, pack, unpack
+from bookcast_core.protocol.requests import Introduction, Poll
+from bookcast_core.protocol.trunk import Status, read_reply
+from bookcast_core.protocol.wire import VERSION, convert, pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.ports import Link, Network
 from bookcast_core.trunk.offer import Offer
 
-_PATIENCE_NS: Final = 300 * MS  # a relay that is failing over is usually well again by then
+_FIRST_ROUND_NS: Final = 300 * MS  # a relay that is failing over is usually well again by then
 _ROUND_NS: Final = 500 * MS
 
 
 class RelayProbe:
-    def __init__(self, network: Network, connection: Connection, receiver: Receiver) -> None:
+    def __init__(self, network: Network, connection: Connection, feeds: Feeds) -> None:
         self._network = network
         self._connection = connection
-        self._receiver = receiver
+        self._feeds = feeds
         self._links: dict[Address, Link] = {}
         self._due_ns = FAR_FUTURE
 
     def step(self, now_ns: int) -> int:
-        connection, receiver = self._connection, self._receiver
+        connection = self._connection
         if len(connection.addresses) == 1:
             return FAR_FUTURE
-        sound = {stream.name for stream in receiver.streams.values() if not stream.fault}
-        if not connection.established or (sound and len(sound) == len(receiver.feeds)):
+        sound = {stream.name for stream in self._feeds.streams.values() if not stream.fault}
+        if not connection.established or (sound and len(sound) == len(self._feeds.known)):
             self.close()
             self._due_ns = FAR_FUTURE
             return FAR_FUTURE
@@ -39,13 +40,13 @@ class RelayProbe:
                 connection.move_to(address, f"lacks a feed that relay {address} has")
                 return now_ns
         if self._due_ns == FAR_FUTURE:
-            self._due_ns = now_ns + _PATIENCE_NS
+            self._due_ns = now_ns + _FIRST_ROUND_NS
         elif now_ns >= self._due_ns:
             self.close()
             self._due_ns = now_ns + _ROUND_NS
             for address in connection.addresses[1:]:
                 self._links[address] = self._network.dial(address)
-                self._links[address].send(pack([kinds.POLL, VERSION, now_ns, {}]))
+                self._links[address].send(pack(Poll(VERSION, now_ns, Introduction())))
         return self._due_ns
 
     def close(self) -> None:
@@ -57,10 +58,11 @@ class RelayProbe:
             offers = parsed(_offers, reply)
         except BadMessage:
             return set()
-        live = {name for name, (_, source) in self._receiver.feeds.items() if source == "live"}
+        live = {name for name, origin in self._feeds.known.items() if origin.source == "live"}
         return {each.name for each in offers if each.healthy and (each.source == "live" or each.name not in live)}
 
 
 def _offers(reply: bytes) -> list[Offer]:
-    status = unpack(reply)[0][3]
-    return [Offer.from_fields(fields) for fields in status["feeds"] if status["role"] == "relay"]
+    status, _ = read_reply(reply)
+    feeds = status.node.feeds if isinstance(status, Status) and status.node.role == "relay" else []
+    return [convert(fields, Offer) for fields in feeds]

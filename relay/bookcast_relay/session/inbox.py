@@ -1,0 +1,68 @@
+"""Brings a session's requests within bounds before they are queued: names in canonical form, and specs as served."""
+
+import sys
+from typing import Final, NamedTuple
+
+from bookcast_core.freshness import MS
+from bookcast_core.protocol.records import Record
+from bookcast_core.protocol.requests import (
+    BarsQuery,
+    Hello,
+    ListQuery,
+    OtherVersion,
+    Restate,
+    Resync,
+    SessionRequest,
+    Subscribe,
+    TradesQuery,
+)
+from bookcast_core.protocol.subscription import canonical, check_bars, check_pattern
+from bookcast_core.protocol.wire import CloseReason, Malformed
+from bookcast_relay.session.close import Close
+
+HEARTBEAT_NS: Final = 650 * MS
+
+_HEARTBEAT_NS_MIN: Final = 50 * MS
+_NAME_CHARACTERS_MAX: Final = 100
+_AFTER_CHARACTERS_MAX: Final = 1000
+_REQUEST_BYTES: Final = 400  # This is apart from its texts.
+
+
+class QueuedRequest(NamedTuple):
+    request: SessionRequest
+    size: int  # The bytes of memory that it holds.
+    received_ns: int
+
+
+def bounded_hello(record: Record) -> Hello:
+    """Raises `Close` or `Malformed` unless the record can begin a session."""
+    if isinstance(record, OtherVersion):
+        raise Close(CloseReason.VERSION_MISMATCH, record.refusal())
+    if isinstance(record, SessionRequest):
+        raise Close(CloseReason.UNKNOWN_SESSION, "a session must begin with a hello")
+    if not isinstance(record, Hello):
+        raise Malformed("a session must begin with a hello")
+    greeting = record.greeting
+    greeting.name, greeting.sdk = greeting.name[:_NAME_CHARACTERS_MAX], greeting.sdk[:_NAME_CHARACTERS_MAX]
+    greeting.heartbeat_ns = min(max(greeting.heartbeat_ns or HEARTBEAT_NS, _HEARTBEAT_NS_MIN), HEARTBEAT_NS)
+    return record
+
+
+def bounded(request: SessionRequest, now_ns: int) -> QueuedRequest:
+    """Raises `Malformed` if a name, a pattern or a spec cannot be used."""
+    texts = []
+    try:
+        if isinstance(request, Subscribe | ListQuery):
+            request.pattern = canonical(check_pattern(request.pattern))
+            texts.append(request.pattern)
+        elif isinstance(request, Restate | Resync | TradesQuery | BarsQuery):
+            request.name = canonical(check_pattern(request.name))
+            texts.append(request.name)
+        if isinstance(request, Subscribe):
+            request.spec = check_bars(request.spec.checked()).as_served()
+    except ValueError as error:
+        raise Malformed(str(error)) from None
+    if isinstance(request, ListQuery):
+        request.after = canonical(request.after[:_AFTER_CHARACTERS_MAX])
+        texts.append(request.after)
+    return QueuedRequest(request, _REQUEST_BYTES + sum(map(sys.getsizeof, texts)), now_ns)
