@@ -10,7 +10,7 @@ from typing import Any, Final
 from bookcast_core.book.numbers import ASK, BID, to_decimal
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.publish.publication import Publication
-from bookcast_handler.venue import Alignment, Increment, Message, Print, Restart, Sequencing, Snapshot, Unit, Update
+from bookcast_handler.venue import Alignment, Increment, Print, Restart, Sequencing, Snapshot, Unit, Update
 from bookcast_handler.websocket.market import Market
 
 SYMBOLS: Final = ("BTCUSD", "ETHUSD", "SOLUSD", "XRPUSD", "DOGEUSD", "ADAUSD", "LINKUSD", "LTCUSD")
@@ -60,13 +60,13 @@ class SimulatedSymbol:
         bids, asks = (self._texts(side, dict(sorted(self.sides[side].items(), reverse=True))) for side in (BID, ASK))
         return Snapshot(self.symbol, bids, asks, ts_event, self.seq)
 
-    def next_event(self, ts_event: int) -> list[Message]:
+    def next_event(self, ts_event: int) -> list[Print | Update]:
         side, roll = self.random.randrange(2), self.random.random()
         levels = self.sides[side]
         changes: dict[int, int] = {}
-        messages: list[Message] = []
+        trades: list[Print] = []
         if roll < 0.06:
-            messages += self._take(side, changes, ts_event)
+            trades += self._take(side, changes, ts_event)
         elif roll < 0.36:
             ranked = sorted(levels, reverse=True)
             changes[ranked[min(int(self.random.expovariate(0.1)), len(ranked) - 1)]] = 0
@@ -78,7 +78,7 @@ class SimulatedSymbol:
         self.seq += 1
         texts = self._texts(side, changes)
         bids, asks = ([], texts) if side else (texts, [])
-        return [*messages, Update(self.symbol, bids, asks, ts_event, self.seq, self.seq)]
+        return [*trades, Update(self.symbol, bids, asks, ts_event, self.seq, self.seq)]
 
     def _take(self, side: int, changes: dict[int, int], ts_event: int) -> Iterator[Print]:
         wanted = self._lot() * self.random.choice((1, 1, 1, 4))

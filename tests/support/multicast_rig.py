@@ -15,7 +15,7 @@ from bookcast_handler.multicast.source import Arrivals, Multicast
 from bookcast_handler.publish.publication import Publication
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
-from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.orders import OrderFlow
 
 NOON = 1_700_067_600 * SECOND  # in New York
 SYMBOLS = ("AAA", "BB", "C.X")

@@ -17,7 +17,7 @@ from bookcast_ops import Failure
 from bookcast_ops.runtime import runner
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
-from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.orders import OrderFlow
 from bookcast_ops.standin.multicast.server import line_sender, wall_ns
 
 _LOOPBACK: Final = Address("127.0.0.1", 0)

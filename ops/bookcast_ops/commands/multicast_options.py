@@ -28,7 +28,7 @@ from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite
 from bookcast_ops.runtime.runner import StopFlag
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
-from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.orders import OrderFlow
 from bookcast_ops.standin.multicast.server import Server, wall_ns
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,17 +6,7 @@ from typing import ClassVar, Final
 
 from bookcast_handler.multicast.itch import midnight_ns, trading_day
 from bookcast_handler.multicast.protocol import ByteOrder, framed
-from bookcast_ops.standin.multicast.market import (
-    Added,
-    Broken,
-    Event,
-    HiddenTrade,
-    Order,
-    OrderFlow,
-    Reduced,
-    Replaced,
-    Status,
-)
+from bookcast_ops.standin.multicast.orders import Added, Event, Order, OrderFlow, Reduced, Replaced, Status, Trade
 
 
 class Dialect(ABC):
@@ -67,8 +57,8 @@ class Iex(Dialect):
                 return [self._trade(b"T", order, shares, number, ts), self._level(order, ts)]
             case Replaced(old, order):
                 return [self._level(old, ts, ends=False), self._level(order, ts)]
-            case HiddenTrade(order, number) | Broken(order, number):
-                return [self._trade(b"B" if isinstance(event, Broken) else b"T", order, order.shares, number, ts)]
+            case Trade(order, number, broken):
+                return [self._trade(b"B" if broken else b"T", order, order.shares, number, ts)]
             case Status(symbol, halted):
                 return [struct.pack("<ccq8s4s", b"H", b"H" if halted else b"T", ts, _padded(symbol), b"    ")]
 
@@ -137,9 +127,9 @@ class Nasdaq(Dialect):
                 kind, fields = b"E", ("QIQ", order.reference, shares, number)
             case Replaced(old, order):
                 kind, fields = b"U", ("QQII", old.reference, order.reference, order.shares, order.price)
-            case HiddenTrade(order, number):
+            case Trade(order, number, False):
                 kind, fields = b"P", ("QcI8sIQ", 0, b"B", order.shares, _padded(order.symbol), order.price, number)
-            case Broken(order, number):
+            case Trade(order, number, _):
                 kind, fields = b"B", ("Q", number)
             case Status(symbol, halted):
                 return [self._message(b"H", symbol, ts, "8sc5s", _padded(symbol), b"H" if halted else b"T", b" " * 5)]
@@ -159,8 +149,8 @@ class Nasdaq(Dialect):
         if len(request) != 47 or request[:1] != b"L" or (login.strip() and request[1:17] != login):
             return [b"JA"]
         messages = self.opening(ts)
-        for orders in self._market.orders.values():
-            messages += [self.encode(Added(order), ts)[0] for order in orders]
+        for levels in self._market.orders.values():
+            messages += [self.encode(Added(order), ts)[0] for queue in levels.values() for order in queue]
         return [b"A%010d%20d" % (self.session, 1), *(b"S" + each for each in messages), b"SG%20d" % (last + 1)]
 
     def _message(self, kind: bytes, symbol: str, ts: int, layout: object, *fields: object) -> bytes:

@@ -10,7 +10,7 @@ from typing import Final
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.multicast.protocol import framed
 from bookcast_ops.standin.multicast.dialects import Dialect
-from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.orders import OrderFlow
 
 PAYLOAD_BYTES_MAX: Final = 1400
 

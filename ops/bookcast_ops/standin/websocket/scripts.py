@@ -46,8 +46,7 @@ class Simulation:
         at_ns = 0
         while True:
             at_ns += round(self._random.expovariate(self._rate) * SECOND)
-            messages = self._random.choice(self._symbols).next_event(self._wall_ns + at_ns)
-            yield ScriptStep(at_ns, [message for message in messages if isinstance(message, Update | Print)])
+            yield ScriptStep(at_ns, self._random.choice(self._symbols).next_event(self._wall_ns + at_ns))
 
 
 class Recording:
