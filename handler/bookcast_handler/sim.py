@@ -157,9 +157,8 @@ class Sim:
         wall_ns = now_ns + self._wall_offset_ns
         for _ in range(_EVENTS_PER_TURN):
             due_ns, index = self._schedule[0]
-            if not self._opened and due_ns >= min(
-                self._wall_ns, self._close_ns
-            ):  # what came before this handler is not its to publish
+            # Events from before this handler started only move the books. Publishing starts with a snapshot.
+            if not self._opened and due_ns >= min(self._wall_ns, self._close_ns):
                 self._opened = True
                 for each in self.symbols:
                     self.market.handle(each.snapshot(self._wall_ns), wall_ns)

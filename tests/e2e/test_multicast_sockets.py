@@ -21,10 +21,11 @@ from bookcast_handler.multicast.feeds import FEEDS
 from bookcast_handler.multicast.sockets import LineAddress, SocketReceiver
 from bookcast_ops.monitor import probe
 from bookcast_ops.runtime.processes import NodeProcess
+from bookcast_ops.runtime.runner import wall_ns
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
 from bookcast_ops.standin.multicast.orders import OrderFlow
-from bookcast_ops.standin.multicast.server import Server, line_sender, wall_ns
+from bookcast_ops.standin.multicast.server import Server, line_sender
 from support.multicast_rig import SYMBOLS
 from support.realtime import bookcast, first, free_address, wait_for
 

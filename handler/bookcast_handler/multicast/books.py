@@ -127,7 +127,7 @@ class Books:
             self._joiner.leave()
             self._counters.snapshot_requests += 1
             self._retry_ns = now_ns + _RETRY_NS
-            rebuild = self._rebuild = _Rebuild(self, self._services.snapshots.connect(), self._services.login, now_ns)
+            rebuild = self._rebuild = _Rebuild(self, self._services.snapshots(), self._services.login, now_ns)
         busy = rebuild.reader.number is None and rebuild.read(now_ns, ts_recv)
         if rebuild.backlog is None:
             number = rebuild.reader.number

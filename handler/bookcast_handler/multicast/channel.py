@@ -299,7 +299,7 @@ class Channel:
             hole.waiting_since_ns = now_ns  # with no snapshot to turn to, progress earns more time
         hole.asked_ns, hole.asked_stop = now_ns, hole.first + self._protocol.request_reach
         self.counters.retransmit_requests += 1
-        self._retransmitter.send(self._protocol.retransmit_request(self.session, hole.first, hole.stop))
+        self._retransmitter(self._protocol.retransmit_request(self.session, hole.first, hole.stop))
         return now_ns + _ASK_AGAIN_NS
 
     def _give_up(self, ts_recv: int) -> None:

@@ -6,9 +6,11 @@ one still publishes trades, and can be hidden and shown again without asking the
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Final
 
 from bookcast_handler.multicast.directory import Listed, StockDirectory
+from bookcast_handler.publish.writer import Writer
 
 # Both venues use the same system event codes, but for the start of regular hours.
 _HOURS: Final = {
@@ -24,35 +26,20 @@ _STATUSES: Final = {ord("T"): None, ord("P"): "paused", ord("O"): "auction", ord
 AUCTIONS: Final = {ord("O"): "opening-auction", ord("C"): "closing-auction"}
 
 
+@dataclass(slots=True, eq=False)
 class Stock:
-    __slots__ = (
-        "auction",
-        "event",
-        "in_event",
-        "listed",
-        "live",
-        "orders",
-        "sizes",
-        "sound",
-        "status",
-        "suspended",
-        "ts_event",
-        "writer",
-    )
-
-    def __init__(self, listed: Listed) -> None:
-        self.listed = listed
-        self.writer = listed.writer
-        self.sizes: dict[int, int] = {}  # by key, as of the last whole event
-        self.event: dict[int, int] = {}  # the changes of an event that is not over
-        self.in_event = False
-        self.orders: dict[int, tuple[int, int]] = {}  # key and shares, by reference
-        self.ts_event = 0
-        self.sound = True  # nothing has contradicted its levels
-        self.live = False  # its writer has every change
-        self.status: str | None = None
-        self.suspended = False  # by this venue alone
-        self.auction: str | None = None
+    listed: Listed
+    writer: Writer
+    sizes: dict[int, int] = field(default_factory=dict)  # by level key, as of the last complete event
+    event: dict[int, int] = field(default_factory=dict)  # the changes of an event that is not over
+    in_event: bool = False
+    orders: dict[int, tuple[int, int]] = field(default_factory=dict)  # level key and shares, by order reference
+    ts_event: int = 0
+    sound: bool = True  # no message has contradicted its levels
+    live: bool = False  # its book is published, so each change goes straight to the writer
+    status: str | None = None
+    suspended: bool = False  # an operational halt, which applies to this venue alone
+    auction: str | None = None
 
 
 class Fold(ABC):
@@ -107,7 +94,7 @@ class Fold(ABC):
 
     def _add(self, key: Hashable, symbol: bytes, ts_recv: int) -> Stock | None:
         listed = self._directory.find(symbol, ts_recv)
-        stock = self._stocks[key] = Stock(listed) if listed else None
+        stock = self._stocks[key] = Stock(listed, listed.writer) if listed else None
         if stock and self.showing:
             self._unshown[stock] = None
         return stock

@@ -1,6 +1,7 @@
 """Each line on its own: how far it has come, how far behind the other it runs, and whether it is alive."""
 
 from bisect import bisect_right
+from dataclasses import dataclass
 from typing import Final
 
 from bookcast_core.freshness import SECOND
@@ -13,18 +14,16 @@ SILENCE_NS: Final = 3 * HEARTBEAT_NS
 _REMEMBERED_PACKETS: Final = 16_384
 
 
+@dataclass(slots=True, eq=False)
 class Line:
-    __slots__ = ("astray_since_ns", "end", "firm_end", "heard_ns", "name", "packets", "sent_ns", "wins")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.packets = 0
-        self.wins = 0  # messages that it brought first
-        self.heard_ns = NEVER
-        self.end = 0  # the number after its highest, in this session
-        self.firm_end = 0  # the same, but for a leap that no packet has yet followed
-        self.sent_ns = 0  # the latest time that the venue has put on it
-        self.astray_since_ns: int | None = None  # since when it has carried only what is over
+    name: str
+    packets: int = 0
+    wins: int = 0  # messages that this line brought before the other
+    heard_ns: int = NEVER
+    end: int = 0  # the number after the highest that it has carried in this session
+    firm_end: int = 0  # like `end`, but it ignores a jump in numbers until another packet continues from there
+    sent_ns: int = 0  # the latest send time among its packets
+    astray_since_ns: int | None = None  # when it began to carry only old numbers or old sessions
 
 
 class Lines:

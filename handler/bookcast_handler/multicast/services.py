@@ -1,5 +1,6 @@
 """What a channel may ask of the venue, and how long it waits. `sockets` provides the services; tests fake them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,23 +14,14 @@ class Conversation(Protocol):
 
     def receive(self) -> bytes:
         """A bounded amount of what has come, or nothing. Raises OSError once the connection has failed or ended."""
-        ...
 
     def close(self) -> None: ...
 
 
-class Retransmitter(Protocol):
-    def send(self, request: bytes) -> None: ...
-
-
-class SnapshotService(Protocol):
-    def connect(self) -> Conversation: ...
-
-
 @dataclass(frozen=True, slots=True)
 class Services:
-    retransmitter: Retransmitter | None = None
-    snapshots: SnapshotService | None = None
+    retransmitter: Callable[[bytes], None] | None = None  # sends one request
+    snapshots: Callable[[], Conversation] | None = None  # opens a connection to the snapshot service
     login: bytes = field(default=b"", repr=False)
 
 

@@ -10,6 +10,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from operator import itemgetter
 from typing import Final, NamedTuple
 
@@ -77,14 +78,9 @@ def _resolve(address: Address) -> tuple[str, int]:
         raise ValueError(f"cannot find an IPv4 address for {address.host}") from None
 
 
-class _Retransmitter:
-    def __init__(self, opened: socket.socket, address: Address) -> None:
-        self._socket = opened
-        self._server = _resolve(address)
-
-    def send(self, request: bytes) -> None:
-        with suppress(OSError):  # as good as lost on the way: it is asked for again, and then given up
-            self._socket.sendto(request, self._server)
+def _send_request(opened: socket.socket, server: tuple[str, int], request: bytes) -> None:
+    with suppress(OSError):  # a failed send is handled like a lost request: it is repeated, and then given up
+        opened.sendto(request, server)
 
 
 class _Conversation:
@@ -114,14 +110,6 @@ class _Conversation:
         self._socket.close()
 
 
-class _SnapshotService:
-    def __init__(self, address: Address) -> None:
-        self._server = _resolve(address)
-
-    def connect(self) -> _Conversation:
-        return _Conversation(self._server)
-
-
 class SocketReceiver:
     """Reads in the handler's own thread: the kernel's buffer is the queue, and its stamps say how old that is."""
 
@@ -142,9 +130,9 @@ class SocketReceiver:
         with ExitStack() as opening:
             self._cleanup = opening
             self.lines = [self._join(line) for line in lines]
-            self.services = Services(
-                retransmit and _Retransmitter(self._open(), retransmit), snapshot and _SnapshotService(snapshot), login
-            )
+            retransmitter = partial(_send_request, self._open(), _resolve(retransmit)) if retransmit else None
+            snapshots = partial(_Conversation, _resolve(snapshot)) if snapshot else None
+            self.services = Services(retransmitter, snapshots, login)
             self._cleanup = opening.pop_all()
         self.names = [str(line) for line in self.lines]
         self._queues: list[list[Datagram]] = [[] for _ in self.sockets]

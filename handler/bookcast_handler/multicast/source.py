@@ -33,7 +33,6 @@ class Receiver(Protocol):
 
     def read(self) -> Arrivals:
         """A bounded amount, without blocking."""
-        ...
 
     def kernel_drops(self) -> int: ...
 

@@ -25,7 +25,6 @@ class Journal(Protocol):
 
     def write(self, entry: Entry) -> None:
         """Never blocks."""
-        ...
 
     def alerts(self) -> list[str]: ...
 

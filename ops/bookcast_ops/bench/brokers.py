@@ -8,7 +8,7 @@ import ssl
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -47,8 +47,7 @@ class Broker:
     _IN_CLEAR = 0  # how many steps of an opening come before TLS
     _HEAD: re.Pattern[bytes]  # of a delivery, with its topic and its payload's length
 
-    @contextmanager
-    def serve(self, certificate: Path | None = None) -> Iterator[Running]:
+    def serve(self, certificate: Path | None = None) -> AbstractContextManager[Running]:
         """`certificate` turns TLS on. It is a PEM file that holds the key too."""
         raise NotImplementedError
 
@@ -97,8 +96,7 @@ class Redis(Broker):
     ASK_FOR_ANSWER = _array(b"CLIENT", b"REPLY", b"ON") + _array(b"CLIENT", b"REPLY", b"OFF")  # brings one line
     _HEAD = re.compile(rb"\*3\r\n\$7\r\nmessage\r\n\$\d+\r\n([0-9a-f]+)\r\n\$(\d+)\r\n")
 
-    @contextmanager
-    def serve(self, certificate: Path | None = None) -> Iterator[Running]:
+    def serve(self, certificate: Path | None = None) -> AbstractContextManager[Running]:
         address = _free_address()
         settings = f"""
             bind {address.host}
@@ -121,8 +119,7 @@ class Redis(Broker):
                 tls-ciphersuites TLS_AES_128_GCM_SHA256
                 tls-prefer-server-ciphers yes
             """
-        with _daemon(["redis-server"], settings, address, {}) as running:
-            yield running
+        return _daemon(["redis-server"], settings, address, {})
 
     def connections(self, share: float) -> int:
         """Its loop reads 16 kB from each, and then writes to every subscriber. It is fastest at some 24 kB a write."""
@@ -149,8 +146,7 @@ class Nats(Broker):
     _IN_CLEAR = 1
     _CONNECT = b'CONNECT {"verbose":false,"pedantic":false}\r\n'
 
-    @contextmanager
-    def serve(self, certificate: Path | None = None) -> Iterator[Running]:
+    def serve(self, certificate: Path | None = None) -> AbstractContextManager[Running]:
         address = _free_address()
         settings = f"""
             listen: "{address}"
@@ -162,8 +158,7 @@ class Nats(Broker):
         """
         if certificate:
             settings += f'tls {{ cert_file: "{certificate}", key_file: "{certificate}", timeout: 30 }}\n'
-        with _daemon(["nats-server", "-c"], settings, address, {"GOMAXPROCS": "1", "GOGC": "400"}) as running:
-            yield running
+        return _daemon(["nats-server", "-c"], settings, address, {"GOMAXPROCS": "1", "GOGC": "400"})
 
     def publisher_opening(self) -> Exchange:
         return self.subscriber_opening([], 0)

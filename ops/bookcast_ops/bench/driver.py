@@ -43,11 +43,9 @@ class Driver(Protocol[S]):
 
     def figures(self) -> dict[str, Any]:
         """Its own, with `publisher_late_p99_ms`."""
-        ...
 
     def check(self, sinks: dict[S, int], end_ns: int, tally: Tally) -> None:
         """Each sink comes with how many updates it was due. Raises `Failure` if one got anything wrong."""
-        ...
 
 
 class Cores:

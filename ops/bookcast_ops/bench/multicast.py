@@ -15,10 +15,11 @@ from bookcast_handler.multicast.source import Multicast
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
 from bookcast_ops import Failure
 from bookcast_ops.runtime import runner
+from bookcast_ops.runtime.runner import wall_ns
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
 from bookcast_ops.standin.multicast.orders import OrderFlow
-from bookcast_ops.standin.multicast.server import line_sender, wall_ns
+from bookcast_ops.standin.multicast.server import line_sender
 
 _LOOPBACK: Final = Address("127.0.0.1", 0)
 _BURST_MESSAGES: Final = 7000  # about what one turn reads when a handler is at its limit

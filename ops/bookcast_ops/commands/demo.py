@@ -16,7 +16,7 @@ from bookcast_ops.runtime.runner import exit_on_sigterm
 
 _START_SECONDS = 2
 _INSTRUMENTS = [f"sim:{symbol}" for symbol in SYMBOLS]
-_SEATS = [
+_PLANS = [
     SessionPlan(_INSTRUMENTS),
     SessionPlan(_INSTRUMENTS, depth=1),
     SessionPlan(_INSTRUMENTS, depth=10, interval=0.1),
@@ -40,12 +40,12 @@ def command(duration: float, stay: bool | None) -> None:
             click.echo(f"{name:<10} {address}")
         relays = [cluster.addresses[name] for name in RELAYS]
         gateway = stack.enter_context(NodeProcess("gateway", *(f"--upstream={relay}" for relay in relays)))
-        seats = stack.enter_context(ExitStack())
-        audiences = [seats.enter_context(audience_of(relays, _SEATS)) for _ in range(2)]
+        sessions = stack.enter_context(ExitStack())
+        audiences = [sessions.enter_context(audience_of(relays, _PLANS)) for _ in range(2)]
         page = click.style(f"http://{gateway.address}/", bold=True)
         click.echo(f"{'gateway':<10} {gateway.address}\n\nThe live depth page is at {page}")
         _recovery(audiences, time.monotonic())
-        click.echo(f"{len(audiences) * len(_SEATS)} sessions are live. To look for yourself, in another terminal:")
+        click.echo(f"{len(audiences) * len(_PLANS)} sessions are live. To look for yourself, in another terminal:")
         click.echo(f"  bookcast watch 'sim:*' --relay {relays[0]} --relay {relays[1]}\n")
 
         _show_market(audiences[0], origin + duration / 3)
@@ -68,7 +68,7 @@ def command(duration: float, stay: bool | None) -> None:
         click.secho(f"\nAll {len(pictures)} books equal the handler's. {trades}", fg="green")
 
         if sys.stdout.isatty() if stay is None else stay:
-            seats.close()
+            sessions.close()
             with suppress(KeyboardInterrupt):
                 cluster.replace_market(["--origin", time.time()])
                 click.echo(f"\nA new market is open, and the page stays at {page} until you press Ctrl-C.")

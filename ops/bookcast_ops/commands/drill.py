@@ -33,7 +33,7 @@ class _Drill:
             "drain and restart every node": self._roll,
         }
 
-    def harass(self, rng: random.Random) -> None:
+    def soak_round(self, rng: random.Random) -> None:
         """One round of a soak. The first handler and relay are never restarted, so that any leak in them shows."""
         cluster = self._cluster
         for name in rng.sample([*HANDLERS, *RELAYS], 4):
@@ -86,25 +86,25 @@ class _Drill:
 def command(sessions: int, rate: float, soak: float) -> None:
     """Break a real network on loopback in every way, and print each recovery time."""
     exit_on_sigterm()
-    origin, hours = time.time(), _ROUND_SECONDS + soak * 60
+    origin, open_seconds = time.time(), _ROUND_SECONDS + soak * 60
     rng = random.Random(1)
-    seats = [SessionPlan([f"sim:{symbol}" for symbol in rng.sample(_SYMBOLS, _WATCHED)]) for _ in range(sessions)]
+    plans = [SessionPlan([f"sim:{symbol}" for symbol in rng.sample(_SYMBOLS, _WATCHED)]) for _ in range(sessions)]
     logs: list[object] = ["--max-log-bytes", _LOG_BYTES]
     with (
-        Cluster([*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", hours, *logs], logs) as cluster,
-        audience_of([cluster.addresses[name] for name in RELAYS], seats) as audience,
+        Cluster([*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", open_seconds, *logs], logs) as cluster,
+        audience_of([cluster.addresses[name] for name in RELAYS], plans) as audience,
     ):
         audience.live_after(time.monotonic())
         drill = _Drill(cluster, audience)
         for fault, cause in drill.faults().items():
             time.sleep(1)
             click.echo(f"{fault:<40}{cause()}")
-        while time.time() < origin + hours - _ROUND_SECONDS / 2:
-            drill.harass(rng)
+        while time.time() < origin + open_seconds - _ROUND_SECONDS / 2:
+            drill.soak_round(rng)
             memory = [f"{name} {cluster.memory_mb(name):.0f}" for name in (*HANDLERS, *RELAYS)]
             sessions_mb = psutil.Process(audience.pid).memory_info().rss / 1e6
             click.echo(f"{(time.time() - origin) / 60:5.1f} min, MB: {', '.join(memory)}, sessions {sessions_mb:.0f}")
-        time.sleep(max(0.0, origin + hours - time.time()))
+        time.sleep(max(0.0, origin + open_seconds - time.time()))
         pictures, counts = audience.final_pictures(), audience.counts()
         if found := differences(pictures, counts, cluster.feed(HANDLERS[0])):
             raise Failure("; ".join(dict.fromkeys(found)))

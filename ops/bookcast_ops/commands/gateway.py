@@ -27,7 +27,7 @@ log = logging.getLogger("bookcast")
 
 
 @click.command("gateway")
-@upstream_option
+@upstream_option(required=True)
 @node_options(GATEWAY_DEFAULT, stream=False)
 @click.option("--control", type=ADDRESS, help="Where top, check and drain reach it.  [default: the next port up]")
 @click.option("--tls-cert", type=FILE, metavar="FILE", help="A certificate chain, in PEM. Reloaded on SIGHUP.")

@@ -22,10 +22,9 @@ from bookcast_handler.publish.symbol_map import read_symbol_map
 from bookcast_handler.websocket.live.source import Live, split_symbols
 from bookcast_handler.websocket.venues import find_venue
 from bookcast_ops.commands.multicast_options import multicast_handler_options, multicast_source, refuse_given
-from bookcast_ops.commands.options import SECONDS, Finite, node_options
+from bookcast_ops.commands.options import SECONDS, Finite, node_options, speed_option
 from bookcast_ops.commands.recording_options import Recording, recording_options
 from bookcast_ops.runtime import runner, settings
-from bookcast_ops.standin.websocket.options import speed_option
 
 
 def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:

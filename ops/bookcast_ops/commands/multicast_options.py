@@ -3,18 +3,19 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Final, TypeVar
+from typing import Any, BinaryIO, Final
 
 import click
 from rich import progress
 from rich.console import Console
 from rich.markup import escape
 
-from bookcast_core.freshness import MS, SECOND
+from bookcast_core.freshness import SECOND
 from bookcast_core.protocol.subscription import is_glob
 from bookcast_core.transport.address import Address
 from bookcast_handler.files.packet_replay import PacketReplay
@@ -24,20 +25,17 @@ from bookcast_handler.multicast.feeds import FEEDS
 from bookcast_handler.multicast.services import RecoveryTimeouts
 from bookcast_handler.multicast.sockets import RECEIVE_BUFFER_DEFAULT, LineAddress, SocketReceiver
 from bookcast_handler.multicast.source import Multicast
-from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite
-from bookcast_ops.runtime.runner import StopFlag
+from bookcast_ops.commands.options import ADDRESS, SECONDS, Decorator, Finite, stacked
+from bookcast_ops.runtime.runner import StopFlag, wall_ns
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
 from bookcast_ops.standin.multicast.orders import OrderFlow
-from bookcast_ops.standin.multicast.server import Server, wall_ns
-
-F = TypeVar("F", bound=Callable[..., Any])
+from bookcast_ops.standin.multicast.server import Server
 
 _STAND_IN_LINES: Final = ("239.255.72.1:7201@127.0.0.1", "239.255.72.2:7202@127.0.0.1")
 _STAND_IN_SYMBOLS: Final = ("AAPL", "MSFT", "SPY", "ZVZZT")
 _SYMBOLS_MAX: Final = 60_000  # ITCH numbers them in 16 bits
-_SHARE: Final = Finite(0, 1)
-_PATIENCE: Final = RecoveryTimeouts()
+_DEFAULTS: Final = RecoveryTimeouts()
 
 log = logging.getLogger("bookcast")
 
@@ -52,54 +50,43 @@ def _lines(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -
     return lines
 
 
-def _option(*names: str, help: str, **settings: Any) -> Callable[[F], F]:
+def _option(*names: str, help: str, **settings: Any) -> Decorator:
     return click.option(*names, help=f"Multicast: {help}", **settings)
 
 
-def _with(command: F, *options: Callable[[F], F]) -> F:
-    for option in reversed(options):
-        command = option(command)
-    line_help = "line A; give it again for line B."
-    return _option("--line", "lines", multiple=True, callback=_lines, metavar="GROUP:PORT[@IF]", help=line_help)(
-        command
-    )
-
-
-def multicast_handler_options(command: F) -> F:
-    wait: dict[str, Any] = {"type": Finite(0, 10), "metavar": "SECONDS"}
-    return _with(
-        command,
-        _option("--retransmit", type=ADDRESS, help="the gap fill or re-request server (UDP)."),
-        _option("--snapshot", type=ADDRESS, help="the DEEP SNAP or GLIMPSE server (TCP)."),
-        _option("--reorder-wait", default=_PATIENCE.reorder_ns / SECOND, help="for a hole to fill by itself.", **wait),
-        _option("--retransmit-wait", default=_PATIENCE.retransmit_ns / SECOND, help="then for the venue.", **wait),
-        _option(
-            "--reorder-messages",
-            type=click.IntRange(1, 10_000_000),
-            default=_PATIENCE.reorder_messages,
-            help="how many may wait behind holes.",
-        ),
-        _option(
-            "--receive-buffer",
-            type=click.IntRange(4096, (1 << 30) - 1),
-            default=RECEIVE_BUFFER_DEFAULT,
-            metavar="BYTES",
-            help="each socket's SO_RCVBUF.",
-        ),
-        _option("--date", type=click.DateTime(["%Y-%m-%d"]), help="an ITCH file's day.  [default: from its name]"),
-    )
-
-
-def multicast_venue_options(command: F) -> F:
-    share: dict[str, Any] = {"type": _SHARE, "default": 0, "metavar": "SHARE"}
-    return _with(
-        command,
-        _option("--loss", help="of each line's packets are lost.", **share),
-        _option("--reorder", help="are held back, for up to 2 ms.", **share),
-        _option("--repeat", help="are sent twice.", **share),
-        _option("--start-after", type=SECONDS, default=0, metavar="SECONDS", help="only heartbeats until then."),
-        _option("--restart-every", type=SECONDS, default=0, metavar="SECONDS", help="begin a new session."),
-    )
+_wait_option = partial(_option, type=Finite(0, 10), metavar="SECONDS")
+_share_option = partial(_option, type=Finite(0, 1), default=0, metavar="SHARE")
+_LINE_HELP: Final = "line A; give it again for line B."
+_line_option = _option("--line", "lines", multiple=True, callback=_lines, metavar="GROUP:PORT[@IF]", help=_LINE_HELP)
+multicast_handler_options = stacked(
+    _line_option,
+    _option("--retransmit", type=ADDRESS, help="the gap fill or re-request server (UDP)."),
+    _option("--snapshot", type=ADDRESS, help="the DEEP SNAP or GLIMPSE server (TCP)."),
+    _wait_option("--reorder-wait", default=_DEFAULTS.reorder_ns / SECOND, help="for a hole to fill by itself."),
+    _wait_option("--retransmit-wait", default=_DEFAULTS.retransmit_ns / SECOND, help="then for the venue."),
+    _option(
+        "--reorder-messages",
+        type=click.IntRange(1, 10_000_000),
+        default=_DEFAULTS.reorder_messages,
+        help="how many may wait behind holes.",
+    ),
+    _option(
+        "--receive-buffer",
+        type=click.IntRange(4096, (1 << 30) - 1),
+        default=RECEIVE_BUFFER_DEFAULT,
+        metavar="BYTES",
+        help="each socket's SO_RCVBUF.",
+    ),
+    _option("--date", type=click.DateTime(["%Y-%m-%d"]), help="an ITCH file's day.  [default: from its name]"),
+)
+multicast_venue_options = stacked(
+    _line_option,
+    _share_option("--loss", help="of each line's packets are lost."),
+    _share_option("--reorder", help="are held back, for up to 2 ms."),
+    _share_option("--repeat", help="are sent twice."),
+    _option("--start-after", type=SECONDS, default=0, metavar="SECONDS", help="only heartbeats until then."),
+    _option("--restart-every", type=SECONDS, default=0, metavar="SECONDS", help="begin a new session."),
+)
 
 
 def refuse_given(names: Sequence[str], why: str) -> None:
@@ -175,7 +162,7 @@ def serve_multicast(
     if len(names) > _SYMBOLS_MAX or any(map(is_glob, names)):
         raise ValueError(f"give the symbols to list, up to {_SYMBOLS_MAX:,} of them, and no patterns")
     lines = lines or [LineAddress.parse(text) for text in _STAND_IN_LINES]
-    faults = LineFaults(loss, reorder, repeat, 2 * MS)
+    faults = LineFaults(loss, reorder, repeat)
     exchange = Exchange(MULTICAST_DIALECTS[venue], OrderFlow(names, seed), rate, faults, wall_ns())
     exchange.opens_ns += round(start_after * SECOND)
     stop, server = StopFlag(), Server(exchange, lines, listen, FEEDS[venue].login(os.environ))

@@ -11,6 +11,7 @@ import click
 
 from bookcast_core.auth.credentials import Credentials
 from bookcast_core.freshness import SECOND
+from bookcast_core.protocol.subscription import canonical
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.listening import ListenConfig
 from bookcast_core.transport.sockets import SocketNetwork
@@ -40,6 +41,7 @@ class Finite(click.FloatRange):
 
 ADDRESS = AddressType()
 SECONDS = Finite(0, 1e7)
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 Survey = Callable[[int], list[tree.Report]]
 
 
@@ -47,13 +49,18 @@ def _use_key(ctx: click.Context, param: click.Parameter, path: Path | None) -> N
     probe.KEY.set(Credentials.load(path) if path else None)
 
 
+def _speed(ctx: click.Context, param: click.Parameter, value: str) -> float | None:
+    return None if canonical(value) == "max" else Finite(1e-6).convert(canonical(value).removesuffix("x"), param, ctx)
+
+
 FILE = click.Path(path_type=Path)
-upstream_option = click.option(
+speed_option = click.option("--speed", default="1", callback=_speed, metavar="FACTOR|max", help="Replay: how fast.")
+upstream_option = functools.partial(
+    click.option,
     "--upstream",
     "upstreams",
     type=ADDRESS,
     multiple=True,
-    required=True,
     help="A handler or a relay. Repeat it for more feeds, or for standbys in order of preference.",
 )
 key_option = click.option(
@@ -61,7 +68,12 @@ key_option = click.option(
 )
 
 
-def node_options(default: str, *, stream: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def stacked(*options: Decorator) -> Decorator:
+    """One decorator that adds all these options, in the order that --help lists them."""
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def node_options(default: str, *, stream: bool = True) -> Decorator:
     """Gives the command `node`, a `NodeSettings`."""
     stream_port = click.option(
         "--stream-port", type=click.IntRange(0, 65535), metavar="PORT", help="The PUB port.  [default: the next one up]"
@@ -84,7 +96,7 @@ def node_options(default: str, *, stream: bool = True) -> Callable[[Callable[...
             )
             command(node=NodeSettings(listen_config, metrics), **given)
 
-        return functools.reduce(lambda inner, option: option(inner), reversed(options), with_node)
+        return stacked(*options)(with_node)
 
     return decorate
 

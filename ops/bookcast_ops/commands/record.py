@@ -7,7 +7,7 @@ from bookcast_core.freshness import SECOND
 from bookcast_core.transport.address import HANDLER_DEFAULT, Address
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_ops import Failure
-from bookcast_ops.commands.options import ADDRESS, FILE, Finite, key_option
+from bookcast_ops.commands.options import FILE, Finite, key_option, upstream_option
 from bookcast_ops.monitor import probe
 from bookcast_ops.record.recorder import Recorder, Rotation
 from bookcast_ops.runtime import runner
@@ -15,14 +15,7 @@ from bookcast_ops.runtime import runner
 
 @click.command("record")
 @click.argument("folder", type=FILE, metavar="DIR")
-@click.option(
-    "--upstream",
-    "upstreams",
-    type=ADDRESS,
-    multiple=True,
-    default=[HANDLER_DEFAULT],
-    help="A handler or a relay. Repeat it for more feeds, or for standbys in order of preference.",
-)
+@upstream_option(default=[HANDLER_DEFAULT])
 @click.option("--segment-bytes", type=click.IntRange(1024), default=Rotation().bytes, help="Rotate at this size.")
 @click.option("--segment-seconds", type=Finite(1, 1e7), default=Rotation().age_ns // SECOND, help="Or at this age.")
 @key_option

@@ -8,7 +8,7 @@ from bookcast_relay.node import Relay
 
 
 @click.command("relay")
-@upstream_option
+@upstream_option(required=True)
 @node_options(RELAY_DEFAULT)
 def command(upstreams: tuple[Address, ...], node: runner.NodeSettings, **given: int) -> None:
     """Follow feeds and serve them to client sessions and to other relays."""

@@ -1,5 +1,7 @@
 import asyncio
 import time
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,15 @@ from bookcast_handler.files.capture import Capture, CaptureError
 from bookcast_handler.websocket.live.source import split_symbols
 from bookcast_ops import Failure
 from bookcast_ops.commands.multicast_options import multicast_venue_options, refuse_given, serve_multicast
-from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite
+from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite, speed_option
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.websocket.dialects import DIALECTS
 from bookcast_ops.standin.websocket.exchange import Exchange, Faults
-from bookcast_ops.standin.websocket.options import speed_option
 from bookcast_ops.standin.websocket.scripts import Recording, Script, Simulation
 from bookcast_ops.standin.websocket.server import serve
 
 _COUNT = click.IntRange(0)
+_seconds_option = partial(click.option, type=SECONDS, metavar="SECONDS")
 
 
 @click.command("venue")
@@ -32,9 +34,9 @@ _COUNT = click.IntRange(0)
 @click.option("--rate", type=Finite(0.001, 1e5), default=100, help="Sim: updates a second.")
 @click.option("--gap-every", type=_COUNT, default=0, metavar="N", help="Lose every Nth data frame.")
 @click.option("--repeat-every", type=_COUNT, default=0, metavar="N", help="Send every Nth data frame twice.")
-@click.option("--stall-every", type=SECONDS, default=0, metavar="SECONDS", help="Hold all frames back this often.")
-@click.option("--stall-for", type=SECONDS, default=10, metavar="SECONDS", help="How long a stall lasts.")
-@click.option("--disconnect-every", type=SECONDS, default=0, metavar="SECONDS", help="Close connections of this age.")
+@_seconds_option("--stall-every", "stall_every_seconds", default=0, help="Hold all frames back this often.")
+@_seconds_option("--stall-for", "stall_seconds", default=10, help="How long a stall lasts.")
+@_seconds_option("--disconnect-every", "disconnect_every_seconds", default=0, help="Close connections of this age.")
 @click.option("--429-every", "refuse_every", type=_COUNT, default=0, metavar="N", help="Refuse every Nth REST request.")
 @multicast_venue_options
 def command(
@@ -45,13 +47,7 @@ def command(
     speed: float | None,
     seed: int,
     rate: float,
-    gap_every: int,
-    repeat_every: int,
-    stall_every: float,
-    stall_for: float,
-    disconnect_every: float,
-    refuse_every: int,
-    **multicast: Any,
+    **given: Any,
 ) -> None:
     """Stand in for a venue: serve its WebSocket and REST protocol from the sim market or a capture.
 
@@ -60,17 +56,17 @@ def command(
     iex and nasdaq send a made-up market to two lines, and serve retransmission and snapshots at ADDR. The lines are
     239.255.72.1:7201 and 239.255.72.2:7202 on loopback unless --line says otherwise.
     """
+    faults = {field.name: given.pop(field.name) for field in fields(Faults)}  # what remains is for multicast
     if not venue and not replay:
         raise click.UsageError("give a VENUE, such as `binance`, or --replay FILE")
     if venue and canonical(venue) in MULTICAST_DIALECTS:
-        faults_of_frames = "gap_every", "repeat_every", "stall_every", "stall_for", "disconnect_every", "refuse_every"
-        refuse_given(("replay", "speed", *faults_of_frames), "is for WebSocket venues: see --loss, --reorder, --repeat")
+        refuse_given(("replay", "speed", *faults), "is for WebSocket venues: see --loss, --reorder, --repeat")
         try:
-            serve_multicast(canonical(venue), split_symbols(symbols), listen, seed, rate, **multicast)
+            serve_multicast(canonical(venue), split_symbols(symbols), listen, seed, rate, **given)
         except ValueError as error:
             raise Failure(str(error)) from None
         return
-    refuse_given([*multicast], "is for the multicast venues, iex and nasdaq")
+    refuse_given([*given], "is for the multicast venues, iex and nasdaq")
     if replay and symbols:
         raise click.UsageError("a capture names its own symbols")
     try:
@@ -88,5 +84,4 @@ def command(
         )
     except CaptureError as error:
         raise Failure(str(error)) from None
-    faults = Faults(gap_every, repeat_every, stall_every, stall_for, disconnect_every, refuse_every)
-    asyncio.run(serve(Exchange(dialect, script, faults), listen))
+    asyncio.run(serve(Exchange(dialect, script, Faults(**faults)), listen))

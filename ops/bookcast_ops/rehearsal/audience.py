@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, Final, NamedTuple
+from typing import Concatenate, Final, NamedTuple, ParamSpec, TypeVar, cast
 
 from bookcast import Book, Client, Trade, TradeGap
 from bookcast._books.book import Level
@@ -17,8 +17,11 @@ from bookcast_ops import Failure
 from bookcast_ops.runtime.processes import child
 from bookcast_ops.runtime.runner import raise_descriptor_limit
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _ROUND_SECONDS: Final = 0.04
-_PATIENCE_SECONDS: Final = 30
+_TIMEOUT_SECONDS: Final = 30
 
 
 class SessionPlan(NamedTuple):
@@ -40,43 +43,48 @@ class Picture(NamedTuple):
 
 @dataclass
 class _Session:
-    seat: SessionPlan
+    plan: SessionPlan
     client: Client
     books: dict[str, Book] = field(default_factory=dict)
     last_ids: dict[str, int] = field(default_factory=dict)
 
     def all_books(self, condition: Callable[[Book], bool]) -> bool:
-        return len(self.books) == len(self.seat.instruments) and all(map(condition, self.books.values()))
+        return len(self.books) == len(self.plan.instruments) and all(map(condition, self.books.values()))
 
 
 class _SessionHost:
     """The child's side. Each public method is a question that the parent can ask."""
 
-    def __init__(self, relays: Sequence[str], seats: Sequence[SessionPlan]) -> None:
+    def __init__(self, relays: Sequence[str], plans: Sequence[SessionPlan]) -> None:
         self._counts: Counter[str] = Counter()
         self._sessions = []
-        for number, seat in enumerate(seats):
+        for number, plan in enumerate(plans):
             client = Client(*relays, name=f"rehearsal {number}")
-            client.subscribe(*seat.instruments, depth=seat.depth, interval=seat.interval)
-            self._sessions.append(_Session(seat, client))
+            client.subscribe(*plan.instruments, depth=plan.depth, interval=plan.interval)
+            self._sessions.append(_Session(plan, client))
 
-    def live_after(self, since: float) -> float | None:
-        """Seconds from `since` until every book has been proved current later than that."""
-        return self._until(since, lambda book: book.state == "live" and time.monotonic() - book.age > since)
+    def live_after(self, since: float) -> float:
+        """The seconds from `since` until every book has been proved current at a later time than `since`."""
+        failure = f"some sessions were still not live after {_TIMEOUT_SECONDS} s"
+        return self._until(since, lambda book: book.state == "live" and time.monotonic() - book.age > since, failure)
 
-    def stale_after(self, since: float) -> tuple[float | None, str | None]:
-        seconds = self._until(since, lambda book: book.state == "stale")
+    def stale_after(self, since: float) -> tuple[float, str | None]:
+        failure = f"some books were still shown as live after {_TIMEOUT_SECONDS} s"
+        seconds = self._until(since, lambda book: book.state == "stale", failure)
         return seconds, next(iter(self._sessions[0].books.values())).reason
 
-    def closed(self) -> bool:
-        return self._until(time.monotonic(), lambda book: book.state == "live" and book.phase == "closed") is not None
+    def final_pictures(self) -> list[Picture]:
+        failure = "some sessions never saw the market close"
+        self._until(time.monotonic(), lambda book: book.state == "live" and book.phase == "closed", failure)
+        return self.pictures()
 
     def counts(self) -> Counter[str]:
+        """How many `trades` came, were `lost` or `doubled`, how many `gaps` came, and how many books went `stale`."""
         return self._counts
 
     def pictures(self) -> list[Picture]:
         return [
-            Picture(name, session.seat.depth, book.state, book.bids[:], book.asks[:], session.last_ids.get(name))
+            Picture(name, session.plan.depth, book.state, book.bids[:], book.asks[:], session.last_ids.get(name))
             for session in self._sessions
             for name, book in session.books.items()
         ]
@@ -98,71 +106,60 @@ class _SessionHost:
             seen(session)
         time.sleep(max(0.0, due - time.monotonic()))
 
-    def _until(self, since: float, condition: Callable[[Book], bool]) -> float | None:
+    def _until(self, since: float, condition: Callable[[Book], bool], failure: str) -> float:
         reached: dict[int, float] = {}
 
         def note(session: _Session) -> None:
             if id(session) not in reached and session.all_books(condition):
                 reached[id(session)] = time.monotonic()
 
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while len(reached) < len(self._sessions):
             if time.monotonic() > deadline:
-                return None
+                raise Failure(failure)
             self.read_round(note)
         return max(reached.values()) - since
 
 
-def _attend(relays: Sequence[str], seats: Sequence[SessionPlan], parent: Connection) -> None:
+def _run_sessions(relays: Sequence[str], plans: Sequence[SessionPlan], parent: Connection) -> None:
     raise_descriptor_limit()
-    hall = _SessionHost(relays, seats)
+    host = _SessionHost(relays, plans)
     while True:
-        hall.read_round()
+        host.read_round()
         if parent.poll():
-            question, arguments = parent.recv()
-            parent.send(getattr(hall, question)(*arguments))
+            question, arguments, options = parent.recv()
+            try:
+                parent.send(getattr(host, question)(*arguments, **options))
+            except Failure as failure:
+                parent.send(failure)
 
 
 @contextmanager
-def audience_of(relays: Sequence[str], seats: Sequence[SessionPlan]) -> Iterator["Audience"]:
-    with child(_attend, relays, seats) as (pipe, pid):
+def audience_of(relays: Sequence[str], plans: Sequence[SessionPlan]) -> Iterator["Audience"]:
+    with child(_run_sessions, relays, plans) as (pipe, pid):
         yield Audience(pipe, pid)
 
 
 class Audience:
+    """The parent's side. Each question runs the `_SessionHost` method of the same name in the child."""
+
     def __init__(self, pipe: Connection, pid: int) -> None:
         self.pid = pid
         self._pipe = pipe
+        self.live_after = self._remote(_SessionHost.live_after)
+        self.stale_after = self._remote(_SessionHost.stale_after)
+        self.counts = self._remote(_SessionHost.counts)
+        self.pictures = self._remote(_SessionHost.pictures)
+        self.final_pictures = self._remote(_SessionHost.final_pictures)
 
-    def live_after(self, since: float) -> float:
-        seconds: float | None = self._ask("live_after", since)
-        if seconds is None:
-            raise Failure(f"some sessions were still not live after {_PATIENCE_SECONDS} s")
-        return seconds
+    def _remote(self, method: Callable[Concatenate[_SessionHost, P], T]) -> Callable[P, T]:
+        def ask(*arguments: P.args, **options: P.kwargs) -> T:
+            self._pipe.send((method.__name__, arguments, options))
+            if isinstance(answer := self._pipe.recv(), Failure):
+                raise answer
+            return cast(T, answer)
 
-    def stale_after(self, since: float) -> tuple[float, str]:
-        seconds, reason = self._ask("stale_after", since)
-        if seconds is None:
-            raise Failure(f"some books were still shown as live after {_PATIENCE_SECONDS} s")
-        return seconds, reason
-
-    def counts(self) -> Counter[str]:
-        """Of `trades`, those `lost` and `doubled`, `gaps`, and books that went `stale`."""
-        counts: Counter[str] = self._ask("counts")
-        return counts
-
-    def pictures(self) -> list[Picture]:
-        pictures: list[Picture] = self._ask("pictures")
-        return pictures
-
-    def final_pictures(self) -> list[Picture]:
-        if not self._ask("closed"):
-            raise Failure("some sessions never saw the market close")
-        return self.pictures()
-
-    def _ask(self, question: str, *arguments: object) -> Any:
-        self._pipe.send((question, arguments))
-        return self._pipe.recv()
+        return ask
 
 
 def differences(pictures: Sequence[Picture], counts: Counter[str], feed: Feed[Replica]) -> list[str]:

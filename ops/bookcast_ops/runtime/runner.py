@@ -33,6 +33,7 @@ _SOCKETS_PER_TURN: Final = 256
 _COLLECT_AFTER_NS: Final = 10 * MS
 _M_TRIM_THRESHOLD: Final = -1
 _M_MMAP_THRESHOLD: Final = -3
+_WALL_OFFSET_NS: Final = time.time_ns() - now_ns()
 
 log = logging.getLogger("bookcast")
 
@@ -40,6 +41,11 @@ log = logging.getLogger("bookcast")
 def new_id() -> str:
     """For an epoch or a node. Random, so that no clock or file has to be right for it to be new."""
     return secrets.token_hex(8)
+
+
+def wall_ns() -> int:
+    """Nanoseconds since 1970, kept by the monotonic clock so that they never step."""
+    return now_ns() + _WALL_OFFSET_NS
 
 
 def raise_descriptor_limit() -> None:

@@ -44,7 +44,6 @@ class Context:
         self.transport = transport
         self.market = market  # to look at: every change goes through the desk, so that it can be recorded
         self.journaled = JournaledMarket(market, venue, notes)
-        self.venue = venue
         self.adapter = venue()  # for what belongs to no connection
         self.access = access
         self.counters = LiveCounters()

@@ -37,7 +37,6 @@ class Transport(Protocol):
 
     def get(self, request_id: int, url: str) -> None:
         """Always ends in a REPLY."""
-        ...
 
     def peek(self) -> Input | None: ...
 
@@ -45,4 +44,3 @@ class Transport(Protocol):
 
     def fill(self) -> float:
         """How full the queue of input is, from 0 to 1."""
-        ...

@@ -93,12 +93,8 @@ class Live:
 
     def symbols(self) -> dict[str, str | None]:
         """Each symbol asked for: None if it is followed, "" while that is undecided, or else why it is not."""
-        return {
-            self._followed[key].name if key in self._followed else word: (
-                None if key in self._followed else self._refused.get(key, "")
-            )
-            for key, word in self._wanted.items()
-        }
+        names = self._wanted | {key: each.name for key, each in self._followed.items() if key in self._wanted}
+        return {name: None if key in self._followed else self._refused.get(key, "") for key, name in names.items()}
 
     def step(self, now_ns: int) -> int:
         context, transport = self._context, self._transport

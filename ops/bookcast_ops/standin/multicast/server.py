@@ -4,7 +4,6 @@ import asyncio
 import errno
 import logging
 import socket
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Final
@@ -12,21 +11,14 @@ from typing import Final
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.listening import ListenError
-from bookcast_core.transport.sockets import now_ns
 from bookcast_handler.multicast.sockets import LineAddress
-from bookcast_ops.runtime.runner import StopFlag
+from bookcast_ops.runtime.runner import StopFlag, wall_ns
 from bookcast_ops.standin.multicast.exchange import Exchange
 
 _PORT_ATTEMPTS: Final = 20
 _REQUEST_SECONDS: Final = 15
-_WALL_OFFSET_NS: Final = time.time_ns() - now_ns()
 
 log = logging.getLogger("bookcast.venue")
-
-
-def wall_ns() -> int:
-    """The wall clock, without its steps."""
-    return now_ns() + _WALL_OFFSET_NS
 
 
 def line_sender(line: LineAddress) -> socket.socket:

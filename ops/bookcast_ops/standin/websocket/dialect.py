@@ -31,7 +31,7 @@ class Peer:
     closed: str | None = None
 
 
-class SubscriptionRequest(NamedTuple):
+class TopicRequest(NamedTuple):
     wanted: bool
     channel: Channel
     symbol: str
@@ -41,32 +41,28 @@ class SubscriptionRequest(NamedTuple):
 
 Products = Mapping[str, Product]
 Query = Mapping[str, str]
-
-
-class NotRecorded(Exception):
-    """The capture does not hold the answer."""
+Response = tuple[list[str], list[TopicRequest]]  # the frames to answer with, and the subscriptions to change
 
 
 class Dialect(ABC):
     """A request that makes no sense raises LookupError, TypeError, AttributeError or ValueError."""
 
     symbols: Sequence[str]  # the sim market's, by default
+    stream_path = "/"
     weight: Rate
     messages: Rate | None = None  # from a client, on one connection
     deletes_beyond_depth = True  # a level pushed out of a limited book is sent as deleted
     resent_trades = 0
 
-    @abstractmethod
     def channels(self, path: str) -> Sequence[Channel]:
-        """What a WebSocket at this path can carry: nothing, if there is none."""
+        """The channels that a WebSocket at this path can carry. There are none if the venue has no such path."""
+        return CHANNELS if path == self.stream_path else ()
 
-    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[SubscriptionRequest]]:
+    def welcome(self, peer: Peer, query: Query) -> Response:
         return [], []
 
     @abstractmethod
-    def hear(
-        self, peer: Peer, request: Any, products: Products, wall_ns: int
-    ) -> tuple[list[str], list[SubscriptionRequest]]:
+    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
         """The answers to a client's message, and what it asks for."""
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
@@ -92,10 +88,6 @@ class Dialect(ABC):
     @abstractmethod
     def answer(self, path: str, query: Query, products: Products) -> str | None:
         """The body of a REST reply, or None for an unknown path."""
-
-
-def only_at(expected: str, path: str) -> Sequence[Channel]:
-    return CHANNELS if path == expected else ()
 
 
 def dumps(value: object) -> str:

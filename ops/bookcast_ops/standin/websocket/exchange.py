@@ -10,8 +10,8 @@ import msgspec
 
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.venue import CHANNELS, Channel, Print, Snapshot, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, NotRecorded, Peer, Query, SubscriptionRequest, dumps
-from bookcast_ops.standin.websocket.model import Product
+from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Query, TopicRequest, dumps
+from bookcast_ops.standin.websocket.model import NotRecorded, Product
 from bookcast_ops.standin.websocket.scripts import Script, ScriptStep
 
 _BAD_REQUEST: Final = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
@@ -167,20 +167,20 @@ class Exchange:
             return True
         return any(peer.outbox_bytes > _BUSY_BYTES for peer in self.peers)
 
-    def _grant(self, peer: Peer, answers: list[str], wishes: list[SubscriptionRequest], now_ns: int) -> None:
+    def _grant(self, peer: Peer, answers: list[str], requests: list[TopicRequest], now_ns: int) -> None:
         for answer in answers:
             self._send(peer, answer)
-        for wish in wishes:
-            product, key = self.products.get(wish.symbol), (wish.channel, wish.symbol)
-            if not wish.wanted:
+        for request in requests:
+            product, key = self.products.get(request.symbol), (request.channel, request.symbol)
+            if not request.wanted:
                 peer.topics.pop(key, None)
-            elif product and key not in peer.topics and wish.channel in self.dialect.channels(peer.path):
-                peer.topics[key] = wish.topic
-                if wish.depth:
-                    peer.depths[wish.symbol] = wish.depth
-                    peer.views[wish.symbol] = product.top(wish.depth)
+            elif product and key not in peer.topics and request.channel in self.dialect.channels(peer.path):
+                peer.topics[key] = request.topic
+                if request.depth:
+                    peer.depths[request.symbol] = request.depth
+                    peer.views[request.symbol] = product.top(request.depth)
                 if self._began_ns is not None or not self._waits:  # or else the capture's own opening is to come
-                    self._catch_up(peer, wish.channel, product, now_ns)
+                    self._catch_up(peer, request.channel, product, now_ns)
 
     def _catch_up(self, peer: Peer, channel: Channel, product: Product, now_ns: int) -> None:
         if channel == "book":

@@ -12,6 +12,10 @@ Level = tuple[str, str]
 _TRADES_KEPT: Final = 5000
 
 
+class NotRecorded(Exception):
+    """The capture does not hold the answer."""
+
+
 class Product:
     def __init__(self, symbol: str, first: Snapshot) -> None:
         self.symbol = symbol

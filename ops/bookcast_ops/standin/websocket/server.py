@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 from ssl import SSLContext
 
@@ -11,8 +10,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from bookcast_core.freshness import SECOND
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.listening import ListenError
-from bookcast_core.transport.sockets import now_ns
-from bookcast_ops.runtime.runner import StopFlag
+from bookcast_ops.runtime.runner import StopFlag, wall_ns
 from bookcast_ops.standin.websocket.dialect import Peer
 from bookcast_ops.standin.websocket.exchange import Exchange
 
@@ -22,7 +20,6 @@ log = logging.getLogger("bookcast.venue")
 class Server:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._offset_ns = time.time_ns() - now_ns()
         self._stepped = asyncio.Condition()
         self._runner = web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
 
@@ -35,24 +32,21 @@ class Server:
         return listen._replace(port=self._runner.addresses[0][1])
 
     async def step(self) -> None:
-        wake_ns = self._exchange.step(self._now_ns())
+        wake_ns = self._exchange.step(wall_ns())
         async with self._stepped:
             self._stepped.notify_all()
-        await asyncio.sleep(max(0, wake_ns - self._now_ns()) / SECOND)
+        await asyncio.sleep(max(0, wake_ns - wall_ns()) / SECOND)
 
     async def stop(self) -> None:
         await self._runner.cleanup()
 
-    def _now_ns(self) -> int:
-        return now_ns() + self._offset_ns
-
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange, socket = self._exchange, web.WebSocketResponse(max_msg_size=64 << 10, timeout=1, autoping=False)
         if not socket.can_prepare(request):
-            status, body, retry_after = exchange.get(request.path, request.query, self._now_ns())
+            status, body, retry_after = exchange.get(request.path, request.query, wall_ns())
             headers = {"Retry-After": str(retry_after)} if retry_after else {}
             return web.json_response(text=body, status=status, headers=headers)
-        peer = exchange.connect(request.path, request.query, self._now_ns())
+        peer = exchange.connect(request.path, request.query, wall_ns())
         if peer is None:
             return web.Response(status=404)
         try:
@@ -60,8 +54,8 @@ class Server:
             writer = asyncio.create_task(self._write(socket, peer))
             async for message in socket:
                 if message.type is WSMsgType.TEXT:
-                    exchange.hear(peer, message.data, self._now_ns())
-                elif message.type is WSMsgType.PING and not exchange.is_stalled(peer, self._now_ns()):
+                    exchange.hear(peer, message.data, wall_ns())
+                elif message.type is WSMsgType.PING and not exchange.is_stalled(peer, wall_ns()):
                     with suppress(ConnectionError):
                         await socket.pong(message.data)
         finally:
@@ -72,7 +66,7 @@ class Server:
     async def _write(self, socket: web.WebSocketResponse, peer: Peer) -> None:
         with suppress(ConnectionError):
             while not peer.closed:
-                while frame := self._exchange.take(peer, self._now_ns()):
+                while frame := self._exchange.take(peer, wall_ns()):
                     await socket.send_str(frame)
                 async with self._stepped:
                     await self._stepped.wait()

@@ -6,16 +6,8 @@ from typing import Any, Final
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_handler.venue import CHANNELS, Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import (
-    Dialect,
-    NotRecorded,
-    Peer,
-    Products,
-    Query,
-    SubscriptionRequest,
-    dumps,
-)
-from bookcast_ops.standin.websocket.model import Product
+from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Response, TopicRequest, dumps
+from bookcast_ops.standin.websocket.model import NotRecorded, Product
 
 _PATH: Final = re.compile(r"(/public|/market)?/(stream|ws)(?:/(.*))?")
 _STREAM: Final = re.compile(r"([^@A-Z]+)@(depth|trade|aggTrade)(@\d+ms)?")
@@ -37,15 +29,15 @@ class Binance(Dialect):
             return ()
         return ["book"] if match[1] == "/public" else ["trades"] if match[1] else CHANNELS
 
-    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[SubscriptionRequest]]:
-        return [], _wishes(f"{peer.path}/{query.get('streams', '')}".split("/"), wanted=True)
+    def welcome(self, peer: Peer, query: Query) -> Response:
+        return [], _topic_requests(f"{peer.path}/{query.get('streams', '')}".split("/"), wanted=True)
 
-    def hear(
-        self, peer: Peer, request: Any, products: Products, wall_ns: int
-    ) -> tuple[list[str], list[SubscriptionRequest]]:
+    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
         method, number = request["method"], request.get("id")
         if method in ("SUBSCRIBE", "UNSUBSCRIBE"):
-            return [dumps({"result": None, "id": number})], _wishes(request["params"], wanted=method == "SUBSCRIBE")
+            return [dumps({"result": None, "id": number})], _topic_requests(
+                request["params"], wanted=method == "SUBSCRIBE"
+            )
         results = {"GET_PROPERTY": _is_combined(peer), "LIST_SUBSCRIPTIONS": list(peer.topics.values())}
         if method in results:
             return [dumps({"result": results[method], "id": number})], []
@@ -104,11 +96,10 @@ class Binance(Dialect):
         return {"symbol": product.symbol, status: "TRADING", "filters": filters}
 
 
-def _wishes(streams: Sequence[str], *, wanted: bool) -> list[SubscriptionRequest]:
+def _topic_requests(streams: Sequence[str], *, wanted: bool) -> list[TopicRequest]:
     matches = filter(None, map(_STREAM.fullmatch, streams))
     return [
-        SubscriptionRequest(wanted, "book" if each[2] == "depth" else "trades", each[1].upper(), each[0])
-        for each in matches
+        TopicRequest(wanted, "book" if each[2] == "depth" else "trades", each[1].upper(), each[0]) for each in matches
     ]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from bookcast_core.freshness import MS, SECOND
-from bookcast_handler.venue import Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, SubscriptionRequest, dumps, only_at
+from bookcast_handler.venue import Print, Rate, Update
+from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Response, TopicRequest, dumps
 from bookcast_ops.standin.websocket.model import Level, Product
 
 _TOPIC: Final = re.compile(r"(?:orderbook\.(1|50|200|1000)|publicTrade)\.(.+)")
@@ -20,26 +20,20 @@ class Bybit(Dialect):
     def __init__(self, category: str) -> None:
         self._category = category
         self._spot = category == "spot"
+        self.stream_path = f"/v5/public/{category}"
 
-    def channels(self, path: str) -> Sequence[Channel]:
-        return only_at(f"/v5/public/{self._category}", path)
-
-    def hear(
-        self, peer: Peer, request: Any, products: Products, wall_ns: int
-    ) -> tuple[list[str], list[SubscriptionRequest]]:
+    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
         head = {"success": True, "ret_msg": "", "req_id": request.get("req_id", ""), "op": request["op"]}
         if request["op"] == "ping":
             return [dumps(head | {"ret_msg": "pong"})], []
-        wanted, wishes = {"subscribe": True, "unsubscribe": False}[request["op"]], []
+        wanted, requests = {"subscribe": True, "unsubscribe": False}[request["op"]], []
         if self._spot and len(request["args"]) > _SPOT_TOPICS_MAX:
             return [dumps(head | {"success": False, "ret_msg": f"args size >{_SPOT_TOPICS_MAX}"})], []
         for topic in request["args"]:
             if not (match := _TOPIC.fullmatch(topic)) or match[2] not in products:
                 return [dumps(head | {"success": False, "ret_msg": f"error:handler not found,topic:{topic}"})], []
-            wishes.append(
-                SubscriptionRequest(wanted, "book" if match[1] else "trades", match[2], topic, int(match[1] or 0))
-            )
-        return [dumps(head)], wishes
+            requests.append(TopicRequest(wanted, "book" if match[1] else "trades", match[2], topic, int(match[1] or 0)))
+        return [dumps(head)], requests
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
         return _book("snapshot", peer, product, *product.top(peer.depths[product.symbol]))

@@ -6,16 +6,7 @@ from typing import Any, Final
 
 from bookcast_core.freshness import SECOND
 from bookcast_handler.venue import Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import (
-    Dialect,
-    Peer,
-    Products,
-    Query,
-    SubscriptionRequest,
-    dumps,
-    iso,
-    only_at,
-)
+from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Response, TopicRequest, dumps, iso
 from bookcast_ops.standin.websocket.model import Level, Product
 
 _CHANNELS: Final[dict[str, Channel]] = {"level2": "book", "market_trades": "trades"}
@@ -29,12 +20,7 @@ class Coinbase(Dialect):
     messages = Rate(8, SECOND)
     resent_trades = 100
 
-    def channels(self, path: str) -> Sequence[Channel]:
-        return only_at("/", path)
-
-    def hear(
-        self, peer: Peer, request: Any, products: Products, wall_ns: int
-    ) -> tuple[list[str], list[SubscriptionRequest]]:
+    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
         wanted, name = {"subscribe": True, "unsubscribe": False}[request["type"]], request["channel"]
         symbols = [] if name == "heartbeats" else request["product_ids"]
         if name == "heartbeats":
@@ -42,7 +28,7 @@ class Coinbase(Dialect):
         elif name not in _CHANNELS or not all(symbol in products for symbol in symbols):
             return [dumps({"type": "error", "message": "failure to subscribe"})], []
         answer = _frame("subscriptions", wall_ns, {"subscriptions": {name: symbols if wanted else []}})
-        return [answer], [SubscriptionRequest(wanted, _CHANNELS[name], symbol) for symbol in symbols]
+        return [answer], [TopicRequest(wanted, _CHANNELS[name], symbol) for symbol in symbols]
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
         return _book("snapshot", product, product.top(None))

@@ -9,16 +9,7 @@ from msgspec import Raw
 
 from bookcast_core.freshness import SECOND
 from bookcast_handler.venue import Channel, Print, Rate, Update
-from bookcast_ops.standin.websocket.dialect import (
-    Dialect,
-    Peer,
-    Products,
-    Query,
-    SubscriptionRequest,
-    dumps,
-    iso,
-    only_at,
-)
+from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Products, Query, Response, TopicRequest, dumps, iso
 from bookcast_ops.standin.websocket.model import Level, Product
 
 _DEPTHS: Final = (10, 25, 100, 500, 1000)
@@ -26,19 +17,15 @@ _DEPTHS: Final = (10, 25, 100, 500, 1000)
 
 class Kraken(Dialect):
     symbols = ("BTC/USD", "ETH/USD", "SOL/USD")
+    stream_path = "/v2"
     weight = Rate(5, 5 * SECOND)
     deletes_beyond_depth = False
     resent_trades = 50
 
-    def channels(self, path: str) -> Sequence[Channel]:
-        return only_at("/v2", path)
-
-    def welcome(self, peer: Peer, query: Query) -> tuple[list[str], list[SubscriptionRequest]]:
+    def welcome(self, peer: Peer, query: Query) -> Response:
         return [dumps({"channel": "status", "type": "update", "data": [{"system": "online", "api_version": "v2"}]})], []
 
-    def hear(
-        self, peer: Peer, request: Any, products: Products, wall_ns: int
-    ) -> tuple[list[str], list[SubscriptionRequest]]:
+    def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
         method = request["method"]
         head = {"method": method} | {key: request[key] for key in ("req_id",) if key in request}
         if method == "ping":
@@ -48,7 +35,7 @@ class Kraken(Dialect):
         if name == "instrument":
             listing = {"channel": name, "type": "snapshot", "data": {"pairs": list(map(_pair, products.values()))}}
             return [dumps(head | {"success": True, "result": {"channel": name}}), dumps(listing)], []
-        answers, wishes = [], []
+        answers, requests = [], []
         channel: Channel = "book" if name == "book" else "trades"
         for symbol in params["symbol"]:
             if name not in ("book", "trade") or params.get("depth", 10) not in _DEPTHS:
@@ -59,19 +46,19 @@ class Kraken(Dialect):
                 error = "Already subscribed" if wanted else "Subscription Not Found"
             else:
                 depth = (products[symbol].depth or params.get("depth", 10)) if name == "book" else None
-                wishes.append(SubscriptionRequest(wanted, channel, symbol, name, depth))
+                requests.append(TopicRequest(wanted, channel, symbol, name, depth))
                 result = {"channel": name, "symbol": symbol} | ({"depth": depth} if depth else {})
                 answers.append(dumps(head | {"success": True, "result": result}))
                 continue
             answers.append(dumps(head | {"success": False, "error": error, "symbol": symbol}))
-        return answers, wishes
+        return answers, requests
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
-        return _book("snapshot", product, product.top(peer.depths[product.symbol]), product.ts_event)
+        return _book("snapshot", product, product.top(peer.depths[product.symbol]))
 
     def update(self, peer: Peer, product: Product, update: Update) -> str | None:
         changed = update.bids or update.asks
-        return _book("update", product, [update.bids, update.asks], product.ts_event) if changed else None
+        return _book("update", product, [update.bids, update.asks]) if changed else None
 
     def trades(self, peer: Peer, trades: Sequence[Print], *, resent: bool) -> list[str]:
         data = [
@@ -126,9 +113,9 @@ def _padded(product: Product, levels: Sequence[Level]) -> list[Level]:
     ]
 
 
-def _book(kind: str, product: Product, sides: Sequence[Sequence[Level]], ts_event: int) -> str:
+def _book(kind: str, product: Product, sides: Sequence[Sequence[Level]]) -> str:
     best_bids, best_asks = product.top(10)
     digits = [text.replace(".", "").lstrip("0") for level in _padded(product, best_asks + best_bids) for text in level]
     bids, asks = ([{"price": Raw(price), "qty": Raw(size)} for price, size in _padded(product, side)] for side in sides)
     book = {"symbol": product.symbol, "bids": bids, "asks": asks, "checksum": zlib.crc32("".join(digits).encode())}
-    return dumps({"channel": "book", "type": kind, "data": [book | {"timestamp": iso(ts_event)}]})
+    return dumps({"channel": "book", "type": kind, "data": [book | {"timestamp": iso(product.ts_event)}]})
