@@ -28,12 +28,12 @@ from bookcast_handler.publish.writer import Side
 from bookcast_handler.venue import Print, Update
 from bookcast_handler.websocket.market import Symbol
 
-# What is unsent is counted by the most that it can come to: a level of the longest numbers is about 128 bytes.
+# Unsent data is counted at its largest possible size: a level of the longest numbers is about 128 bytes.
 _UNSENT_BYTES_MAX: Final = 2 << 20
 _CALL_BYTES: Final = 2048
 _LEVEL_BYTES: Final = 128
-_LOCKED_LEVELS_MAX: Final = 8192  # more than these are converted while the lock is free
-_LINGER_NS: Final = SECOND  # for a relay that has missed the last batches to notice, and ask for them
+_LOCKED_LEVELS_MAX: Final = 8192  # a larger update is converted without holding the lock
+_LINGER_NS: Final = SECOND  # after closing, a relay has this long to ask for batches that it missed
 
 
 class Publisher:
@@ -98,7 +98,7 @@ class Publisher:
     def update(
         self, symbol: str, bids: LevelPairs = (), asks: LevelPairs = (), *, ts_event: Time | None = None
     ) -> None:
-        """One event, seen whole. A size is the level's new total, and 0 deletes it. A stale book ignores it."""
+        """Apply changes atomically. A size is the level's new total, and 0 deletes it. A stale book ignores it."""
         found = self._find(symbol)
         try:
             time_ns, (bid_texts, ask_texts) = event_time(ts_event), level_texts(bids, asks)
@@ -131,7 +131,7 @@ class Publisher:
             raise
 
     def mark_stale(self, symbol: str | None = None, reason: str = "the publisher has lost its source") -> None:
-        """For one symbol or all: the book is stale until its next snapshot, and a `TradeGap` is published."""
+        """Mark one book, or all, stale until its next snapshot, and publish a `TradeGap`."""
         found, text = None if symbol is None else self._find(symbol), str(reason)
         with self._call(found, alive=False):
             self._source.mark_stale(found, text, now_ns())
@@ -144,7 +144,7 @@ class Publisher:
     def close(self) -> None:
         """Mark every book stale, serve for another second, let relays move to a standby if they have one, and stop."""
         if os.getpid() != self._process_id:
-            return  # the feed is the parent's, and so is closing it
+            return  # a forked child must not close its parent's feed
         with self._turn:
             if not self._closed:
                 self._closed = True
@@ -190,7 +190,7 @@ class Publisher:
         raise ValueError(f"{symbol!r:.210} has not been defined; {suggest(symbol, self._source.spellings.copy())}")
 
     def _amend(self, symbol: Symbol, bids: TextLevels, asks: TextLevels, time_ns: int) -> bool:
-        """Makes the change on a copy while the lock is free. False if another thread changed the book meanwhile."""
+        """Applies the change to a copy, outside the lock. Returns False if another thread changed the book."""
         recovery, book = symbol.recovery, symbol.writer.book
         with self._call(symbol, alive=False):
             version, scale, columns = recovery.version, book.scale, book.levels.columns()

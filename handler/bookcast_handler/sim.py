@@ -48,7 +48,7 @@ class SimulatedSymbol:
         price, self.price_exponent, self.size_exponent = _PROFILES.get(
             symbol, (self.random.randrange(2000, 50_000), -2, -2)
         )
-        # Each side by rank: a bid's price, or an ask's negated, so that the best is the largest.
+        # Levels are keyed by rank, which is a bid's price or an ask's negated price, so the best is the largest.
         self.sides = tuple(
             {best - level: self._lot() for level in range(2 * _LEVELS) if not level or self.random.random() < 0.6}
             for best in (price, -price - 1)

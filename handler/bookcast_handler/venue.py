@@ -1,4 +1,4 @@
-"""What a venue adapter declares and what it hands over. An adapter only translates; `recovery` decides."""
+"""The interface of a venue adapter. An adapter only translates messages; `recovery` acts on them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -114,7 +114,7 @@ class Interruption:
 
 @dataclass(slots=True)
 class Garbled(Interruption):
-    """It stands in a frame for one message that cannot be read, so that the frame's other symbols go on."""
+    """Takes the place of one unreadable message in a frame, so that the frame's other symbols are unharmed."""
 
     books: bool = True  # False if it was a trade
 
@@ -123,7 +123,7 @@ Message = Snapshot | Update | Print | Listing | Interruption
 
 
 class Heartbeat:
-    """The venue's own, or its answer to `Access.probe`."""
+    """A heartbeat from the venue, or its answer to `Access.probe`."""
 
 
 class Farewell:
@@ -132,7 +132,7 @@ class Farewell:
 
 @dataclass(slots=True)
 class Position:
-    """The frame's number, where one sequence covers a connection. It comes first."""
+    """The frame's number, at a venue that numbers a whole connection. It must come first in `Decoded`."""
 
     number: int
 
@@ -151,12 +151,12 @@ CHANNELS: Final[tuple[Channel, ...]] = ("book", "trades")
 
 
 class Unreadable(ValueError):
-    """A message that cannot be read, though something is known of what it was about."""
+    """A message cannot be read. It says what the message was about, so that only that is resynced."""
 
     def __init__(self, cause: object, symbol: str | None = None, *, books: bool = True) -> None:
         super().__init__(cause)
         self.cause = cause
-        self.symbol = symbol  # None for any
+        self.symbol = symbol  # None if it could have been for any symbol
         self.books = books  # False if it held only trades
 
 
@@ -203,7 +203,7 @@ class Access:
 
 
 class Adapter(ABC):
-    """What is particular to a venue. One is made for each connection. What it cannot read raises ValueError."""
+    """Translates one venue's protocol. Each connection has its own. Unreadable input raises ValueError."""
 
     sequencing: ClassVar[Sequencing]
     access: ClassVar[Access]
@@ -213,26 +213,26 @@ class Adapter(ABC):
 
     @abstractmethod
     def subscription(self, channel: Channel, symbols: Sequence[str], *, wanted: bool) -> str:
-        """The message that subscribes, or unsubscribes."""
+        """Returns the message that subscribes to the symbols, or that unsubscribes if not `wanted`."""
 
     @abstractmethod
     def listing_request(self) -> Request: ...
 
     @abstractmethod
     def listings(self, data: str) -> tuple[list[Listing], Request | None]:
-        """A page of the venue's symbols, and the request for the next."""
+        """Returns a page of the venue's symbols, and the request for the next page if there is one."""
 
     def snapshot_requests(self, symbol: str) -> list[Request]:
-        """Where snapshots are fetched: the ways to ask for one, deepest first."""
+        """Returns the possible requests for a snapshot, deepest first, if the venue serves them by REST."""
         return []
 
     def snapshot(self, symbol: str, data: str) -> list[Message]:
         return []
 
     def history_request(self, since: Print, until_ns: int) -> Request | None:
-        """For trades from `since`, itself included. None if the venue keeps no history."""
+        """Returns the request for `since` and the trades after it, or None if the venue keeps no history."""
         return None
 
     def history(self, symbol: str, data: str) -> list[Print]:
-        """Oldest first."""
+        """Returns the trades in a reply to `history_request`, oldest first."""
         return []

@@ -10,14 +10,14 @@ from typing import Annotated, Final, NamedTuple
 import msgspec
 
 FRAMES_FORMAT: Final = 1
-NOTES_FORMAT: Final = 2  # also holds what the handler decided
+NOTES_FORMAT: Final = 2  # this format also records the live handler's decisions, such as timeouts
 LINE_BYTES_MAX: Final = 64 << 20
 
 _GZIP_MAGIC: Final = b"\x1f\x8b"
 
 
 class CaptureError(Exception):
-    """The file cannot be read, or not any further."""
+    """A capture cannot be read, either at all or beyond some point."""
 
 
 class Header(msgspec.Struct, omit_defaults=True):

@@ -27,7 +27,7 @@ class Replay:
     def __init__(
         self, capture: Capture, symbols: Sequence[str] = (), speed: float | None = 1.0, start_after_ns: int = 0
     ) -> None:
-        """A `speed` of None is as fast as possible."""
+        """A `speed` of None plays the capture as fast as possible."""
         self.name = canonical(capture.header.venue)
         try:
             self._adapter = find_venue(self.name)()
@@ -40,7 +40,7 @@ class Replay:
                 raise CaptureError(f"unknown symbol {symbol!r} in {capture.path}; {suggest(symbol, recorded)}")
         self.ended = False
         self.header = capture.header
-        self.journal: Journal | None = None  # the replay waits for it, so that it loses nothing
+        self.journal: Journal | None = None  # playing pauses while this is full, so that no entry is dropped
         self._noted = capture.header.capture == NOTES_FORMAT
         self._open_ended = not symbols
         self._entries: Iterator[Entry | BadLine] = iter(capture)
@@ -59,7 +59,7 @@ class Replay:
         self._journaled = JournaledMarket(self.market, type(self._adapter))
         for symbol in () if self._noted else self._symbols:
             self.market.add(symbol)
-        # So that those who connect while the replay waits to start find its instruments.
+        # Define the instruments now, so that clients who connect before playing starts can find them.
         while self._noted and (entry := self._read()):
             if entry.kind not in ("tick", "listing"):
                 self._next = entry
@@ -78,7 +78,7 @@ class Replay:
         return asdict(self.market.counters) | {"alerts": self.journal.alerts() if self.journal else []}
 
     def _position_ns(self, now_ns: int) -> int:
-        """The capture's own time, which runs on between its entries."""
+        """Returns the present on the capture's clock, which keeps running between entries."""
         if not (self._speed and self._next and self._first_ts_recv):
             return self._ts_recv
         return min(self._next.ts_recv, self._first_ts_recv + int((now_ns - self._start_ns) * self._speed))
@@ -111,7 +111,7 @@ class Replay:
                 if self._noted:
                     self._journaled.lose_notes(self._ts_recv)
                 if self.journal:
-                    self.journal.write(Entry(self._ts_recv, "frame"))  # as unreadable as the line was
+                    self.journal.write(Entry(self._ts_recv, "frame"))  # a frame with no data replays as unreadable
         except CaptureError as error:
             log.error("%s; the replay ends there", error)
         return None

@@ -79,7 +79,7 @@ class CaptureWriter:
             self._bytes_out += size
 
     def _persist(self, member: bytes) -> bool:
-        """Tries until it is written, or the handler stops."""
+        """Retries until the member is written. Returns False if the handler stops first."""
         while True:
             try:
                 self._append(member)

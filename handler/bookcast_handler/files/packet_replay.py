@@ -35,21 +35,21 @@ class PacketReplay:
         start_after_ns: int = 0,
         lines: Sequence[Address] = (),
     ) -> None:
-        """A `speed` of None is as fast as possible. With no `lines`, they are the first two that carry the feed."""
+        """A `speed` of None plays at full speed. `lines` defaults to the first two that carry the feed."""
         check_symbols(symbols)
         self.name = file.protocol.venue
         self.ended = False
         self._file = file
         self._packets = iter(file)
         self._symbols = symbols
-        # A capture may hold the answers to its recorder's requests, so a hole gets the time that those took.
+        # A capture may hold the retransmissions that its recorder asked for, so a hole waits long enough for those.
         self._timeouts = replace(timeouts, reorder_ns=timeouts.reorder_ns + timeouts.retransmit_ns)
         self._speed = speed
         self._start_ns = start_after_ns
         self._chosen = [(IPv4Address(line.host).packed, line.port) for line in lines]
         self._next: Recorded | None = None
         self._origin: int | None = None
-        self._clock = 0  # the file's, kept from going back
+        self._clock = 0  # the file's time, which is never allowed to go backwards
         self._wake = FAR_FUTURE
         self._faults: list[str] = []
 
@@ -77,7 +77,7 @@ class PacketReplay:
         self._packets.close()
 
     def _position_ns(self, now_ns: int) -> int:
-        """The file's own time, which runs on between its packets."""
+        """Returns the present on the file's clock, which keeps running between packets."""
         if not (self._speed and self._next and self._origin):
             return self._clock
         return min(self._next.ts_recv, self._origin + int((now_ns - self._start_ns) * self._speed))
@@ -120,14 +120,14 @@ class PacketReplay:
                 messages = protocol.messages(packet.payload, max(0, count))
                 if first == UNNUMBERED and channel.session is None:
                     channel.counters.updates += len(messages)
-                    channel.books.fold.apply(messages, packet.ts_recv)  # it is not whole, so only trades come of it
+                    channel.books.fold.apply(messages, packet.ts_recv)  # earlier orders are unknown: trades only
                     return
                 line = line or self._adopt(packet.destination, channel.session in (None, session))
                 if not line and self._chosen and IPv4Address(packet.destination[0]).is_multicast:
                     return
         except ValueError:
             if not line:
-                return  # other traffic
+                return  # the packet is other traffic that was captured with the feed
         channel.on_packet(line, packet.payload, self._clock, packet.ts_recv)
 
     def _adopt(self, destination: tuple[bytes, int], same_feed: bool) -> Line | None:

@@ -35,7 +35,7 @@ _LINK_LAYERS: Final[dict[int, Callable[[bytes], Any]]] = {
 _RECORD_BYTES_MAX: Final = 16 << 20
 _PACKETS_SNIFFED: Final = 10_000
 _ITCH_START: Final = re.compile(rb"\x00[\x0c-\x32][A-Za-z]")
-_ITCH_DAY_START: Final = re.compile(rb"R|S.{10}[OS]", re.DOTALL)  # no order comes before these
+_ITCH_DAY_START: Final = re.compile(rb"R|S.{10}[OS]", re.DOTALL)  # these precede the day's first order
 _ITCH_BATCH_MAX: Final = 64
 _NAMED_DAYS: Final = (
     (r"(?<!\d)20\d\d-\d\d-\d\d", "%Y-%m-%d"),
@@ -87,7 +87,7 @@ def is_packet_file(path: Path) -> bool:
 
 
 class _Guarded:
-    """dpkt takes a damaged length on trust, and a cut record for a whole one."""
+    """A file that checks dpkt's reads, since dpkt trusts a damaged length and accepts a truncated record."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.ended = False
@@ -105,7 +105,7 @@ class _Guarded:
 
 class PacketFile:
     def __init__(self, path: Path, day: date | None = None, opener: Opener = _open_plainly) -> None:
-        """`day` dates an ITCH file, which holds only times of day. `opener` can follow the progress."""
+        """`day` dates an ITCH file, which holds only times of day. `opener` lets the caller show progress."""
         self.path = path
         if not is_packet_file(path):
             cause = "it is not a pcap, pcapng or ITCH 5.0 file" if path.is_file() else "there is no such regular file"
@@ -169,7 +169,7 @@ class PacketFile:
             raise CaptureError(f"{self.path} is truncated: its last packet, number {whole + 1:,}, is cut short")
 
     def _batches(self, file: IO[bytes]) -> Iterator[Recorded]:
-        """An ITCH file's messages, in MoldUDP64 packets that span a millisecond at most."""
+        """Packs an ITCH file's messages into MoldUDP64 packets, each of which spans a millisecond at most."""
         midnight_ns, frames = itch.midnight_ns(self._day or self._named_day()), Frames("big")
         number: int | None = None
         batch: list[bytes] = []

@@ -1,6 +1,6 @@
 """A channel's books: fed its messages in order, and rebuilt from a snapshot when some are lost.
 
-While a rebuild lasts the old fold goes on publishing trades, so the tape lacks only what was really lost.
+During a rebuild the old `BookBuilder` goes on publishing trades, so the tape lacks only what was really lost.
 """
 
 import logging
@@ -20,7 +20,7 @@ SNAPSHOT_SILENCE_NS: Final = 15 * SECOND
 _RETRY_NS: Final = 100 * MS
 _RETRY_NS_MAX: Final = 120 * SECOND  # which keeps a day of refusals within IEX's 1,000 requests
 _POLL_NS: Final = MS
-_WORK_PER_TURN: Final = 8192  # messages, or levels
+_WORK_PER_TURN: Final = 8192  # counted in messages when applying, and in levels when publishing
 _APPLY: Final = Verdict.APPLY
 
 Held = tuple[int, list[bytes]]  # the first number, and the messages
@@ -29,21 +29,21 @@ log = logging.getLogger("bookcast.handler")
 
 
 class _Rebuild:
-    """One attempt: a snapshot folded as it comes, and then the messages that came meanwhile."""
+    """One attempt to rebuild the books: the snapshot is applied first, then the messages that came meanwhile."""
 
     def __init__(self, books: "Books", conversation: Conversation, login: bytes, now_ns: int) -> None:
         self.conversation = conversation
         self.reader = books.protocol.snapshot_reader(books.session, books.last, login)
         self.fold = books.protocol.fold(books.directory, taping=False, whole=True)
-        self.backlog: deque[list[bytes]] | None = None  # once the snapshot has joined
+        self.backlog: deque[list[bytes]] | None = None  # None until the snapshot has joined the stream
         self.heard_ns = self.beat_ns = now_ns
         conversation.send(self.reader.request)
 
     def read(self, now_ns: int, ts_recv: int) -> bool:
-        """False if nothing had come."""
+        """Applies what the snapshot service has sent. Returns False if it has sent nothing new."""
         if data := self.conversation.receive():
             messages = self.reader.read(data)
-            self.heard_ns = now_ns if messages else self.heard_ns  # heartbeats alone are no progress
+            self.heard_ns = now_ns if messages else self.heard_ns  # a heartbeat is not progress
             self.fold.load(messages, ts_recv)
         if self.reader.number is not None:
             self.conversation.close()
@@ -58,7 +58,7 @@ class Books:
         self.protocol = protocol
         self.directory = directory
         self.session: Session = 0
-        self.last = 0  # the number that the stream has reached
+        self.last = 0  # the sequence number of the last message applied or skipped
         self.fold = protocol.fold(directory, taping=True, whole=False)
         self.failure: str | None = None  # why the last rebuild failed
         self._services = services
@@ -70,7 +70,7 @@ class Books:
         self._was_whole = False
 
     def begin(self, session: Session, ts_recv: int) -> None:
-        """A session starts, with empty books."""
+        """Starts a new session of the venue, whose books are all empty."""
         self._abandon()
         self.fold.hide("waiting for the venue to list it in this session", ts_recv)
         self.fold = self.protocol.fold(self.directory, taping=True, whole=True)
@@ -90,7 +90,7 @@ class Books:
         self.fold.apply(messages, ts_recv)
 
     def skip(self, stop: int, reason: str, ts_recv: int) -> None:
-        """The messages below `stop` will never come."""
+        """Gives up on the messages numbered below `stop`, which makes every book stale."""
         self._was_whole |= self.fold.whole and self.last > 0
         self.last = stop - 1
         self._joiner.offer(self.last, self.last, (stop, []))
@@ -100,11 +100,10 @@ class Books:
         self.fold.lose_place(reason, ts_recv)
 
     def is_wanting(self) -> bool:
-        """Only a snapshot can make every book right."""
         return self.fold.spoiled or not self.fold.whole
 
     def tick(self, now_ns: int, ts_recv: int, *, current: bool) -> int:
-        """Books are shown once they are whole and the stream is `current`. Returns when to call again."""
+        """Publishes the books once they are complete and the stream is `current`. Returns when to call again."""
         wake_ns = FAR_FUTURE
         if self._services.snapshots and self.is_wanting():
             try:
@@ -132,7 +131,7 @@ class Books:
         if rebuild.backlog is None:
             number = rebuild.reader.number
             last = None if number is None else number - (self.protocol.sequencing.alignment is Alignment.FETCHED_NEXT)
-            # A snapshot ahead of the stream waits for it, or the trades between them would be lost.
+            # If the snapshot is ahead of the stream, wait for the stream, or the trades between would be lost.
             if last is None or last > self.last:
                 if now_ns - rebuild.heard_ns >= SNAPSHOT_SILENCE_NS:
                     raise ValueError("it has stalled" if last is None else "its snapshot is ahead of the lines")

@@ -35,7 +35,7 @@ log = logging.getLogger("bookcast.handler")
 
 
 class _Renumbering(NamedTuple):
-    """Where the numbering began again within one session id, by the venue's send times."""
+    """Marks a restart of the numbering within one session id, by the venue's send times around it."""
 
     old_ns: int
     new_ns: int
@@ -56,7 +56,7 @@ class Channel:
         *,
         beats: bool = True,
     ) -> None:
-        """`beats` is False for a file that holds no heartbeats, where a pause is no sign of a fault."""
+        """`beats` is False for a file that holds no heartbeats, because a pause in such a file is not a fault."""
         self.counters = directory.counters
         self.lines = Lines(lines)
         self.books = Books(protocol, directory, services)
@@ -73,10 +73,10 @@ class Channel:
         self._beats = beats
         self._heard_ns = self._heard_ts_recv = 0
         self._bars_due_ns = 0
-        self._complete_ns = 0  # when the last packet came that left nothing missing
-        self._doubt_ns = 0  # loss is known of up to this time
+        self._complete_ns = 0  # when the last packet arrived after which no message was missing
+        self._doubt_ns = 0  # when this host was last seen to have dropped packets
         self._silent = True
-        self._current_from = 1  # books are old until this number is next
+        self._current_from = 1  # the books are out of date until the stream reaches this number
         self._ends_at: int | None = None
 
     def on_packet(self, line: Line | None, packet: bytes, now_ns: int, ts_recv: int) -> None:
@@ -89,7 +89,7 @@ class Channel:
             if not 0 < first < _NUMBER_MAX:
                 raise ValueError(f"its sequence number is {first}")
             usual = line and session == self.session and stop >= line.end and sent_ns >= self._fell.new_ns
-            # The second copy of a packet is not worth taking apart.
+            # Each packet comes on both lines, so skip the cost of splitting the second copy.
             needed = count > 0 and not (usual and stop <= buffer.next)
             messages = protocol.messages(packet, count) if needed else []
         except ValueError as error:
@@ -116,7 +116,7 @@ class Channel:
         if sent_ns > line.sent_ns:
             line.sent_ns = sent_ns
         end = buffer.end
-        if stop > end or (stop == end and count <= 0):  # a repeat proves nothing about now
+        if stop > end or (stop == end and count <= 0):  # a repeat does not show that the feed is alive
             self._heard_ns, self._heard_ts_recv = now_ns, ts_recv
             if self._silent:
                 self._silent, self._current_from = False, first
@@ -143,7 +143,7 @@ class Channel:
                 self._release()
 
     def tick(self, now_ns: int, read_ns: int, ts_recv: int) -> int:
-        """Returns when to call again. Deadlines go by `read_ns`, up to which every packet has been handed over."""
+        """Returns when to call again. Deadlines use `read_ns`, so that unread packets are not taken for lost."""
         if self.session is None:
             return FAR_FUTURE
         buffer = self._buffer
@@ -174,18 +174,18 @@ class Channel:
         return SignOfLife(self._heard_ns, HEARTBEAT_NS, _OVERDUE) if self._beats and self._heard_ns else None
 
     def doubt(self, now_ns: int) -> None:
-        """Packets were dropped on this host, and until a later one comes nothing shows which."""
+        """Notes that this host dropped packets. Only a later packet can show which messages they held."""
         self._doubt_ns = now_ns
 
     def overdue_since_ns(self, now_ns: int) -> int:
-        """Books that have waited longer than mere reordering explains are only as new as when they began to."""
+        """Returns when the books began to wait for missing messages, if reordering cannot explain the wait."""
         if self._complete_ns < self._doubt_ns and not self._silent:
             return self._complete_ns
         since_ns = self._buffer.behind_since_ns()
         return since_ns if since_ns is not None and now_ns - since_ns > self._timeouts.reorder_ns else FAR_FUTURE
 
     def flush(self, ts_recv: int) -> None:
-        """Nothing more will come for this session: every hole is a gap."""
+        """Declares every open hole a gap, because no more packets will come for this session."""
         while self._buffer.next < self._buffer.end:
             if self._buffer.is_blocked():
                 self._give_up(ts_recv)
@@ -217,7 +217,7 @@ class Channel:
             clock.hear(ts_recv, ts_recv if session_is_over else self._heard_ts_recv, HEARTBEAT_NS + JITTER_NS)
 
     def _admit(self, line: Line, packet: bytes, now_ns: int, ts_recv: int) -> bool:
-        """For a packet that does not simply carry its line forward. False if its session is over."""
+        """Handles a packet that may start a new session or numbering. Returns False if it is from an old one."""
         session, first, count, sent_ns = self._protocol.header(packet)
         stop = first + max(count, 0)
         if session != self.session and session not in self._retired:
@@ -229,7 +229,7 @@ class Channel:
             return True
         may_fall = self._protocol.sequencing.restart is Restart.NEW_SESSION_OR_FALL
         if not over and may_fall and self._protocol.made_ns(packet) > line.sent_ns:
-            # A lower number at a later time is no duplicate.
+            # A duplicate would have an old time. A lower number with a later time means a restart.
             after_leap = stop >= line.firm_end
             self._begin(session, first, ts_recv)
             if after_leap:
@@ -265,7 +265,7 @@ class Channel:
             self.books.skip(first, "the session began before this handler listened; books need a snapshot", ts_recv)
 
     def _distrust_history(self, first: int, ts_recv: int) -> None:
-        """The numbers that we followed may have been the ones astray, and then history would repeat trades."""
+        """Skips the messages before `first`: they may have been applied already, and would repeat trades."""
         self._buffer.next = self._buffer.end = first
         if first > 1:
             self._lose(first, "the venue's numbering went back", ts_recv)
@@ -288,7 +288,7 @@ class Channel:
         return FAR_FUTURE if hole.waiting_since_ns is None else hole.waiting_since_ns + self._timeouts.retransmit_ns
 
     def _chase(self, hole: Hole, now_ns: int, read_ns: int) -> int:
-        """Ask for a hole's messages if it is time to. Returns when that will next be."""
+        """Requests a hole's messages if a request is due. Returns when the next request will be due."""
         if not self._retransmitter or self.session is None:
             return FAR_FUTURE
         answered = hole.first >= hole.asked_stop
@@ -296,7 +296,7 @@ class Channel:
         if read_ns < due_ns:
             return due_ns
         if hole.waiting_since_ns is None or (answered and not self._services.snapshots):
-            hole.waiting_since_ns = now_ns  # with no snapshot to turn to, progress earns more time
+            hole.waiting_since_ns = now_ns  # with no snapshot service, each answer restarts the timeout
         hole.asked_ns, hole.asked_stop = now_ns, hole.first + self._protocol.request_reach
         self.counters.retransmit_requests += 1
         self._retransmitter(self._protocol.retransmit_request(self.session, hole.first, hole.stop))

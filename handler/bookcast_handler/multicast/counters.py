@@ -1,4 +1,4 @@
-"""What happened between the lines and the books."""
+"""The counters of a multicast feed, as the handler's status reports them."""
 
 from dataclasses import dataclass
 

@@ -30,7 +30,7 @@ class DeepFold(Fold):
                     continue
                 _, flags, ts_event, symbol, size, price = read_level(message)
             except (struct.error, IndexError):
-                if message:  # an empty one is legal, and only takes a number
+                if message:  # an empty message is legal, and only uses up a sequence number
                     self._unreadable(message, message[10:18], ts_recv)
                 continue
             stock = stocks.get(symbol)
@@ -47,7 +47,7 @@ class DeepFold(Fold):
                 self._end_event(stock, ts_event, ts_recv)
 
     def load(self, messages: list[bytes], ts_recv: int) -> None:
-        """A snapshot's messages are in no order, so its event flags and auction notices say nothing of now."""
+        """A snapshot's messages are unordered, so its end-of-event flags and auction notices are ignored."""
         self.apply([message for message in messages if message[:1] != b"A"], ts_recv)
         for message in messages:
             if (stock := self._stocks.get(message[10:18])) and stock.in_event:
@@ -68,7 +68,7 @@ class DeepFold(Fold):
         self._show(stock, ts_recv)
 
     def hide(self, reason: str, ts_recv: int) -> None:
-        """While a book is live only its writer has the levels, which saves keeping them twice."""
+        """Copies the levels back first, since only the writer keeps them while a book is live."""
         for stock in self._stocks.values():
             if stock and stock.live:
                 stock.sizes, stock.ts_event = dict(zip(*stock.writer.book.levels.columns())), stock.writer.book.ts_event

@@ -65,7 +65,7 @@ class StockDirectory:
         """`symbols` are names or globs. With none, every symbol is published."""
         self.counters = counters
         self.listed: dict[str, Listed] = {}
-        self.missing: str | None = None  # why a symbol first heard of now may already lack trades
+        self.missing: str | None = None  # why trades were lost, so that a symbol listed later gets a gap too
         self._venue = venue
         self.clock = publication.clock
         self._publication = publication
@@ -78,7 +78,7 @@ class StockDirectory:
             self._list(name.upper(), 0)
 
     def find(self, padded: bytes, ts_recv: int) -> Listed | None:
-        """None for a symbol that is not wanted, or cannot be published."""
+        """Returns None for a symbol that was not asked for, or that cannot be published."""
         try:
             symbol = padded.decode("ascii").strip()
             if not (symbol and symbol.isprintable()):
@@ -101,7 +101,7 @@ class StockDirectory:
             listed.hide(reason, ts_recv)
 
     def trade_gap(self, reason: str, ts_recv: int) -> None:
-        """Lost messages do not say whose they were."""
+        """Publishes a gap on every tape, because there is no telling which symbols the lost messages were for."""
         self.missing = reason
         for listed in self.listed.values():
             listed.trade_gap(reason, ts_recv)
@@ -111,7 +111,7 @@ class StockDirectory:
             listed.phase("closed", listed.writer.book.ts_event, ts_recv)
 
     def unmatched(self) -> list[str]:
-        """What was asked for, and is not among the venue's symbols so far."""
+        """Returns the requested names and patterns that no symbol of the venue has matched so far."""
         return [name.upper() for name in self._unmatched] if self._seen else []
 
     def unmatched_advice(self) -> list[str]:

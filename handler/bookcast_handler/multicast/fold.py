@@ -1,7 +1,7 @@
-"""The venue's state as of one place in its stream, and the part of it that is published.
+"""Builds a venue's books from its messages, and decides when each is published.
 
-A fold holds the levels of every book that is not shown, so it can be built unseen from a snapshot while an older
-one still publishes trades, and can be hidden and shown again without asking the venue for anything.
+A builder keeps the levels of each unpublished book. So a new one can load a snapshot while the old one still
+publishes trades, and books can go stale and become live again with no request to the venue.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from typing import Final
 from bookcast_handler.multicast.directory import Listed, StockDirectory
 from bookcast_handler.publish.writer import Writer
 
-# Both venues use the same system event codes, but for the start of regular hours.
+# The two venues share their system event codes, except for the start of regular hours (Q and R).
 _HOURS: Final = {
     ord("O"): "off-hours",
     ord("S"): "pre-market",
@@ -44,12 +44,12 @@ class Stock:
 
 class Fold(ABC):
     def __init__(self, directory: StockDirectory, *, taping: bool, whole: bool) -> None:
-        self.taping = taping  # it publishes trades, breaks and phases
-        self.whole = whole  # it has had every message, or a snapshot in their place
-        self.spoiled = False  # a book is unsound, and only a snapshot can mend it
+        self.taping = taping  # whether this builder publishes trades, breaks and phases
+        self.whole = whole  # whether it has had every message, or a snapshot in their place
+        self.spoiled = False  # whether some book is known to be wrong, and needs a snapshot
         self.showing = False
         self._directory = directory
-        self._stocks: dict[Hashable, Stock | None] = {}  # None for those not wanted
+        self._stocks: dict[Hashable, Stock | None] = {}  # None marks a symbol that is not published
         self._unshown: dict[Stock, None] = {}
         self._hours: str | None = None
 
@@ -57,11 +57,11 @@ class Fold(ABC):
     def apply(self, messages: list[bytes], ts_recv: int) -> None: ...
 
     def load(self, messages: list[bytes], ts_recv: int) -> None:
-        """Take part of a snapshot."""
+        """Applies some of a snapshot's messages."""
         self.apply(messages, ts_recv)
 
     def take_over(self, old: "Fold") -> None:
-        """Publish in place of a fold that is at the same place in the stream."""
+        """Starts to publish in place of `old`, which must have reached the same message."""
         self.taping = True
         for key, stock in old._stocks.items():
             if stock and stock.in_event and (successor := self._stocks.get(key)):
@@ -72,7 +72,7 @@ class Fold(ABC):
         self._unshown = dict.fromkeys(filter(None, self._stocks.values()))
 
     def show_some(self, levels: int, ts_recv: int) -> bool:
-        """Publish about so many levels of the books that wait to be shown. True if more wait."""
+        """Publishes waiting books, up to about `levels` levels in all. Returns True if more are waiting."""
         while self._unshown and levels > 0:
             stock, _ = self._unshown.popitem()
             levels -= 16 + len(stock.sizes)
@@ -90,7 +90,7 @@ class Fold(ABC):
         self.whole = False
         self.hide(reason, ts_recv)
         for stock in filter(None, self._stocks.values()):
-            stock.in_event = False  # its end may be among what was lost
+            stock.in_event = False  # the message that ends the event may be one of those lost
 
     def _add(self, key: Hashable, symbol: bytes, ts_recv: int) -> Stock | None:
         listed = self._directory.find(symbol, ts_recv)
@@ -116,7 +116,7 @@ class Fold(ABC):
                 stock.listed.hide(reason, ts_recv)
 
     def _unreadable(self, message: bytes, key: Hashable, ts_recv: int) -> None:
-        """`key` is of the symbol that it was for, if the message is long enough to say."""
+        """`key` identifies the message's symbol. If it is unknown, any book may be affected."""
         reason = f"the venue sent a {message[:1].decode('latin-1')!r} message that cannot be read"
         self._directory.counters.note("unreadable", f"{reason} ({len(message)} bytes)")
         if key not in self._stocks:

@@ -1,4 +1,4 @@
-"""Each line on its own: how far it has come, how far behind the other it runs, and whether it is alive."""
+"""Tracks each of a feed's lines: its progress, its delay behind the other, and whether it is alive."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.metering.meters import Histogram
 
-HEARTBEAT_NS: Final = SECOND  # of both venues
+HEARTBEAT_NS: Final = SECOND  # both venues use this interval
 SILENCE_NS: Final = 3 * HEARTBEAT_NS
 
 _REMEMBERED_PACKETS: Final = 16_384
@@ -30,18 +30,18 @@ class Lines:
     def __init__(self, count: int) -> None:
         self.all = [Line(name) for name in "AB"[:count]]
         self._skew = Histogram()
-        self._firsts: list[int] = []  # of the packets that led, in rising order
-        self._leaders: list[tuple[int, int, Line]] = []  # where each stopped, when it came, and on which line
+        self._firsts: list[int] = []  # the first number of each packet that arrived ahead of its copy
+        self._leaders: list[tuple[int, int, Line]] = []  # each such packet's end, arrival time and line
 
     def led(self, line: Line, first: int, stop: int, now_ns: int) -> None:
-        """The line has brought these numbers, and they are the highest yet."""
+        """Notes that `line` was the first to bring the numbers from `first` up to `stop`."""
         if len(self._firsts) == 2 * _REMEMBERED_PACKETS:
             del self._firsts[:_REMEMBERED_PACKETS], self._leaders[:_REMEMBERED_PACKETS]
         self._firsts.append(first)
         self._leaders.append((stop, now_ns, line))
 
     def followed(self, line: Line, number: int, now_ns: int) -> None:
-        """The line has brought a number that may have come before."""
+        """Measures the skew between the lines, if the other line brought `number` earlier."""
         if index := bisect_right(self._firsts, number):
             stop, arrived_ns, leader = self._leaders[index - 1]
             if number < stop and leader is not line:

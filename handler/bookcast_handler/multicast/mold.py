@@ -16,7 +16,7 @@ from bookcast_handler.multicast.protocol import (
 )
 from bookcast_handler.venue import Alignment, Increment, Restart, Sequencing, Unit
 
-HEADER: Final = Struct(">10sQH")  # session, first number, count: of a packet, and of a request
+HEADER: Final = Struct(">10sQH")  # session, first number and count; packets and requests both use it
 END_COUNT: Final = 0xFFFF
 
 _PAYLOAD: Final = HEADER.size
@@ -36,7 +36,7 @@ class MoldUdp64(FeedProtocol):
     )
     fold = ItchFold
     secrets: ClassVar[Mapping[str, int]] = {"BOOKCAST_NASDAQ_USER": 6, "BOOKCAST_NASDAQ_PASSWORD": 10}
-    request_reach = 1  # the answer is one packet, with as many as fit
+    request_reach = 1  # a request is answered with one packet, which may hold just one message
 
     def header(self, packet: bytes) -> Header:
         if len(packet) < _PAYLOAD:

@@ -1,4 +1,4 @@
-"""What a multicast protocol declares and translates. It keeps no state of the stream; `channel` decides."""
+"""The interface of a multicast protocol. A protocol only parses; `channel` keeps the stream's state."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -16,18 +16,18 @@ END_OF_SESSION = -1
 
 
 class SnapshotReader(ABC):
-    """One conversation with a snapshot service. Both services frame packets as a length, a type and a body."""
+    """Parses a snapshot service's answer. Both services frame a packet as a length, a type and a body."""
 
     order: ClassVar[ByteOrder]
-    heartbeat: ClassVar[bytes] = b""  # to send every second
+    heartbeat: ClassVar[bytes] = b""  # the client sends this every second
 
     def __init__(self, request: bytes) -> None:
         self.request = request
-        self.number: int | None = None  # where the snapshot stands in the stream, once it is whole
+        self.number: int | None = None  # the snapshot's sequence number, known once all of it has come
         self._frames = Frames(self.order)
 
     def read(self, data: bytes) -> list[bytes]:
-        """The feed's messages that `data` completes. Raises ValueError for a refusal, or for nonsense."""
+        """Returns the feed messages that `data` completes. Raises ValueError for a refusal or bad data."""
         try:
             frames = (frame for frame in self._frames.add(data) if self.number is None)
             return [message for frame in frames if (message := self._frame(frame[:1], frame[1:]))]
@@ -59,7 +59,7 @@ class FeedProtocol(ABC):
     def snapshot_reader(self, session: Session, at_least: int, login: bytes) -> SnapshotReader: ...
 
     def made_ns(self, packet: bytes) -> int:
-        """When the packet's content came to be, where the protocol tells."""
+        """Returns when the packet's first message was created, or 0 if the protocol does not say."""
         return 0
 
     def login(self, environment: Mapping[str, str]) -> bytes:
@@ -73,7 +73,7 @@ class FeedProtocol(ABC):
 
 
 def split(packet: bytes, offset: int, count: int, order: ByteOrder) -> list[bytes]:
-    """The `count` length-prefixed messages that must fill the packet from `offset`."""
+    """Returns the `count` length-prefixed messages from `offset`. Raises ValueError unless they fill the packet."""
     low, high = (0, 1) if order == "little" else (1, 0)
     messages = []
     try:
@@ -93,7 +93,7 @@ def framed(message: bytes, order: ByteOrder) -> bytes:
 
 
 class Frames:
-    """Length-prefixed frames out of a stream of bytes."""
+    """Splits a stream of bytes into length-prefixed frames."""
 
     def __init__(self, order: ByteOrder) -> None:
         self.rest = b""

@@ -15,12 +15,12 @@ _STOP: Final = attrgetter("stop")
 
 @dataclass(slots=True)
 class Hole:
-    """Numbers from `first` up to, and not including, `stop`."""
+    """The missing messages numbered from `first` up to, but not including, `stop`."""
 
     first: int
     stop: int
     opened_ns: int
-    waiting_since_ns: int | None = None  # for retransmission
+    waiting_since_ns: int | None = None  # when the retransmission timeout began to run
     asked_ns: int = 0
     asked_stop: int = 0
 
@@ -44,7 +44,7 @@ class ReorderBuffer:
         self._delays = delays
 
     def expect(self, end: int, now_ns: int) -> None:
-        """The venue has sent every number below `end`."""
+        """Notes that the venue has sent every number below `end`, which opens a hole if some are missing."""
         if end > self.end:
             self._counters.holes += 1
             self.holes.append(Hole(self.end, end, now_ns))
@@ -76,7 +76,7 @@ class ReorderBuffer:
         return new
 
     def count_old(self, first: int, stop: int, count: int, now_ns: int, retransmitted: bool = False) -> None:
-        """`count` of these numbers are of no use: they are duplicates, unless they were given up."""
+        """Counts `count` unused messages of this range: as too late if they were given up, else as duplicates."""
         for gap in reversed(self._gaps):
             if gap.stop <= first:
                 break
@@ -89,7 +89,7 @@ class ReorderBuffer:
         self._counters.duplicates += count
 
     def take(self) -> Run | None:
-        """The messages from `next` on, if they are here."""
+        """Removes and returns the run that starts at `next`, if it has arrived."""
         run = self._held.pop(self.next, None)
         if run:
             self.next += len(run.messages)
@@ -107,7 +107,7 @@ class ReorderBuffer:
         return bool(self.holes) and self.holes[0].first == self.next
 
     def behind_since_ns(self) -> int | None:
-        """When the oldest message that is still to be applied was first known of."""
+        """Returns when the oldest unapplied message arrived or was found missing, or None if there is none."""
         if self.next == self.end:
             return None
         return self.holes[0].opened_ns if self.is_blocked() else self._held[self.next].arrived_ns

@@ -8,12 +8,12 @@ from bookcast_core.freshness import MS
 
 
 class Conversation(Protocol):
-    """A TCP connection. No call blocks."""
+    """A TCP connection to a snapshot service. None of its methods blocks."""
 
     def send(self, data: bytes) -> None: ...
 
     def receive(self) -> bytes:
-        """A bounded amount of what has come, or nothing. Raises OSError once the connection has failed or ended."""
+        """Returns some of the bytes that have arrived, if any. Raises OSError once the connection has ended."""
 
     def close(self) -> None: ...
 
@@ -27,6 +27,6 @@ class Services:
 
 @dataclass(frozen=True, slots=True)
 class RecoveryTimeouts:
-    reorder_ns: int = 10 * MS  # for a hole to fill by itself
-    retransmit_ns: int = 500 * MS  # and then for the venue to fill it
-    reorder_messages: int = 200_000  # that may wait behind holes
+    reorder_ns: int = 10 * MS  # how long a hole may wait for a late packet or the other line
+    retransmit_ns: int = 500 * MS  # how long it may then wait for retransmission
+    reorder_messages: int = 200_000  # how many messages may wait behind holes

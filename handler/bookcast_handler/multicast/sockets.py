@@ -26,7 +26,7 @@ _SO_RCVBUFFORCE: Final = 33
 _SO_TIMESTAMPNS: Final = 35
 _SO_MEMINFO: Final = 55
 _IP_MULTICAST_ALL: Final = 49
-_MEMINFO: Final = struct.Struct("9I")  # drops are last
+_MEMINFO: Final = struct.Struct("9I")  # the last field is the count of dropped packets
 _TIMESPEC: Final = struct.Struct("ll")
 
 _BYTES_PER_READ: Final = 256 << 10  # from each socket
@@ -55,7 +55,7 @@ class LineAddress(NamedTuple):
         return ipaddress.IPv4Address(self.address.host).is_multicast
 
     def membership(self) -> bytes:
-        """Linux's `ip_mreqn`."""
+        """Returns the `ip_mreqn` structure that Linux takes to join this line's group."""
         local, index = bytes(4), 0
         try:
             local = ipaddress.IPv4Address(self.interface or 0).packed
@@ -71,7 +71,7 @@ class LineAddress(NamedTuple):
 
 
 def _resolve(address: Address) -> tuple[str, int]:
-    """At the start, because a look-up blocks."""
+    """Host names are resolved once, at start-up, because a look-up would block the handler's loop."""
     try:
         return socket.gethostbyname(address.host), address.port
     except (OSError, UnicodeError):
@@ -111,7 +111,7 @@ class _Conversation:
 
 
 class SocketReceiver:
-    """Reads in the handler's own thread: the kernel's buffer is the queue, and its stamps say how old that is."""
+    """Reads in the handler's thread. The kernel's buffer is the only queue, and it stamps each packet's arrival."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class SocketReceiver:
         self._queues: list[list[Datagram]] = [[] for _ in self.sockets]
 
     def read(self) -> Arrivals:
-        """Sockets are merged by arrival, so a backlog on one is never taken for loss on another."""
+        """Merges the sockets' packets by arrival time, so that a backlog on one does not look like loss."""
         wall_ns = time.time_ns()
         queues = self._queues
         unfinished = [queue[-1][0] for index, queue in enumerate(queues) if not self._fill(index, queue)]
@@ -160,7 +160,7 @@ class SocketReceiver:
         self._cleanup.close()
 
     def _fill(self, index: int, queue: list[Datagram]) -> bool:
-        """True if the socket has no more."""
+        """Reads a bounded amount into `queue`. Returns True if that emptied the socket."""
         receive, stamp = self.sockets[index].recvmsg, _TIMESPEC.unpack
         room = _BYTES_PER_READ - sum(len(each[2]) + _PACKET_COST_BYTES for each in queue)
         try:
@@ -195,8 +195,8 @@ class SocketReceiver:
         opened = self._open()
         try:
             if line.is_group:
-                opened.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # handlers may split a feed's symbols
-                opened.setsockopt(socket.IPPROTO_IP, _IP_MULTICAST_ALL, 0)  # not what others joined elsewhere
+                opened.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # several handlers may join a group
+                opened.setsockopt(socket.IPPROTO_IP, _IP_MULTICAST_ALL, 0)  # hear only this socket's own group
                 opened.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, line.membership())
             opened.bind(line.address)
         except OSError as error:

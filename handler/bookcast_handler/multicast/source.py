@@ -21,18 +21,18 @@ Datagram = tuple[int, int, bytes]  # when it arrived by the wall clock, its line
 
 
 class Arrivals(NamedTuple):
-    datagrams: list[Datagram]  # in order of arrival. The index after the last line's is the retransmission service's
-    wall_ns: int  # at the start of the read
-    unread_since: int | None  # by the wall clock, if more wait
+    datagrams: list[Datagram]  # in order of arrival; the retransmission service's index follows the lines'
+    wall_ns: int  # the wall clock at the start of the read
+    unread_since: int | None  # if more datagrams are waiting, the wall time up to which all were read
 
 
 class Receiver(Protocol):
-    names: list[str]  # of the lines
+    names: list[str]  # one for each line
     services: Services
     warnings: list[str]
 
     def read(self) -> Arrivals:
-        """A bounded amount, without blocking."""
+        """Returns a bounded number of datagrams, without blocking."""
 
     def kernel_drops(self) -> int: ...
 
@@ -66,7 +66,7 @@ class Multicast:
         datagrams, wall_ns, unread_since = self._receiver.read()
         offset_ns = now_ns - wall_ns
         for ts_recv, index, packet in datagrams:
-            # The wall clock can step, so what it says is kept between the last read and now.
+            # The wall clock can step, so clamp each arrival time to between the last read and now.
             arrived_ns = ts_recv + offset_ns
             arrived_ns = read_ns if arrived_ns < read_ns else now_ns if arrived_ns > now_ns else arrived_ns
             channel.on_packet(lines[index], packet, arrived_ns, ts_recv)

@@ -27,7 +27,7 @@ def number_text(number: Exact) -> str:
 
 
 def level_texts(bids: LevelPairs, asks: LevelPairs) -> tuple[TextLevels, TextLevels]:
-    """It reads no further than the limit, so an endless side is refused too."""
+    """Reads each side only up to the depth limit, so that an endless iterator is refused too."""
     bid_texts, ask_texts = (
         [(number_text(price), number_text(size)) for price, size in islice(side, LEVELS_MAX + 1)]
         for side in (bids, asks)
@@ -43,7 +43,7 @@ def symbol_text(symbol: object) -> str:
 
 
 def trade_texts(trade_id: object, price: Exact, size: Exact, side: object) -> tuple[str, str, str]:
-    """The id, the price and the size."""
+    """Checks a trade, and returns its id, price and size as text."""
     trade_id = int(trade_id) if isinstance(trade_id, Integral) else trade_id
     check_trade(trade_id, side)
     size_text = number_text(size)
@@ -53,7 +53,7 @@ def trade_texts(trade_id: object, price: Exact, size: Exact, side: object) -> tu
 
 
 def event_time(ts_event: object) -> int:
-    """In nanoseconds, or 0 for now."""
+    """Returns the time in nanoseconds, or 0 if none was given, which means now."""
     time_ns = 0 if ts_event is None else read_time(ts_event, "ts_event")
     if not 0 <= time_ns < FAR_FUTURE:
         raise ValueError(f"ts_event: {format_time(time_ns)} is in no year from 1970 to 2115")

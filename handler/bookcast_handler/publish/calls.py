@@ -19,13 +19,13 @@ log = logging.getLogger("bookcast.handler")
 
 
 class Calls:
-    """The caller's thread writes to its market. It watches for silence, and spreads work on all books over turns."""
+    """The calling threads write to `market`. This class detects silence, and spreads bulk work over turns."""
 
     kind = "live"
 
     def __init__(self, name: str, heartbeat_ns: int, wall_clock: Callable[[], int]) -> None:
         self.name = name
-        self.spellings: list[str] = []  # of the symbols; it only grows, so it can be read without the lock
+        self.spellings: list[str] = []  # the symbols as defined; append-only, so it is read without the lock
         self._heartbeat_ns = heartbeat_ns
         self._wall_clock = wall_clock
         self._symbols: dict[Writer, Symbol] = {}
@@ -52,13 +52,13 @@ class Calls:
         return asdict(self.market.counters) | {"alerts": [_SILENT] if self._silent else []}
 
     def begin_call(self, symbol: Symbol | None, now_ns: int) -> None:
-        """A silence that this call ends still counts, and the symbol is brought up to date with all the others."""
+        """Records any silence that this call ends, and applies the bulk work still pending for `symbol`."""
         self._watch(now_ns)
         if symbol:
             self._sweep.settle(symbol.writer)
 
     def hear(self, now_ns: int) -> None:
-        """A call has succeeded. Its change is already made, so the book that comes back to life has it."""
+        """Notes a successful call. It runs after the change, so a book that becomes live again includes it."""
         self._heard_ns = now_ns
         if self._silent:
             self._silent = False
@@ -101,7 +101,7 @@ class Calls:
             self._doubt(_SILENT, now_ns)
 
     def _doubt_bars(self) -> None:
-        """A source that is not heard may have trades that it has not passed on."""
+        """Puts the open bars in doubt, because a silent source may have trades that it has not passed on."""
         ts_recv = self._wall_clock()
         self._sweep.order("bars", lambda writer: writer.bars.doubt(ts_recv))
 
@@ -110,13 +110,13 @@ class Calls:
 
         def doubt(writer: Writer) -> None:
             recovery = self._symbols[writer].recovery
-            if recovery.joined:  # any other book is stale already, for a reason that says more
+            if recovery.joined:  # otherwise the book is already stale, with a more specific reason
                 recovery.doubt(reason, ts_recv)
 
         self._sweep.order("doubt", doubt, since_ns)
 
     def _move_bars(self, now_ns: int) -> None:
-        """Bars wait for the next call, but only for the last second of a long heartbeat, and not through a silence."""
+        """Bars close once a call shows that time has passed, but wait at most a second, and not in a silence."""
         ts_recv, awaited_ns = self._wall_clock(), min(self._heartbeat_ns, SECOND)
         unheard_ns = 0 if self._silent or self._closed else now_ns - self._heard_ns - self._heartbeat_ns + awaited_ns
         self.market.clock.hear(ts_recv, ts_recv - max(0, unheard_ns), SECOND + JITTER_NS)

@@ -1,4 +1,4 @@
-"""Levels as a source writes them, made into a book's keys and sizes. Nothing here touches a published book."""
+"""Converts a source's text levels into a book's keys and sizes. Nothing here changes a published book."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,7 +12,7 @@ from bookcast_core.book.numbers import Scale, at_exponent, parse
 TextLevels = Sequence[tuple[str, str]]  # price and size, as the venue wrote them
 
 _CACHED_TEXTS: Final = 65_536
-_PIECE_LEVELS: Final = 4096  # one step of the interpreter cannot be interrupted, so other threads wait for it
+_PIECE_LEVELS: Final = 4096  # other threads cannot run during one built-in call, so keep each short
 _PRICE: Final = itemgetter(0)
 _SIZE: Final = itemgetter(1)
 
@@ -22,7 +22,7 @@ class NeedsFinerScale(Exception):
 
 
 class _Integers(dict[str, int]):
-    """Text to integer at one exponent, remembered: a venue repeats its prices and sizes endlessly."""
+    """Converts text to an integer at one exponent, and caches it, since a venue repeats its prices and sizes."""
 
     __slots__ = ("_exponent", "_signed")
 
@@ -46,12 +46,12 @@ class _Integers(dict[str, int]):
 
 @cache
 def _converter(exponent: int, *, signed: bool) -> Callable[[str], int]:
-    """Shared, so that its memory does not grow with the number of instruments."""
+    """Instruments share one cache for each exponent, so that memory does not grow with their number."""
     return _Integers(exponent, signed).__getitem__
 
 
 class Converter:
-    """For one scale."""
+    """Converts levels for the books of one scale."""
 
     __slots__ = ("price_of", "scale", "size_of")
 
@@ -61,7 +61,7 @@ class Converter:
         self.size_of = _converter(scale.size_exponent, signed=False)
 
     def columns(self, bids: TextLevels, asks: TextLevels) -> tuple[list[int], list[int]]:
-        """Keys and sizes. Raises ValueError if a number is bad, or `NeedsFinerScale`."""
+        """Returns keys and sizes. Raises ValueError for a bad number, or `NeedsFinerScale` for too fine a one."""
         price_of = self.price_of
         keys = self.scale.keys(map(price_of, map(_PRICE, bids)), map(price_of, map(_PRICE, asks)))
         return keys, [*map(self.size_of, map(_SIZE, [*bids, *asks]))]
@@ -75,7 +75,7 @@ class Draft(NamedTuple):
 
 
 def draft(old: Scale, bids: TextLevels, asks: TextLevels) -> Draft:
-    """A book of just these levels, whose keys count from its first price."""
+    """Returns a book of only these levels. Its first price is the origin of its keys."""
     if not (first := (bids or asks)[:1]):
         return Draft(old, Levels())
     scale = finer_scale(old, first, ())
@@ -84,14 +84,13 @@ def draft(old: Scale, bids: TextLevels, asks: TextLevels) -> Draft:
 
 
 def copied(scale: Scale, keys: list[int], sizes: list[int]) -> Draft:
-    """From another book's columns."""
     levels = Levels()
     levels.load(keys, sizes)
     return Draft(scale, levels)
 
 
 def amended(book: Draft, bids: TextLevels, asks: TextLevels) -> Draft:
-    """The book with these changes, in a finer scale if they need one. The one given is used up."""
+    """Returns the book with these changes, at a finer scale if they need one. It may modify `book`."""
     try:
         keys, sizes = Converter(book.scale).columns(bids, asks)
     except NeedsFinerScale:
@@ -103,7 +102,7 @@ def amended(book: Draft, bids: TextLevels, asks: TextLevels) -> Draft:
 
 
 def finer_scale(old: Scale, bids: TextLevels, asks: TextLevels) -> Scale:
-    """The coarsest that is as fine as `old` and holds these levels exactly."""
+    """Returns the coarsest scale that holds these levels exactly and is at least as fine as `old`."""
     price_exponent = min([old.price_exponent, *(parse(price)[1] for price, _ in chain(bids, asks))])
     size_exponent = min([old.size_exponent, *(parse(size)[1] for _, size in chain(bids, asks))])
     return Scale(price_exponent, size_exponent, at_exponent((old.origin, old.price_exponent), price_exponent))

@@ -16,10 +16,10 @@ class _Order(NamedTuple, Generic[T]):
 
 
 class Sweep(Generic[T]):
-    """Whoever changes a member calls `settle` first, so each member sees everything in the order that it happened."""
+    """Call `settle` before changing a member, so that it gets its pending actions first, in their order."""
 
     def __init__(self) -> None:
-        self.doubt_since_ns = FAR_FUTURE  # since when some book may look better than it is
+        self.doubt_since_ns = FAR_FUTURE  # since when some book has been waiting to be marked stale
         self._members: list[T] = []
         self._settled: dict[T, int] = {}  # the number of the last order that each has had
         self._orders: dict[str, _Order[T]] = {}  # oldest first
@@ -36,7 +36,7 @@ class Sweep(Generic[T]):
         self._left += self._left > 0  # the cursor will pass it on its way round
 
     def order(self, kind: str, action: Callable[[T], None], doubt_since_ns: int = FAR_FUTURE) -> None:
-        """It replaces an earlier order of its kind for those who have not had that. A first share is done at once."""
+        """Queues `action` for all members, in place of any pending one of its kind, and starts on it at once."""
         began = not self._left
         self._number += 1
         self._orders.pop(kind, None)

@@ -1,7 +1,7 @@
-"""How far the venue's own time has come, judged from its stamps.
+"""Estimates how far the venue's clock has advanced, from the timestamps on its messages.
 
-A stamp's lag is `ts_recv - ts_event`: the delay on the way, plus the difference between the two clocks. Taking it for
-too much only delays a bar, and taking it for too little closes one short. So the estimate rises at once, and falls only
+A stamp's lag is `ts_recv - ts_event`: the transit delay plus the difference between the two clocks. Too high an
+estimate only delays a bar, but too low a one closes it early. So the estimate rises at once, and falls only
 on evidence that a few wrong stamps cannot give.
 """
 
@@ -12,7 +12,7 @@ from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.log import NEVER
 
 AHEAD_NS: Final = 5 * SECOND  # a stamp that is further ahead than this is not believed
-LAG_NS_MAX: Final = 60 * SECOND  # one that is this much slower than the others is wrong, and not merely late
+LAG_NS_MAX: Final = 60 * SECOND  # a stamp that lags this much more than the others is wrong, not late
 
 _ALIKE_NS: Final = 500 * MS
 _CALM_NS: Final = SECOND
@@ -26,7 +26,7 @@ class _Stamps:
     """An unbroken run of stamps."""
 
     since_ns: int
-    lag_ns: int  # the largest
+    lag_ns: int  # the largest lag in the run
     count: int = 0
 
     def have_lasted(self, ts_recv: int, for_ns: int) -> bool:
@@ -36,21 +36,21 @@ class _Stamps:
 class VenueTime:
     def __init__(self, grace_ns: int) -> None:
         self.passed_ns = NEVER  # the venue has delivered all that it stamped earlier
-        self.lag_ns = 0  # the most that a rightly stamped message is now taken to have
+        self.lag_ns = 0  # the largest lag that a correct stamp is now believed to have
         self.usual_ns = 0  # the lag when nothing is held up
         self.leaps = 0  # times that the usual lag has changed by seconds
-        self.suspect = False  # stamps have leapt ahead of a clock that they had agreed with, and are followed
+        self.suspect = False  # the estimate follows stamps that once matched our clock and then jumped ahead
         self._grace_ns = grace_ns
         self._least_ns = 0  # negative once our own clock has been shown to be behind
         self._known = False
         self._confirmed = False  # stamps have agreed with our own clock
-        self._recent: _Stamps | None = None  # since the estimate was last lowered
-        self._calm: _Stamps | None = None  # the newest of those, if they have the usual lag
+        self._recent: _Stamps | None = None  # the stamps since the estimate was last lowered
+        self._calm: _Stamps | None = None  # the latest run of those that has the usual lag
         self._usual_seen = False
-        self._rivals: _Stamps | None = None  # the newest, if they agree with each other and not with the estimate
+        self._rivals: _Stamps | None = None  # the latest run that agrees with itself but not with the estimate
         self._heard_ns = self._heard_lag_ns = self._advanced_ns = 0
         self._overdue_ns = FAR_FUTURE  # when the source will have been silent for too long
-        self._backlog_ns = NEVER  # what was held up by the last silence has been read by then
+        self._backlog_ns = NEVER  # when the backlog from the last silence should have been read
 
     def is_ahead(self, lag_ns: int) -> bool:
         return lag_ns < self._least_ns - AHEAD_NS
@@ -63,19 +63,19 @@ class VenueTime:
         return ts_recv > self._overdue_ns or ts_recv < self._backlog_ns
 
     def reached(self, ts_recv: int, lag_ns: int, earlier_lag_ns: int) -> int:
-        """The earliest that the venue's time can be, for an instrument whose last two trades had these lags."""
+        """Returns a lower bound on the venue's time, for an instrument whose last two trades had these lags."""
         if self.is_usual(lag_ns) and self.is_usual(earlier_lag_ns):
             return ts_recv - max(lag_ns, earlier_lag_ns, self._least_ns)
         return ts_recv - max(lag_ns, self.lag_ns)
 
     def observe_snapshot(self, ts_event: int, ts_recv: int) -> None:
-        """A snapshot may bear the time of the book's last change, so it can only agree with our clock."""
+        """A snapshot may carry the time of the book's last change, so it counts only if it matches our clock."""
         self._known |= abs(ts_recv - ts_event) <= _ALIKE_NS
 
     def observe(self, ts_event: int, ts_recv: int) -> None:
         lag_ns, calm = ts_recv - ts_event, self._calm
         if calm and self._least_ns <= lag_ns <= calm.lag_ns <= _ALIKE_NS and not self._rivals:
-            return  # nearly every stamp: it agrees with our clock, and says nothing new
+            return  # the usual case: the stamp agrees with our clock and changes nothing
         first = not self._known and lag_ns >= 0
         if first or (self.usual_ns > LAG_NS_MAX and abs(lag_ns) <= _ALIKE_NS):
             self._adopt(lag_ns, ts_recv)
@@ -90,7 +90,7 @@ class VenueTime:
         self._usual_seen |= self._calm is not None
 
     def hear(self, heard_ns: int, heartbeat_ns: int) -> None:
-        """What follows a silence may be as old as the silence is long, until stamps show otherwise."""
+        """Raises the lag after a silence, because the messages that follow may have been delayed by all of it."""
         if heard_ns == self._heard_ns:
             return
         if self._heard_ns and (overdue_ns := heard_ns - self._heard_ns - heartbeat_ns) > 0:
@@ -132,7 +132,7 @@ class VenueTime:
                 self._forget()
 
     def _dispute(self, lag_ns: int, ts_recv: int) -> None:
-        """One stamp that contradicts the estimate is wrong. If all do, for long enough, then the estimate is."""
+        """Ignores a stamp that contradicts the estimate, unless such stamps persist, which resets the estimate."""
         alike = self._rivals and abs(lag_ns - self._rivals.lag_ns) <= AHEAD_NS
         rivals = self._rivals = _extended(self._rivals if alike else None, lag_ns, ts_recv)
         leap = self._confirmed and not 0 <= lag_ns <= LAG_NS_MAX

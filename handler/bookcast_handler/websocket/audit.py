@@ -13,7 +13,7 @@ Edges = list[tuple[int, str]]  # per side, the worst price up to which every lev
 
 
 class Audit:
-    """The top of the book as the stream had built it. It follows the stream until it meets the snapshot's book."""
+    """A copy of the top of the streamed book. It is updated until it can be compared with the snapshot."""
 
     def __init__(self, book: BookState, seq: int, edges: Edges) -> None:
         self.seq = seq
@@ -21,7 +21,7 @@ class Audit:
         self._sides, self._limits = _top(book, edges)
 
     def follow(self, after: int, last: int, update: Update) -> bool:
-        """False if the stream has skipped, so that there is nothing left to compare."""
+        """Applies an update. Returns False if the stream has a gap, after which no comparison is possible."""
         if after > self.seq:
             return False
         if last > self.seq:
@@ -40,12 +40,12 @@ class Audit:
 
 
 def _rank(side: int, price: Decimal) -> Decimal:
-    """Higher is better, on either side."""
+    """Returns a number that is higher for a better price, on either side."""
     return price.copy_negate() if side else price
 
 
 def _top(book: BookState, edges: Edges) -> tuple[list[dict[Decimal, Decimal]], list[Decimal]]:
-    """Sizes by rank, and the lowest rank down to which each side is whole."""
+    """Returns each side's sizes by rank, and the lowest rank down to which that side is complete."""
     sides, limits = [], []
     for side, (keys, sizes) in enumerate(book.levels.top(_DEPTH)):
         levels = {_rank(side, price): size for price, size in map(book.scale.level, keys, sizes)}

@@ -1,4 +1,4 @@
-"""What happened between the venue and the books."""
+"""The counters of a venue's books and tapes, as the handler's status reports them."""
 
 import logging
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class VenueCounters:
             log.log(level, "%.300s (%s: %d so far)", about, counter, count, exc_info=bug)
 
     def note_failure(self, what: str, cause: object) -> str:
-        """A ValueError, or mere text, is the venue's fault, and any other error is ours. Returns a book's reason."""
+        """Counts text or a ValueError as the venue's fault, and other errors as ours. Returns a stale reason."""
         if isinstance(cause, Exception) and not isinstance(cause, ValueError | RecursionError):
             self.note("internal_errors", f"internal error while reading {what}", logging.ERROR, cause)
             return f"it hit an internal error ({type(cause).__name__}), and has logged it"

@@ -1,4 +1,4 @@
-"""Everything that a live source does to its market, noted as it is done. A replay does the same from the notes.
+"""Records each change that a live source makes to its market, so that a replay can repeat it.
 
 Frames alone would not give the same books: silence, timeouts and the answers to requests decide things too.
 """
@@ -30,11 +30,11 @@ class Journal(Protocol):
 
 
 class JournalWriter:
-    """A journal's entries. What finds no room is dropped, and the hole is marked once there is room again."""
+    """Writes entries to a journal. If it is full they are dropped, and a hole is marked once it has room."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
-        self._standing: dict[tuple[str, object], Entry] = {}  # what a reader must still know after a hole
+        self._standing: dict[tuple[str, object], Entry] = {}  # these are written again after a hole
         self._hole_ns: int | None = None
 
     def add(self, entry: Entry) -> None:
@@ -59,7 +59,7 @@ class JournalWriter:
 
 class JournaledMarket:
     def __init__(self, market: Market, venue: type[Adapter], notes: JournalWriter | None = None) -> None:
-        self.sign_of_life: SignOfLife | None = None  # as last noted, on the clock of `ts_recv`
+        self.sign_of_life: SignOfLife | None = None  # from the last tick, on the clock of `ts_recv`
         self._market = market
         self._venue = venue
         self._notes = notes
@@ -84,7 +84,7 @@ class JournaledMarket:
         return symbol
 
     def socket(self, number: int, symbols: Collection[str], books: bool, ts_recv: int) -> None:
-        """A new socket, or new canonical symbols for one."""
+        """Declares a new socket, or changes the canonical symbols of an existing one."""
         self._note(ts_recv, "socket", [list(symbols), books], socket=number)
         if number not in self._sockets:
             among: dict[str, None] = {}
@@ -97,7 +97,7 @@ class JournaledMarket:
         del self._sockets[number]
 
     def read(self, number: int, data: str, ts_recv: int) -> Decoded:
-        """One of `take` and `hold` must come next."""
+        """Decodes a frame without recording it. The caller must then pass it to `take` or `hold`."""
         return self._sockets[number][0].read(data, ts_recv)
 
     def take(self, number: int, data: str, messages: Decoded, ts_recv: int) -> None:
@@ -120,7 +120,7 @@ class JournaledMarket:
         self._replies.take_snapshot(symbol, data, ts_recv)
 
     def history(self, symbol: str, data: str, ts_recv: int) -> bool:
-        """False if it was no help."""
+        """Fills the tape from a page of trade history. Returns False if that made no progress."""
         self._note(ts_recv, "history", data, symbol)
         try:
             trades = self._adapter.history(symbol, data)
@@ -154,7 +154,7 @@ class JournaledMarket:
             symbol.tape.give_up(ts_recv)
 
     def repeat(self, entry: Entry) -> None:
-        """Do what a note says. Raises ValueError or LookupError if it is malformed."""
+        """Repeats the change that an entry records. Raises ValueError or LookupError if it is malformed."""
         ts_recv, symbol, number = entry.ts_recv, entry.symbol, entry.socket
         match entry.kind, entry.data:
             case "frame" | "held", str(data):

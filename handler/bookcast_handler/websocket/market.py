@@ -1,4 +1,4 @@
-"""A venue's symbols: routes each message to its book or tape, and keeps a fault with the symbol that it came for."""
+"""Routes each message to its symbol's book or tape, so that a bad message affects only that symbol."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -83,7 +83,7 @@ class Market:
             self.unreadable(Unreadable(error, message.symbol, books=not isinstance(message, Print)), ts_recv)
 
     def unreadable(self, error: Unreadable, ts_recv: int, among: Collection[str] | None = None) -> None:
-        """What the message may have touched resyncs. `among` is the canonical symbols of its connection."""
+        """Resyncs whatever the message could have changed. `among` is its connection's canonical symbols."""
         about = f" for {error.symbol}" if error.symbol else ""
         reason = self.counters.note_failure(f"a message{about}", error.cause)
         if error.symbol is not None:

@@ -47,8 +47,8 @@ class Recovery:
         self._covered = [0, 0]  # how many levels lay within each edge when it was set
         self._levels_max = SIDE_LEVELS_MAX
         self._levels_since_trim = 0
-        self._witnesses: list[int] = []  # a key within each edge
-        self._witnessed: tuple[Scale, Edges] | None = None  # what they hold for
+        self._witnesses: list[int] = []  # for each side, the key of one level within the snapshot's range
+        self._witnessed: tuple[Scale, Edges] | None = None  # the scale and edges for which those keys are valid
         self._hole = range(0)  # the numbers that the last gap skipped
         self._audit: Audit | None = None
         self._doubt: str | None = None
@@ -61,16 +61,16 @@ class Recovery:
 
     @property
     def version(self) -> object:
-        """It differs once the book's levels have changed."""
+        """A value that changes whenever the book's levels do."""
         return self._snapshots, self._joiner.seq
 
     @property
     def outrun(self) -> bool:
-        """A snapshot showed changes that the stream has yet to bring."""
+        """Whether a snapshot has shown changes that the stream has not yet brought."""
         return self._audit is not None and self._audit.outrun
 
     def nears_edge(self) -> bool:
-        """Half of what the snapshot covered on one side has gone, so it is time for another."""
+        """Whether half of the snapshot's levels on one side have gone, so that a new snapshot is needed."""
         for side, edge in self._edges:
             keys = self._writer.book.levels.sides()[side][0]
             if 2 * (len(keys) - bisect_left(keys, self._writer.key(side, edge))) < self._covered[side]:
@@ -78,7 +78,7 @@ class Recovery:
         return False
 
     def doubt(self, reason: str | None, ts_recv: int) -> None:
-        """While there is a reason, the book is stale. It stays in step, so None brings it back with no snapshot."""
+        """Marks the book stale but keeps updating it, so a `reason` of None makes it live with no snapshot."""
         if reason != self._doubt:
             self._doubt = reason
             if self.joined:
@@ -121,7 +121,7 @@ class Recovery:
             self._commit((later[-1][0] if later else snapshot).ts_event, ts_recv)
 
     def replace(self, book: Draft, ts_event: int, ts_recv: int) -> None:
-        """A snapshot from a source whose word is final: nothing is compared, or taken for a repeat."""
+        """Takes a publisher's snapshot. It is authoritative, so it is never audited or skipped as a repeat."""
         self._joiner.restart()
         self._joiner.join(0)
         self._cover(*(len(keys) for keys, _ in book.levels.sides()))
@@ -133,7 +133,7 @@ class Recovery:
         self._commit(ts_event, ts_recv)
 
     def amend(self, book: Draft, ts_event: int, ts_recv: int) -> None:
-        """An update that was applied to a copy of the book at its present `version`."""
+        """Takes a copy of the book, made at its present `version`, to which one update has been applied."""
         self._snapshots += 1
         self._counters.updates += 1
         self._writer.stage_draft(book)
@@ -172,13 +172,13 @@ class Recovery:
             self._counters.overflows += 1
 
     def interrupt(self, reason: str, ts_recv: int) -> None:
-        """The stream broke off, for this symbol or for all."""
+        """Makes the book wait for a snapshot, because its stream was interrupted."""
         self._leave()
         if self._writer.book.fields["state"] != STALE or self._writer.book.levels:
             self._go_stale(reason, ts_recv)
 
     def abandon(self, reason: str, ts_recv: int) -> None:
-        """The source disowns the book. This reason replaces any other, and stays until a snapshot."""
+        """Marks the book stale at the source's request. This reason replaces any other until a snapshot."""
         self._leave()
         self._doubt = None
         self._writer.mark_stale(reason, ts_recv)
@@ -195,7 +195,7 @@ class Recovery:
         self._audit = None
 
     def _watch_for_restart(self, update: Update, ts_recv: int) -> None:
-        """A lower number at a later time is no duplicate."""
+        """Detects a restart of the numbering: a duplicate would not have a lower number and a later time."""
         highest, latest = self._newest
         ts_event = update.ts_event or 0
         if update.last < highest and ts_event > latest:
@@ -205,7 +205,7 @@ class Recovery:
         self._newest = update.last if update.last > highest else highest, ts_event if ts_event > latest else latest
 
     def _in_time_order(self, update: Update, ts_recv: int) -> bool:
-        """An old update passes its own old checksum, and would take the book back in time."""
+        """Checks the order by time, since an old update could pass its own checksum and take the book back."""
         if update.ts_event is None or self._joiner.seq is None:
             return True
         latest = self._newest[1]
@@ -280,9 +280,10 @@ class Recovery:
             writer.commit(ts_event, ts_recv, PARTIAL, _PARTIAL_REASON)
 
     def _is_within_edges(self) -> bool:
-        """Sorting the book for each update would cost more than all the rest, so one level a side stands witness.
+        """Whether each side still has a level within the snapshot's range. If not, the book is partial.
 
-        It is set again among the pending changes, to the size that it has. While it is there, and not zero, it exists.
+        Sorting for each update is too slow, so one such level a side is rewritten as a pending change, at its own
+        size. While that entry is pending and not zero, the level is still present and no sort is needed.
         """
         book = self._writer.book
         if self._witnessed == (book.scale, self._edges) and all(map(book.levels.pending.get, self._witnesses)):

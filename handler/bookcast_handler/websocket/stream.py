@@ -1,4 +1,4 @@
-"""One connection's frames as messages, for replay and live alike."""
+"""Decodes one connection's frames into messages, for both live and replayed feeds."""
 
 from collections.abc import Collection
 
@@ -19,7 +19,7 @@ class Stream:
         self._position: int | None = None
 
     def read(self, data: str, ts_recv: int) -> Decoded:
-        """What a frame holds. If it is unreadable or shows a loss, what that may have touched resyncs first."""
+        """Returns a frame's messages. If it is unreadable or follows a gap, the affected symbols resync first."""
         try:
             messages = [*map(_checked, self._adapter.frame(data))]
         except Exception as cause:
@@ -36,7 +36,7 @@ class Stream:
             messages = self._adapter.snapshot(symbol, data)
             for message in messages:
                 check_message(message)
-        except Exception as error:  # the stream is untouched, and the snapshot just does not join
+        except Exception as error:  # only this snapshot is lost; the stream is still good
             self._market.counters.note_failure(f"a message for {symbol}", error)
         else:
             for message in messages:

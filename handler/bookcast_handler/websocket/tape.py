@@ -1,4 +1,4 @@
-"""One symbol's trades: each once, in order, or a gap that says so."""
+"""Publishes one symbol's trades once each and in order, with a gap wherever some may be missing."""
 
 import logging
 from typing import Final
@@ -19,27 +19,27 @@ log = logging.getLogger("bookcast.handler")
 
 class Tape:
     def __init__(self, writer: Writer, counters: VenueCounters) -> None:
-        self.fillable = False  # trades after a hole wait for `fill` or `give_up`
+        self.fillable = False  # if set, trades after a hole wait for `fill` or `give_up`
         self.last: Print | None = None
         self.held: dict[int | str, tuple[Print, int]] = {}
         self.interrupted = False  # trades since `last` may have been missed
-        self.breaks = 0  # history asked for before a break cannot speak for it
+        self.breaks = 0  # counts interruptions, so that history requested before the latest is ignored
         self._writer = writer
         writer.bars.tape_in_doubt = lambda: self.interrupted or bool(self.held)
         self._counters = counters
         self._newest_ts_event = 0
         self._opaque_ids: dict[str, None] = {}
-        self._following = False  # history from before the first subscription is not ours to publish
+        self._following = False  # False while the venue resends trades from before the first subscription
 
     def interrupt(self, ts_recv: int) -> None:
-        """Trades may have been missed. Consecutive ids will tell; for any others, assume so."""
+        """Notes a break in the stream. Consecutive ids will show any loss; with other ids, loss is assumed."""
         if self.held:
             self.give_up(ts_recv)
         self._following = self.interrupted = True
         self.breaks += 1
 
     def lose(self, ts_recv: int) -> None:
-        """Trades may have been missed, and there is no history to ask: say so now."""
+        """Publishes a gap at once, for a source that may have missed trades and has no history to ask."""
         self.interrupt(ts_recv)
         self.give_up(ts_recv)
 
@@ -60,7 +60,7 @@ class Tape:
             self._release()
 
     def fill(self, history: list[Print], ts_recv: int) -> bool:
-        """Take what follows the last trade in a page of the venue's history. False if that was no help.
+        """Takes the trades after the last one from a page of history. Returns False if that made no progress.
 
         The page must hold the last trade just as the stream gave it: that proves that it is the same tape.
         """
@@ -84,7 +84,7 @@ class Tape:
         return self.last is not last or not (self.interrupted or self.held)
 
     def give_up(self, ts_recv: int) -> None:
-        """The hole will not be filled: say so, and publish what waited behind it."""
+        """Publishes a gap for the hole, and then the trades that were waiting behind it."""
         held, self.held = list(self.held.values()), {}
         if not held and self.interrupted:
             self._gap(None, _INTERRUPTED, ts_recv, ts_recv)
@@ -101,7 +101,7 @@ class Tape:
         return isinstance(last.id, int) and trade.id > last.id + 1
 
     def _restarts(self, trade: Print) -> bool:
-        """A lower id at a later time is no duplicate."""
+        """Whether the ids have restarted: a duplicate would not have a lower id and a later time."""
         last = self.last
         if not (last and isinstance(last.id, int) and isinstance(trade.id, int)):
             return False

@@ -1,4 +1,4 @@
-"""The peers: how each is started and configured, and the bytes of its protocol. An instrument's topic is its rank."""
+"""How to start and configure each peer broker, and its wire protocol. An instrument's topic is its rank."""
 
 import os
 import re
@@ -43,16 +43,16 @@ class Running(NamedTuple):
 class Broker:
     """`with Nats().serve() as running` gives a server on a free loopback port."""
 
-    chatter = b""  # what the server may add to a subscriber's stream, once
+    chatter = b""  # bytes that the server may insert once into a subscriber's stream
     _IN_CLEAR = 0  # how many steps of an opening come before TLS
-    _HEAD: re.Pattern[bytes]  # of a delivery, with its topic and its payload's length
+    _HEAD: re.Pattern[bytes]  # matches a delivery's header, and captures its topic and payload length
 
     def serve(self, certificate: Path | None = None) -> AbstractContextManager[Running]:
         """`certificate` turns TLS on. It is a PEM file that holds the key too."""
         raise NotImplementedError
 
     def connect(self, address: Address, tls: ssl.SSLContext | None, ranks: list[int] | None) -> socket.socket:
-        """A subscriber, or with no ranks a publisher."""
+        """Connects a subscriber to `ranks`, or a publisher if `ranks` is None."""
         try:
             connection = dial(address)
             port = connection.getsockname()[1]
@@ -66,14 +66,14 @@ class Broker:
         return connection
 
     def connections(self, share: float) -> int:
-        """How many the publisher should use, if a session gets that share of the feed."""
+        """Returns how many connections the publisher should use when each session gets `share` of the feed."""
         return 1
 
     def publisher_opening(self) -> Exchange:
         raise NotImplementedError
 
     def subscriber_opening(self, ranks: list[int], port: int) -> Exchange:
-        """At its end the subscriptions are in force. `port` is the subscriber's own."""
+        """Once this exchange is over, the subscriptions are in force. `port` is the subscriber's own."""
         raise NotImplementedError
 
     def published(self, rank: int, payload: bytes) -> bytes:
@@ -83,7 +83,7 @@ class Broker:
         raise NotImplementedError
 
     def parse(self, stream: bytes) -> Iterator[tuple[int, bytes, int]]:
-        """Each whole delivery's rank, payload and end."""
+        """Yields each complete delivery's rank, payload and end offset."""
         end = 0
         while head := self._HEAD.match(stream, end):
             end = head.end() + int(head[2]) + 2
@@ -93,7 +93,7 @@ class Broker:
 
 
 class Redis(Broker):
-    ASK_FOR_ANSWER = _array(b"CLIENT", b"REPLY", b"ON") + _array(b"CLIENT", b"REPLY", b"OFF")  # brings one line
+    ASK_FOR_ANSWER = _array(b"CLIENT", b"REPLY", b"ON") + _array(b"CLIENT", b"REPLY", b"OFF")  # Redis answers +OK
     _HEAD = re.compile(rb"\*3\r\n\$7\r\nmessage\r\n\$\d+\r\n([0-9a-f]+)\r\n\$(\d+)\r\n")
 
     def serve(self, certificate: Path | None = None) -> AbstractContextManager[Running]:
@@ -122,7 +122,7 @@ class Redis(Broker):
         return _daemon(["redis-server"], settings, address, {})
 
     def connections(self, share: float) -> int:
-        """Its loop reads 16 kB from each, and then writes to every subscriber. It is fastest at some 24 kB a write."""
+        """Redis reads 16 kB a connection and then writes to all subscribers. It is fastest at about 24 kB a write."""
         return min(round(1.5 / share), 16)
 
     def publisher_opening(self) -> Exchange:
@@ -141,7 +141,7 @@ class Redis(Broker):
 
 
 class Nats(Broker):
-    chatter = b"PING\r\n"  # about 2 s in, whatever the interval
+    chatter = b"PING\r\n"  # NATS pings about 2 s after a client connects, whatever its ping interval
     _HEAD = re.compile(rb"(?:PING\r\n)?MSG ([0-9a-f]+) \1 (\d+)\r\n")
     _IN_CLEAR = 1
     _CONNECT = b'CONNECT {"verbose":false,"pedantic":false}\r\n'
@@ -178,7 +178,7 @@ class Xpub(Broker):
     """`zmq_proxy` from an XSUB to an XPUB. Topic and payload share one frame, which costs it least."""
 
     _TOPIC_BYTES = 3
-    _ECHO = b"\xff"  # starts a topic that is no instrument's
+    _ECHO = b"\xff"  # no instrument's topic starts with this byte
 
     @contextmanager
     def serve(self, certificate: Path | None = None) -> Iterator[Running]:
@@ -206,12 +206,12 @@ class Xpub(Broker):
             yield int.from_bytes(body[: self._TOPIC_BYTES]), bytes(body[self._TOPIC_BYTES :]), end
 
     def _proxy(self, parent: Connection) -> None:
-        tune_process()  # as a relay is: its two threads share a core too
+        tune_process()  # tune it like a relay, since its two threads also share one core
         context = zmq.Context()
         outlet, inlet = context.socket(zmq.XPUB), context.socket(zmq.XSUB)
         for each in (outlet, inlet):
             each.sndhwm, each.rcvhwm, each.backlog = 0, 0, 4096  # so that it never drops
-        inlet.rcvhwm = 1000  # which only holds the publisher back
+        inlet.rcvhwm = 1000  # this limit only slows the publisher, and drops nothing
         parent.send([each.bind_to_random_port(f"tcp://{LOOPBACK.host}") for each in (outlet, inlet)])
         while inlet not in zmq.select([outlet, inlet], [], [])[0]:  # until the feed starts, confirm subscriptions
             if (subscription := outlet.recv()).startswith(b"\x01" + self._ECHO):

@@ -21,7 +21,7 @@ _START_SECONDS: Final = 30
 
 
 def measure_start_up() -> dict[str, float]:
-    """In milliseconds. `python_ms` is an interpreter that does nothing, and is part of all but the first book's."""
+    """Returns milliseconds. `python_ms` is a bare interpreter's start, included in all but `first_book_ms`."""
     figures = {
         "python_ms": _milliseconds(lambda: _python("-c", "pass")),
         "import_ms": _milliseconds(lambda: _python("-c", "import bookcast")),
@@ -35,7 +35,7 @@ def measure_start_up() -> dict[str, float]:
 
         figures["handler_ms"] = _milliseconds(lambda: start("handler", "sim"))
         figures["relay_ms"] = _milliseconds(lambda: start("relay", "--upstream", addresses[0]))
-        _await_book(addresses[1])  # until the relay has its feed
+        _await_book(addresses[1])  # not timed: this waits for the relay to load its feed
         figures["first_book_ms"] = _milliseconds(lambda: _await_book(addresses[1]))
     return figures
 

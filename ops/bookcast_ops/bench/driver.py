@@ -1,4 +1,4 @@
-"""What a run needs of a server, and the sharing out of cores."""
+"""The interface of a server under test, and the division of cores between it and the load."""
 
 import os
 import sys
@@ -35,21 +35,21 @@ class Driver(Protocol[S]):
     """A running server with its publisher."""
 
     address: Address
-    pids: list[int]  # of the server, the one that has the sessions last
+    pids: list[int]  # the server's processes; the last one serves the sessions
 
     def sink(self, ranks: list[int], spec: SubscriptionSpec) -> S: ...
 
     def start(self, start_ns: int) -> None: ...
 
     def figures(self) -> dict[str, Any]:
-        """Its own, with `publisher_late_p99_ms`."""
+        """Returns the figures that only this driver knows, which must include `publisher_late_p99_ms`."""
 
     def check(self, sinks: dict[S, int], end_ns: int, tally: Tally) -> None:
-        """Each sink comes with how many updates it was due. Raises `Failure` if one got anything wrong."""
+        """`sinks` maps each sink to the updates that it was due. Raises `Failure` if any got wrong data."""
 
 
 class Cores:
-    """The server has the first core to itself. Threads and children inherit the cores of the moment."""
+    """Reserves the first core for the server. A thread or child inherits the cores that are set when it starts."""
 
     def __init__(self) -> None:
         self._all = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []

@@ -42,7 +42,7 @@ def _serve(rate: float, parent: Connection) -> None:
 
 
 def measure_latency(rate: float = 500, seconds: float = 4.0) -> dict[str, float]:
-    """Of every update and trade. `rate` is the venue's events a second."""
+    """Measures the latency of every update and trade. `rate` is the venue's events a second."""
     symbols, latencies = DIALECTS[_VENUE].symbols, Latencies()
     with ExitStack() as stack:
         venue, _ = stack.enter_context(child(_serve, rate))

@@ -39,7 +39,7 @@ def run(venue: str, messages: int, symbols: int, per_packet: int, followed: int 
         lines = [LineAddress(_LOOPBACK)] * 2
         receiver = cleanup.enter_context(closing(SocketReceiver(lines, buffer_bytes=_RECEIVE_BUFFER_BYTES)))
         sender = cleanup.enter_context(line_sender(lines[0]))
-        # Evenly through the ranks, so that they have their share of the traffic.
+        # Pick the symbols evenly across the ranks, so that they get a fair share of the traffic.
         wanted = names[symbols // followed // 2 :: symbols // followed][:followed] if followed else ()
         source, network = Multicast(FEEDS[venue], wanted, receiver, RecoveryTimeouts()), SocketNetwork()
         listener = cleanup.enter_context(closing(SocketListener(network, ListenConfig(_LOOPBACK), REQUEST_BYTES_MAX)))

@@ -46,7 +46,7 @@ class Capacities:
     columns: tuple[str, ...] = _CAPACITY_COLUMNS
 
     def measure(self, earlier: Rows) -> Outcome:
-        """An earlier result on this machine is the better hint."""
+        """Each search starts from the `earlier` result if there is one, since that was found on this machine."""
         searches = {}
         for server, hint, rough in self.contenders:
             probe = partial(self._probe, server, _ROUGH_SECONDS if rough else self.workload.seconds)
@@ -65,7 +65,7 @@ class Capacities:
 class Repeats:
     title: str
     cases: dict[str, Callable[[], Figures]]  # each makes one run
-    columns: tuple[str, ...] = ()  # to print; with none, all
+    columns: tuple[str, ...] = ()  # the columns to print; if empty, all are printed
     times: int = 3
 
     def measure(self, earlier: Rows) -> Outcome:

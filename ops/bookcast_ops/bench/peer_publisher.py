@@ -61,7 +61,7 @@ def publish(
         due_ns = start_ns + tick * TICK_NS
         if (early_ns := due_ns - now_ns()) > 0:
             time.sleep(early_ns / SECOND)
-        lateness.add(now_ns() - max(due_ns, free_ns), 1)  # a write that blocked is the server's doing
+        lateness.add(now_ns() - max(due_ns, free_ns), 1)  # time in a blocked write is the server's
         for line, part in zip(lines, parts):
             line.write(part, last=tick == len(writes) - 1)
         free_ns = now_ns()

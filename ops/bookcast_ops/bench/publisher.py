@@ -52,7 +52,7 @@ def publish(workload: Workload, parent: Connection) -> None:
 
 
 def play(workload: Workload, ticks: Ticks, spans: Spans, listen_config: ListenConfig, parent: Connection) -> None:
-    """The same, with ticks that the parent has prepared."""
+    """Like `publish`, but plays ticks that the parent has prepared."""
     source, network = Prepared(workload, ticks), SocketNetwork()
     listener = SocketListener(network, listen_config, REQUEST_BYTES_MAX)
     handler = Handler(network, listener, source, new_id(), log_bytes=64 << 20)

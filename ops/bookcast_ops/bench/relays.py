@@ -57,7 +57,7 @@ class Relays:
 
     def figures(self) -> dict[str, Any]:
         figures = {"publisher_late_p99_ms": probe.status(self._handler)["counters"]["late_p99_ms"]}
-        with suppress(probe.Silent):  # far beyond its capacity, which the other figures show
+        with suppress(probe.Silent):  # an overloaded relay may not answer; the other figures show that
             status = probe.status(self.address)
             figures["relay_log_mb"] = round(status["log_bytes"] / 1e6, 1)
             figures["conflations"] = status["counters"]["conflations"]

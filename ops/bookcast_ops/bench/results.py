@@ -29,12 +29,12 @@ class Latencies:
 
 
 class Tally:
-    """What the measured sessions got after the warm-up. Every server's run is scored by this."""
+    """Counts what the measured sessions received after the warm-up. It scores every server's run."""
 
     def __init__(self, workload: Workload, start_ns: int) -> None:
         self.start_ns = start_ns
         self.due = 0
-        self.delivered = 0  # unconflated
+        self.delivered = 0  # updates that arrived without being conflated
         self.events_due = 0  # to the sampled sessions
         self.events_delivered = 0
         self.behind_until_ns = 0  # the last time that any session was being caught up
@@ -42,7 +42,7 @@ class Tally:
         self._slots: defaultdict[int, Latencies] = defaultdict(Latencies)  # by when the updates were due
 
     def time(self, tick: int, received_ns: int, count: int) -> None:
-        """A sampled session got so many updates of that tick."""
+        """Records that a sampled session received `count` updates of `tick`."""
         if tick >= WARM_UP_TICKS:
             self._slots[tick // _SLOT_TICKS].add(received_ns - self.start_ns - tick * TICK_NS, count)
             self.delivered += count
@@ -62,7 +62,7 @@ class Tally:
         return figures
 
     def _recovery_seconds(self) -> float | None:
-        """From the burst's end until nobody is behind, and a slot's p99 is within twice what it was before."""
+        """Returns the time from the burst's end until no session is behind and p99 is at most twice normal."""
         first, after = BURST_TICKS.start // _SLOT_TICKS, BURST_TICKS.stop // _SLOT_TICKS
         normal_ms = Latencies(*(each for slot, each in self._slots.items() if slot < first)).percentile_ms(0.99) or 0
         for slot in sorted(self._slots):

@@ -108,7 +108,7 @@ class _Run:
             for group, count in vars(crowd).items()
         }
         measured, sampled = self._groups["sessions"], min(max(crowd.sessions // 4, 2), _SAMPLED_MAX)
-        if workload.everything:  # they are all alike, and slow to decode
+        if workload.everything:  # every session gets the same data, which is slow to decode
             sampled = 2
         for index in range(sampled):  # evenly over the order in which they are served, both ends included
             measured[index * (len(measured) - 1) // (sampled - 1)].sampled = True

@@ -1,4 +1,4 @@
-"""Finds capacities with few runs. Servers take turns, so that a noisy minute hits them alike."""
+"""Finds capacities in few runs. Servers take turns, so that a noisy minute affects them all alike."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -58,7 +58,7 @@ class Search:
             yield
 
     def result(self) -> Figures:
-        """The medians at capacity, and what stopped it there."""
+        """Returns the median figures at capacity, and whether the server or the load generator was the limit."""
         low, high = self._bracket()
         if low is None:
             return {"capacity": 0, "limit": "server"}

@@ -1,4 +1,4 @@
-"""The crowd: plain sockets drained into one buffer by one loop, the same for every server."""
+"""The benchmark's sessions: plain sockets that one loop drains into one buffer, the same for every server."""
 
 import heapq
 import os
@@ -34,7 +34,7 @@ class Sink:
     def __init__(self, ranks: list[int]) -> None:
         self.ranks = ranks
         self.sampled = False  # keep everything, to be decoded afterwards
-        self.kept: list[tuple[int, bytes]] = []  # with when it was read
+        self.kept: list[tuple[int, bytes]] = []  # each piece of data, with the time that it was read
         self.received = 0  # bytes
         self.ended: str | None = None  # why the server let it go
         self.due_ns = FAR_FUTURE  # when to read it even if nothing has come
@@ -48,11 +48,11 @@ class Sink:
         raise NotImplementedError
 
     def is_ready(self) -> bool:
-        """It is subscribed, and will get all that is published from now on."""
+        """Whether the session is subscribed, and so will get all that is published from now on."""
         raise NotImplementedError
 
     def is_done(self, end_ns: int) -> bool:
-        """It has had the feed to its end."""
+        """Whether the session has received the feed up to `end_ns`."""
         raise NotImplementedError
 
     def read(self) -> None:
@@ -73,7 +73,7 @@ class Sink:
 
 
 class Sinks:
-    """Real sessions have hosts of their own. So the timed ones are read at once, and the rest cheaply, in rounds."""
+    """Reads the timed sinks at once, as their own hosts would, and the rest in rounds, which is cheaper."""
 
     def __init__(self) -> None:
         self._sampled = selectors.DefaultSelector()
@@ -128,7 +128,7 @@ class Sinks:
         for count, sink in enumerate(sinks, 1):
             self._read(sink)
             if count % _READS_PER_PAUSE == 0:
-                os.sched_yield()  # to the publisher, which may share this core
+                os.sched_yield()  # let the publisher run, as it may share this core
                 self._read_sampled(0)
 
     def _read_sampled(self, wait_ns: int) -> None:

@@ -1,4 +1,4 @@
-"""What Bookcast aims for. Each figure comes from one part, so a ratio is always of runs that took turns."""
+"""Bookcast's targets. Each uses one part only, so that a ratio compares runs that were interleaved."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -40,7 +40,7 @@ def _ratio(worst: Callable[[list[float]], float]) -> Callable[[Rows], float]:
 
 
 def _p99_ms(rows: Rows) -> float | None:
-    """It says nothing unless every update came."""
+    """Returns None unless every update was delivered, since a p99 with losses is meaningless."""
     ours = rows[str(BOOKCAST)]
     return float(ours["p99_ms"]) if ours["delivered_ratio"] == 1 else None
 

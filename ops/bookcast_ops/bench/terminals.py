@@ -52,7 +52,7 @@ def watch(kind: str, relay: str, names: list[str], parent: Connection) -> None:
         reconnects = 0
 
         def read() -> float:
-            """The age of the oldest book."""
+            """Polls the client once, and returns the age of its oldest book."""
             nonlocal reconnects
             for event in client.poll(0.01):
                 if isinstance(event, Book):

@@ -27,7 +27,7 @@ def connect(gateway: Address) -> socket.socket:
 
 
 def frame(kind: int, payload: bytes) -> bytes:
-    """With a mask of zeros, which changes nothing."""
+    """A client must mask its frames. A mask of zeros leaves the payload as it is."""
     size = len(payload)
     if size < 126:
         return struct.pack("!BB4x", kind, 0x80 | size) + payload

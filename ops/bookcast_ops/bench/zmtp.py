@@ -30,7 +30,7 @@ class Frames:
         self._partial = bytearray()
 
     def feed(self, data: memoryview) -> list[memoryview]:
-        """The bodies that `data` completes. They may be views of it."""
+        """Returns the frame bodies that `data` completes. They may be views into `data`."""
         if self._skip:
             data, self._skip = data[self._skip :], max(0, self._skip - len(data))
         if self._partial:

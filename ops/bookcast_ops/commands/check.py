@@ -12,7 +12,7 @@ _DEFAULTS = Thresholds()
 
 
 class _Plugin(click.Command):
-    """To a monitoring system, the usual status 2 of a mistyped option would mean that the network is critical."""
+    """Exits with UNKNOWN on a usage error, since a monitoring system reads the usual status 2 as critical."""
 
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
         try:

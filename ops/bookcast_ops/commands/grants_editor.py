@@ -26,7 +26,7 @@ class GrantsEditor:
         self._parts = [(canonical(name), _parse(piece)) for name, piece in pieces]  # a document, or unreadable text
 
     def require_sound(self) -> None:
-        """For an edit that adds a right."""
+        """Call this before an edit that adds a right, which is refused while the file has a mistake."""
         if self._found.problems:
             raise BadFile(self._found.problems[0])
 
@@ -76,7 +76,7 @@ class GrantsEditor:
 
 @contextmanager
 def editing(path: Path) -> Iterator[GrantsEditor]:
-    """Replaces the file whole, so that no node reads half of it."""
+    """Yields an editor, and then replaces the file atomically, so that no node reads half of it."""
     if not path.exists():
         raise Failure(f"there is no {path}: run `bookcast keys init`, or give --dir")
     lock = os.open(path.parent, os.O_RDONLY)

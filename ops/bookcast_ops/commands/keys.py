@@ -170,7 +170,7 @@ def _write_key(path: Path, credentials: Credentials) -> None:
 
 
 def _write_token(path: Path) -> str:
-    """Returns its hash, which is all that the grants hold."""
+    """Writes a new token and returns its hash, which is all that the grants file holds."""
     secret = f"bookcast_{secrets.token_hex(32)}"
     _write_secret(path, f"{secret}\n")
     return hash_token(secret)

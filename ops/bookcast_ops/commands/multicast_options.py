@@ -1,4 +1,4 @@
-"""What `handler` and `venue` take, and build, for a multicast feed."""
+"""The multicast options of the `handler` and `venue` commands, and what is built from them."""
 
 import asyncio
 import logging
@@ -90,7 +90,7 @@ multicast_venue_options = stacked(
 
 
 def refuse_given(names: Sequence[str], why: str) -> None:
-    """An option that would do nothing is a mistake."""
+    """Raises a usage error if any of these options was on the command line, where it would have no effect."""
     context = click.get_current_context()
     for option in context.command.params:
         if option.name in names and context.get_parameter_source(option.name) is click.core.ParameterSource.COMMANDLINE:

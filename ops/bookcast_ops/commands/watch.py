@@ -29,7 +29,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Show live books and trades. A PATTERN is a glob, such as 'sim:*'."""
-    # Notices are part of the output, but nobody may be looking at JSON.
+    # Notices are in the output already. With --json a program reads that, so warnings are logged as well.
     logging.getLogger("bookcast").setLevel(logging.WARNING if as_json else logging.ERROR)
     stop = StopFlag()
     output: Output = JsonLines() if as_json else Screen(depth) if sys.stdout.isatty() else Output()

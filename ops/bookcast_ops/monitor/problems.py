@@ -8,7 +8,7 @@ from bookcast_ops.monitor.tree import Report
 
 
 class Severity(IntEnum):
-    """With the exit codes of a monitoring plugin."""
+    """The values are the exit codes of a monitoring plugin."""
 
     OK = 0
     WARNING = 1
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 
 
 def problems(reports: list[Report], thresholds: Thresholds) -> list[Problem]:
-    """Worst first. One that several nodes repeat is said once."""
+    """Returns the problems, worst first. One that several nodes report is listed once."""
     found: dict[str, Problem] = {}
     for problem in _all_problems(reports, thresholds):
         if earlier := found.get(problem.text):
@@ -47,7 +47,7 @@ def problems(reports: list[Report], thresholds: Thresholds) -> list[Problem]:
 
 
 def overview(reports: list[Report]) -> dict[str, Any]:
-    """For `top --json` and a gateway's `/tree`."""
+    """Returns the document that `top --json` prints and a gateway's `/tree` serves."""
     described = [
         each._asdict() | {"severity": each.severity.name.lower(), "places": [at._asdict() for at in each.places]}
         for each in problems(reports, Thresholds())
@@ -79,7 +79,7 @@ def _all_problems(reports: list[Report], thresholds: Thresholds) -> Iterator[Pro
 
 
 def _outage(report: Report, reports: list[Report]) -> Problem:
-    # An upstream that serves no session matters as much as its followers' faults say that it does.
+    # A lost upstream is only a warning: if its followers have no standby, their own faults are critical.
     spare = report["role"] in ("handler", "unknown") and any(report["address"] in each["upstreams"] for each in reports)
     severity = Severity.UNKNOWN if report["refused"] else Severity.WARNING if spare else Severity.CRITICAL
     state = "refused" if report["refused"] else "down"

@@ -1,4 +1,4 @@
-"""The present on a feed's own time line, which is that of its `ts_recv`."""
+"""Estimates the present time on a feed's own clock, which is the clock of its `ts_recv`."""
 
 from collections import deque
 from typing import Final
@@ -11,7 +11,7 @@ _SECONDS_REMEMBERED: Final = 16
 
 
 class Timeline:
-    """One epoch's. It goes by the stamps of fresh updates, so the recorder's clock need not agree with the handler's.
+    """Covers one epoch. It uses the stamps of new updates, so the recorder's clock need not match the handler's.
 
     No update arrives before it was stamped, so the least delayed of the recent ones gives the best estimate.
     """
@@ -20,14 +20,14 @@ class Timeline:
         """`guess_ns` stands for the present until the feed shows better, and is 0 if there is no guess."""
         self._feed = feed
         self._newest_ns = max((each.book.ts_recv for each in feed.instruments), default=0)
-        self._offsets: deque[int] = deque(maxlen=_SECONDS_REMEMBERED)  # from the handler's clock, a second's largest
+        self._offsets: deque[int] = deque(maxlen=_SECONDS_REMEMBERED)  # each second's largest offset
         self._second_ends_ns = 0
         handler_ns = now_ns - feed.clock_offset_ns
         logged = [each.book.ts_recv - each.states.stamps[-1] for each in feed.instruments if each.states.stamps]
         self._first_offset_ns = max(self._newest_ns - handler_ns, min(logged, default=guess_ns - handler_ns))
 
     def observe(self, ts_recv: int, now_ns: int, *, current: bool) -> None:
-        """Takes the stamp of an update that has just come. Those of a feed that is behind displace no better ones."""
+        """Takes a new update's stamp. If the feed is not `current`, the stamp cannot evict a better sample."""
         if ts_recv <= self._newest_ns:
             return
         self._newest_ns = ts_recv
@@ -41,5 +41,5 @@ class Timeline:
             self._first_offset_ns = max(self._first_offset_ns, offset_ns)
 
     def at(self, local_ns: int) -> int:
-        """A time on the recorder's clock, as a `ts_recv`."""
+        """Converts a time on the recorder's clock to a `ts_recv`."""
         return max(local_ns - self._feed.clock_offset_ns + max(self._offsets, default=self._first_offset_ns), 0)

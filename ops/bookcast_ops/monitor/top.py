@@ -17,7 +17,7 @@ _STYLES: Final = {Severity.WARNING: "yellow", Severity.CRITICAL: "bold red", Sev
 
 
 def render(reports: list[Report], rows: int, width: int) -> RenderableType:
-    """Each list but that of the nodes is cut to `rows`."""
+    """Every list except that of the nodes is cut to `rows` rows."""
     up = [report for report in reports if not report["down"]]
     found = problems(reports, Thresholds())
     headline = [Text(printable(each.text), _STYLES[each.severity]) for each in found[:rows]]

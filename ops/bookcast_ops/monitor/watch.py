@@ -1,4 +1,4 @@
-"""The three faces of `bookcast watch`: a ladder and tape, JSON lines, and plain lines for a pipe."""
+"""The three outputs of `bookcast watch`: a ladder and tape, JSON lines, and plain lines for a pipe."""
 
 import dataclasses
 import json
@@ -60,7 +60,7 @@ def as_fields(event: Event) -> dict[str, Any]:
 
 
 def _plain(number: Decimal) -> str:
-    """With no exponent. `str` has one only for a tiny number, and takes half the time."""
+    """Formats a number with no exponent. `str` is twice as fast, and uses an exponent only for a tiny number."""
     return f"{number:f}" if "E" in (text := str(number)) else text
 
 
@@ -92,7 +92,7 @@ class Output:
 
 
 class JsonLines(Output):
-    """Numbers that must stay exact are strings."""
+    """Prints a JSON object for each event. Prices and sizes are strings, so that they stay exact."""
 
     def __init__(self) -> None:
         self._encode = json.JSONEncoder(default=_plain, separators=(",", ":"), check_circular=False).encode
@@ -109,7 +109,7 @@ class Screen(Output):
         self._books: dict[str, Book] = {}
         self._tape: deque[Event] = deque(maxlen=_TAPE_ROWS)
         self._notices: deque[Notice] = deque(maxlen=2)
-        self._news: Notice | None = None  # of the connection, until a book shows that it is over
+        self._news: Notice | None = None  # the last connection notice, kept until a book is no longer stale
         self._console = Console()
         self._live = Live(console=self._console, screen=True, auto_refresh=False)
         self._drawn = 0.0

@@ -38,7 +38,7 @@ class History(logging.Handler):
         self._entries.appendleft((time.monotonic(), record.levelname.lower(), record.getMessage()[:300]))
 
     def recent(self) -> list[dict[str, Any]]:
-        """Newest first."""
+        """Returns the latest log entries, newest first."""
         now = time.monotonic()
         return [
             {"ago_s": round(now - then, 1), "level": level, "message": text}

@@ -41,7 +41,7 @@ class NodeProcess:
 
     @property
     def address(self) -> str:
-        """Waits until it listens."""
+        """The address that the node listens on. It blocks until the node has logged it."""
         self._started.wait(_START_SECONDS)
         if self._address is None:
             raise Failure(f"{self._description} did not start: {self.log[-1] if self.log else 'it said nothing'}")

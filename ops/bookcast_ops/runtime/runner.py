@@ -39,7 +39,7 @@ log = logging.getLogger("bookcast")
 
 
 def new_id() -> str:
-    """For an epoch or a node. Random, so that no clock or file has to be right for it to be new."""
+    """Returns an id for an epoch or a node. It is random, so that it is new even if a clock or file is wrong."""
     return secrets.token_hex(8)
 
 
@@ -49,14 +49,14 @@ def wall_ns() -> int:
 
 
 def raise_descriptor_limit() -> None:
-    """Out of descriptors, ZeroMQ spins on accept and reports nothing."""
+    """Raises the limit on open files, since ZeroMQ silently spins on accept when it runs out."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS calls its limit infinite, and then refuses that
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 class StopFlag:
-    """Counts SIGINT and SIGTERM. A handler that raised could cut a multipart message in half."""
+    """Counts SIGINT and SIGTERM, since raising from a signal handler could cut a multipart message in half."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -68,7 +68,7 @@ class StopFlag:
 
 
 def exit_on_sigterm() -> None:
-    """For a command with children, which it must end on its way out."""
+    """Makes SIGTERM raise KeyboardInterrupt, so that a command stops its child processes as it exits."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
@@ -120,7 +120,7 @@ def serve(
 
 
 class _CollectingMeter(TurnMeter):
-    """A node's turns pay for collecting what they have made."""
+    """Collects young garbage at the end of a turn, so that the pause is counted in that turn's time."""
 
     _uncollected_ns = 0
 
@@ -140,7 +140,7 @@ def report_vitals(listener: SocketListener) -> TurnMeter:
 
 
 class TimedSelector(selectors.DefaultSelector):
-    """For a node on an event loop, whose turn is all that runs between two looks at its sockets."""
+    """Times the turns of a node on an event loop. A turn is all that runs between two calls of `select`."""
 
     def __init__(self, turns: TurnMeter) -> None:
         super().__init__()
@@ -157,7 +157,7 @@ class TimedSelector(selectors.DefaultSelector):
                 self._ready = ready[_SOCKETS_PER_TURN:]
                 return ready[:_SOCKETS_PER_TURN]
             share, self._ready = self._ready[:_SOCKETS_PER_TURN], self._ready[_SOCKETS_PER_TURN:]
-            # One that is now watched differently is found by the next look, if it is still ready.
+            # Skip a socket whose registration has changed. The next `select` finds it if it is still ready.
             return [(key, events) for key, events in share if self.get_map().get(key.fd) is key]
         finally:
             self._turns.start()
@@ -173,7 +173,7 @@ def _reload(listener: SocketListener, reload: Callable[[], None]) -> None:
 
 
 def tune_process() -> None:
-    # A pass stalls everyone. So each is over few objects, and survivors soon join those that are all but never walked.
+    # A collection stalls every session. So keep young collections small, and almost never run a full one.
     gc.set_threshold(20_000, 0, 100_000_000)
     if sys.platform == "linux":
         # Set before ZeroMQ starts its thread. Otherwise each send wakes that thread, which preempts this one.
@@ -185,14 +185,14 @@ def tune_process() -> None:
 
 
 class SocketThread:
-    """ZeroMQ's thread. What is sent while it still writes the last turn's only queues behind that, and ages there."""
+    """Lets ZeroMQ's thread finish writing a turn's data, since newer data would only grow old behind it."""
 
     def __init__(self) -> None:
         self._check_ns = 0
 
     def let_finish(self) -> None:
         os.sched_yield()
-        # A yield is only a hint, and means nothing to a thread on another core. So now and then, make sure.
+        # A yield is only a hint, and does nothing for a thread on another core. So sometimes wait until it is idle.
         if time.thread_time_ns() >= self._check_ns:
             until_ns = now_ns() + _DRAIN_NS_MAX
             while now_ns() < until_ns and self._is_busy():

@@ -1,4 +1,4 @@
-"""Any option can also come from the environment or from one TOML file. A flag beats the one, which beats the other."""
+"""Any option can also come from the environment or a TOML file. Flags win, then the environment, then the file."""
 
 import os
 from collections.abc import Sequence
@@ -43,12 +43,12 @@ def configurable(command: click.Command, sections: Sequence[str]) -> click.Comma
 
 
 def expected_nodes(ctx: click.Context) -> list[Address]:
-    """The file's `nodes`: those that ought to be running."""
+    """Returns the settings file's `nodes`, which lists the nodes that should be running."""
     return list(ctx.meta.get("nodes", []))
 
 
 def reread(ctx: click.Context, name: str) -> Any:
-    """A setting as the file has it now. None if the file does not have it, or something overrides the file."""
+    """Reads a setting from the file again. Returns None if it is absent, or if a flag or variable overrides it."""
     if "config" not in ctx.meta or ctx.get_parameter_source(name) is not ParameterSource.DEFAULT_MAP:
         return None
     return _read(ctx, *ctx.meta["config"]).get(name)
@@ -110,7 +110,7 @@ def _addresses(path: Path, value: object) -> list[Address]:
 
 
 def _checked(ctx: click.Context, param: click.Parameter, path: Path, name: str, value: object) -> Any:
-    """As text, like a flag's value, so that 1.5 is no more a whole number here than it is there."""
+    """Converts the value from text, as for a flag, so that an integer setting refuses 1.5 in the file too."""
     several = param.multiple or param.nargs != 1
     values = value if isinstance(value, list) else [value]
     if (isinstance(value, list) and not several) or any(isinstance(each, list | dict) for each in values):

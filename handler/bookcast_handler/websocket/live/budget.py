@@ -1,4 +1,4 @@
-"""Staying inside a venue's limits."""
+"""Keeps requests and connection attempts within a venue's rate limits."""
 
 import random
 from collections import deque
@@ -8,7 +8,7 @@ from bookcast_core.freshness import MS, SECOND
 from bookcast_handler.venue import Rate
 from bookcast_handler.websocket.live.ports import Input
 
-# With no Retry-After. 418 is Binance's ban and 403 is Bybit's.
+# These pauses apply when the answer has no Retry-After. 418 is Binance's ban and 403 is Bybit's.
 _PAUSE_SECONDS: Final = {429: 60, 418: 600, 403: 600}
 _BACKOFF_NS_MIN: Final = 250 * MS
 _BACKOFF_NS_MAX: Final = 30 * SECOND

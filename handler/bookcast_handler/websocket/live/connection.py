@@ -1,4 +1,4 @@
-"""One place on the venue's stream, kept filled: dialled, subscribed, watched, and replaced when it fails or ages."""
+"""One WebSocket connection to a venue: it connects, subscribes, and replaces a socket that fails or ages."""
 
 import logging
 from collections import deque
@@ -28,8 +28,8 @@ WATCHDOG_NS: Final = 15 * SECOND
 
 _STEADY_NS: Final = 60 * SECOND  # a socket that lasts this long clears the backoff
 _SETTLE_NS: Final = 300 * MS
-_RETRIES_MAX: Final = 3  # after refusals; then the alert stays
-_UNANSWERED_PROBES_MAX: Final = 3  # a venue that stalls reads them all at once, and takes more for a flood
+_RETRIES_MAX: Final = 3  # a refused subscription is retried this often, and then the alert stays
+_UNANSWERED_PROBES_MAX: Final = 3  # a stalled venue reads them all at once, and more would look like a flood
 _OVERLAP_NS: Final = 3 * SECOND
 _BACKLOG_BYTES_MAX: Final = 64 << 20
 
@@ -39,16 +39,16 @@ log = logging.getLogger("bookcast.handler")
 class _Socket:
     def __init__(self, socket_id: int) -> None:
         self.id = socket_id
-        self.pulse: Liveness | None = None  # until it opens
+        self.pulse: Liveness | None = None  # None until the socket opens
         self.outbox: deque[str] = deque()
         self.opened_ns = self.written_ns = self.probed_ns = 0
-        self.probes = 0  # in a row, with no frame between them
+        self.probes = 0  # how many have been sent since the last frame came
         self.retire_ns = FAR_FUTURE
-        self.backlog: list[tuple[Decoded, Input]] = []  # what a successor hears before it takes over
+        self.backlog: list[tuple[Decoded, Input]] = []  # the frames that a successor gets before it takes over
         self.backlog_bytes = 0
 
     def settled(self, for_ns: int) -> bool:
-        """A heartbeat has followed all that was asked, so the subscriptions are in force."""
+        """Whether a heartbeat has come since the last request, which shows that the subscriptions are in force."""
         return self.pulse is not None and not self.outbox and self.pulse.beat_ns >= self.written_ns + for_ns
 
 
@@ -58,14 +58,14 @@ class Connection:
         self.channels = channels
         self.symbols: dict[str, Followed] = {}  # by canonical symbol
         self.fault: str | None = None
-        self.last_pulse: Liveness | None = None  # of the socket in use, or else of the last that was
+        self.last_pulse: Liveness | None = None  # the current socket's, or else the previous one's
         self._context = context
         self._url = url
         self._socket: _Socket | None = None
         self._successor: _Socket | None = None
         self._dial = Task()
         self._refusal: str | None = None
-        self._retry = Task()  # of subscriptions, after a refusal
+        self._retry = Task()  # the retry of subscriptions that the venue refused
         self._rate = RateHistory()
         self._window_ns = FAR_FUTURE
 
@@ -226,9 +226,9 @@ class Connection:
             self._ask_again_for_trades(socket)
 
     def _ask_again_for_trades(self, socket: _Socket) -> None:
-        """A refused book shows, and is asked for again. Refused trades would only be silent.
+        """Subscribes to trades again after a refusal. A missing book is noticed, but missing trades are not.
 
-        A refusal need not name its symbol, and one bad symbol can fail a whole request: so each in doubt goes alone.
+        A refusal may not name its symbol, and one bad symbol can fail a whole request, so each is sent separately.
         """
         context = self._context
         self._retry.pending, self._retry.failures, self._refusal = False, self._retry.failures + 1, None
@@ -239,7 +239,7 @@ class Connection:
             self._ask([socket], [each], ["trades"], wanted=True)
 
     def _hand_over(self, successor: _Socket) -> None:
-        """Once the two have overlapped, the successor's backlog repeats or continues what the old socket brought."""
+        """Switches to the successor once both sockets have overlapped, so that no message falls between them."""
         context, old = self._context, self._socket
         assert old
         if successor.pulse is None:
@@ -333,7 +333,7 @@ class Connection:
                 context.transport.ping(socket.id)
 
     def _probe_due_ns(self, socket: _Socket, pulse: Liveness) -> int:
-        """A probe goes at each heartbeat interval, and sooner once the socket is quiet. A ping goes only then.
+        """A probe is sent at each heartbeat interval, and sooner on a quiet socket. A ping is sent only then.
 
         It leaves halfway through the quiet that is allowed, so that the answer is back in time. The answer to a
         subscription is a sign of life too, so none is needed just after one.

@@ -1,4 +1,4 @@
-"""What the parts of a live source share."""
+"""The state that the parts of a live source share."""
 
 import itertools
 import random
@@ -42,9 +42,9 @@ class Context:
         notes: JournalWriter | None,
     ) -> None:
         self.transport = transport
-        self.market = market  # to look at: every change goes through the desk, so that it can be recorded
+        self.market = market  # only read this; make changes through `journaled`, so that they are recorded
         self.journaled = JournaledMarket(market, venue, notes)
-        self.adapter = venue()  # for what belongs to no connection
+        self.adapter = venue()  # for work that is not tied to one connection
         self.access = access
         self.counters = LiveCounters()
         self.messages = Budget(access.messages, _MESSAGE_SHARE)
@@ -53,7 +53,7 @@ class Context:
         self.receivers: dict[int, Callable[[Input], None]] = {}  # by the id of a socket or request
         self.quiet_ns = access.quiet_ns(0)
         self.now_ns = 0
-        self.read_ns = 0  # input is processed up to here; silence is judged by it, so a backlog is not taken for one
+        self.read_ns = 0  # input is processed up to this time; silence is measured to it, so a backlog is not silence
         self.wall_ns = 0
         self.weight = Budget(access.weight, _SHARE)
         self._jitter = jitter

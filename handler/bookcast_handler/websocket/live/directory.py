@@ -17,7 +17,7 @@ _PAGES_MAX: Final = 100
 class Directory:
     def __init__(self, context: Context, rest: Rest) -> None:
         self.listings: dict[str, Listing] = {}  # by canonical symbol; empty until the venue has answered
-        self.attempts = 0  # that have ended, well or badly
+        self.attempts = 0  # how many fetches have finished, whether or not they succeeded
         self._context = context
         self._rest = rest
         self._request: Request | None = context.adapter.listing_request()  # None while one is in flight
@@ -26,7 +26,7 @@ class Directory:
         self._failures = 0
 
     def hurry(self) -> None:
-        """Someone asks for a symbol that may be newly listed."""
+        """Refreshes the list soon, because a requested symbol may have been listed since the last fetch."""
         self._due_ns = min(self._due_ns, self._ended_ns + _REFRESH_NS_MIN)
 
     def tick(self) -> None:

@@ -1,4 +1,4 @@
-"""One symbol of a live source: what it has been seen to do, and what has been asked for it."""
+"""One symbol of a live source: its recent activity, and the requests that are open for it."""
 
 from typing import Final
 
@@ -13,7 +13,7 @@ _HIDDEN_TRADES_MAX: Final = 3
 
 
 class Task:
-    """Something asked of the venue, which may have to be asked again."""
+    """The state of a request to the venue that may have to be retried."""
 
     def __init__(self) -> None:
         self.pending = False
@@ -26,9 +26,9 @@ class Followed:
     def __init__(self, name: str, symbol: Symbol) -> None:
         self.name = name  # in the venue's spelling
         self.writer, self.recovery, self.tape = symbol
-        self.book_task, self.tape_task = Task(), Task()  # replaced when the stream breaks, so old answers are known
+        self.book_task, self.tape_task = Task(), Task()  # replaced at a break, so that old answers are ignored
         self.streaming = False  # an update has come since the subscription
-        self.trading = False  # and a trade
+        self.trading = False  # a trade has come since the subscription
         self.snapshot_ns = 0
         self.audit_ns = 0
         self.held_since_ns: int | None = None
@@ -38,7 +38,7 @@ class Followed:
         self._crossed_ns: int | None = None
 
     def subscribed(self) -> None:
-        """Its book has been asked for afresh."""
+        """Resets the book's state for a new subscription. The count of failures is kept, for the backoff."""
         failures, self.book_task = self.book_task.failures, Task()
         self.book_task.failures = failures
         self.streaming = False
@@ -58,7 +58,7 @@ class Followed:
                 self._suspect_ns = now_ns
 
     def stall(self, now_ns: int, *, may_cross: bool) -> str | None:
-        """Why the book cannot be right, though its connection is healthy."""
+        """Returns why the book must be wrong even though its connection is healthy, or None."""
         if self._suspect_ns is not None and now_ns - self._suspect_ns >= _STALL_NS:
             return "the venue's depth has stopped while its trades go on"
         if self.recovery.outrun and now_ns - self.snapshot_ns >= _STALL_NS:
@@ -74,10 +74,10 @@ class Followed:
         return None
 
     def _is_inside_spread(self, trade: Print) -> bool:
-        """Such a trade may have met a hidden order, and left the book as it was."""
+        """A trade inside the spread may have hit a hidden order, so the book need not change after it."""
         book = self.writer.book
         best = [book.scale.level(keys[-1], 0)[0] for keys, _ in book.levels.sides() if keys]
         try:
             return len(best) == 2 and best[0] < to_decimal(parse(trade.price)) < best[1]
-        except ValueError:  # the tape reports it
+        except ValueError:  # the tape counts and logs the bad price
             return False

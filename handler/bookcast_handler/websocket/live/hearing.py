@@ -1,4 +1,4 @@
-"""What the signs of life on all of a source's connections prove about its books and its tapes."""
+"""Combines the liveness of a source's connections into one for its books and one for its tapes."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -12,7 +12,7 @@ _STRAGGLER_NS: Final = SECOND  # the longest that one silent connection may add 
 
 
 def books_heard(connections: Sequence[Connection], quiet_ns: int) -> SignOfLife | None:
-    """A feed has one age, so it is that of the quietest connection whose books are not already marked stale."""
+    """A feed has only one age, so use the quietest connection whose books are not already marked stale."""
     heard = [(each, each.last_pulse.heard_ns) for each in connections if each.last_pulse and "book" in each.channels]
     if sound := [heard_ns for each, heard_ns in heard if each.healthy]:
         return SignOfLife(min(sound), quiet_ns, SILENT)
@@ -23,13 +23,13 @@ def books_heard(connections: Sequence[Connection], quiet_ns: int) -> SignOfLife 
 
 
 def tapes_heard(connections: Sequence[Connection], ts_recv: int) -> int:
-    """The `ts_recv` up to which every open connection has been heard. The tapes of a lost one are in doubt anyway."""
+    """Returns the `ts_recv` up to which all open connections are heard. A lost one's tapes are in doubt anyway."""
     pulses = [each.pulse for each in connections if "trades" in each.channels]
     return min([ts_recv, *(pulse.heard_ts_recv for pulse in pulses if pulse)])
 
 
 def set_stragglers_aside(connections: Sequence[Connection], quiet_ns: int, now_ns: int) -> None:
-    """A connection that is silent while another is heard has its own books marked stale, which spares the rest."""
+    """Marks a connection silent early if another is alive, so that it does not age the other's books too."""
     pulses = [each.pulse for each in connections if each.pulse and "book" in each.channels]
     if any(now_ns - pulse.heard_ns <= quiet_ns + JITTER_NS for pulse in pulses):
         for pulse in pulses:

@@ -14,12 +14,12 @@ _DRIFT_DIVISOR: Final = 5_000
 _SLOT_NS: Final = 1800 * SECOND
 _SLOTS_A_DAY: Final = 48
 _WINDOWS_MIN: Final = 6
-_WINDOWS_REMEMBERED: Final = 900  # five days of a slot
-_BUSY_MESSAGES: Final = 50  # in a window; below this, a lull says nothing
+_WINDOWS_REMEMBERED: Final = 900  # five days' worth of windows in one half-hour slot
+_BUSY_MESSAGES: Final = 50  # if a window usually has fewer messages, a lull is not a fault
 
 
 class LeastDelay:
-    """The least seen of arrival time less `ts_event`: the clocks' offset plus the best transit time."""
+    """The smallest arrival time minus `ts_event` seen: the clocks' offset plus the best transit time."""
 
     def __init__(self) -> None:
         self._offset_ns = FAR_FUTURE
@@ -38,7 +38,7 @@ class Liveness:
     def __init__(self, interval_ns: int, now_ns: int, ts_recv: int, venue_quickest: LeastDelay) -> None:
         self.heard_ns = self.beat_ns = now_ns
         self.heard_ts_recv = ts_recv
-        self.lag_ns = 0  # how much older than the quickest the newest event was when it came
+        self.lag_ns = 0  # how much more the newest event was delayed than the least delayed one
         self.failing_since_ns: int | None = None
         self._interval_ns = interval_ns
         self._quickest = LeastDelay()
@@ -48,16 +48,16 @@ class Liveness:
         self._fault_ns = 0
 
     def hear(self, now_ns: int, ts_recv: int) -> None:
-        self.fault(now_ns)  # a silence that this frame ends still counts
+        self.fault(now_ns)  # record any silence before this frame ends it
         self.heard_ns, self.heard_ts_recv = now_ns, ts_recv
 
     def declare_silent(self, now_ns: int) -> None:
         self._fault, self._fault_ns = SILENT, now_ns
 
     def observe(self, ts_event: int, ts_recv: int, now_ns: int) -> bool:
-        """True if the event is late."""
+        """Measures an event's delay. Returns True if it is late."""
         self._quickest.observe(now_ns - ts_event, now_ns)
-        if abs(ts_recv - ts_event) < LATE_NS:  # the wall clocks agree, so this can judge a socket that starts late
+        if abs(ts_recv - ts_event) < LATE_NS:  # the clocks agree, so new sockets can be judged by this delay
             self._venue_quickest.observe(now_ns - ts_event, now_ns)
         on_time = now_ns - min(self._quickest.at(now_ns), self._venue_quickest.at(now_ns))
         self._newest_ts_event = max(self._newest_ts_event, ts_event)
@@ -65,7 +65,7 @@ class Liveness:
         return on_time - ts_event > LATE_NS
 
     def fault(self, now_ns: int) -> str | None:
-        """Why its books cannot be proved current. A fault lingers for an interval, while any backlog shows itself."""
+        """Returns why its books may not be current. A fault lasts one more interval, in case a backlog follows."""
         limit_ns = MISSED_HEARTBEATS * self._interval_ns
         if now_ns - self.heard_ns >= limit_ns:
             self.declare_silent(now_ns)
@@ -81,7 +81,7 @@ class Liveness:
 
 
 class RateHistory:
-    """Messages against the usual for that half hour of the day: a geometric mean, which bursts move little."""
+    """Compares the message rate with its geometric mean for that half hour, which bursts barely move."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -90,7 +90,7 @@ class RateHistory:
         self._stopped = False
 
     def close_window(self, wall_ns: int) -> bool:
-        """True when a busy stream has just stopped altogether."""
+        """Ends the current window. Returns True if a usually busy stream has just stopped altogether."""
         slot, count, self.count = wall_ns // _SLOT_NS % _SLOTS_A_DAY, self.count, 0
         known = (self._slots.get(each % _SLOTS_A_DAY, (0, 0.0)) for each in (slot, slot - 1))
         usual = next((math.expm1(mean) for windows, mean in known if windows >= _WINDOWS_MIN), 0.0)

@@ -1,4 +1,4 @@
-"""All that the live source knows of the outside. No call blocks."""
+"""The interface between the live source and the network. None of its calls blocks."""
 
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -8,7 +8,7 @@ class Kind(Enum):
     OPENED = auto()
     FRAME = auto()
     PING = auto()  # a WebSocket ping or pong, which shows only that the venue is there
-    CLOSED = auto()  # or never opened
+    CLOSED = auto()  # also reported for a socket that could not be opened
     REPLY = auto()
 
 
@@ -18,7 +18,7 @@ class Input(NamedTuple):
     data: str  # a frame, a reply, or the cause of a failure
     arrived_ns: int  # on the monotonic clock
     ts_recv: int
-    status: int = 0  # HTTP's, where the venue answered with one
+    status: int = 0  # the HTTP status, or 0 if there was none
     retry_after: str = ""
 
 
@@ -36,7 +36,7 @@ class Transport(Protocol):
     def disconnect(self, socket_id: int) -> None: ...
 
     def get(self, request_id: int, url: str) -> None:
-        """Always ends in a REPLY."""
+        """Starts an HTTP GET. A REPLY always follows, even if the request fails."""
 
     def peek(self) -> Input | None: ...
 

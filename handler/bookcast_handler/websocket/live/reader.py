@@ -26,7 +26,7 @@ _Outbox = asyncio.Queue[str | None]  # None is a ping
 
 
 class Reader:
-    """Methods are for the handler's thread. A full queue stops the reading, and TCP then stops the venue."""
+    """Call it from the handler's thread. When its queue is full it stops reading, and TCP slows the venue."""
 
     def __init__(self, queue_bytes: int = QUEUE_BYTES_DEFAULT) -> None:
         self.pushbacks = 0
@@ -45,7 +45,7 @@ class Reader:
         return time.time_ns()
 
     def fileno(self) -> int:
-        """Readable when input has come since `peek` last found none."""
+        """This descriptor is readable if input has come since `peek` last found none."""
         return self._wake_signal.fileno()
 
     def connect(self, socket_id: int, url: str) -> None:
@@ -156,7 +156,7 @@ class Reader:
                     body += chunk
                     if len(body) > MESSAGE_BYTES_MAX:
                         raise ValueError(f"the reply is over {MESSAGE_BYTES_MAX >> 20} MiB")
-        except Exception as error:  # as above
+        except Exception as error:  # whatever it was, the handler must get a reply
             await self._deliver(Kind.REPLY, request_id, _describe(error))
         else:
             retry_after = reply.headers.get("Retry-After", "")
@@ -169,7 +169,7 @@ class Reader:
             await asyncio.sleep(_FULL_SECONDS)
         self._put_bytes += len(data) + _ITEM_BYTES
         self._queue.append(item)
-        if len(self._queue) <= 1:  # otherwise the handler has yet to empty the queue, and does not wait until it has
+        if len(self._queue) <= 1:  # with more queued the handler is awake, as it never waits on a backlog
             self._wake_signal.ring()
 
 

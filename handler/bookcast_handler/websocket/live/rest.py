@@ -26,7 +26,7 @@ class Rest:
         self._failure_ns = 0
 
     def get(self, request: Request, on_reply: OnReply, reserve: float = 0.0) -> bool:
-        """False if it must wait. `reserve` is the share of the budget to leave for more urgent requests."""
+        """Returns False if the request must wait. `reserve` is the share of the budget kept for urgent ones."""
         context, budget = self._context, self._context.weight
         needed = min(budget.limit, request.weight + reserve * budget.limit)
         if self._in_flight >= _IN_FLIGHT_MAX or budget.available(context.now_ns) < needed:

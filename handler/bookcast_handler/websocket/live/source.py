@@ -35,7 +35,7 @@ log = logging.getLogger("bookcast.handler")
 
 
 def split_symbols(texts: Iterable[str]) -> list[str]:
-    """As people type or paste them: apart by spaces, commas or lines."""
+    """Splits lists of symbols as people type or paste them, at spaces, commas and line ends."""
     return [word for text in texts for word in text.replace("\ufeff", " ").replace(",", " ").split()]
 
 
@@ -61,7 +61,7 @@ class Live:
         )
         self._transport = transport
         self._jitter = jitter or random.Random()
-        self._wanted: dict[str, str] = {}  # by canonical symbol, as is each of these
+        self._wanted: dict[str, str] = {}  # this and the next two are keyed by canonical symbol
         self._followed: dict[str, Followed] = {}
         self._refused: dict[str, str] = {}
         self._shards: list[list[Connection]] = []  # each carries some of the symbols, on every route
@@ -92,7 +92,7 @@ class Live:
         self._wanted, self._changed = wanted, True
 
     def symbols(self) -> dict[str, str | None]:
-        """Each symbol asked for: None if it is followed, "" while that is undecided, or else why it is not."""
+        """Maps each requested symbol to None if it is followed, "" if that is undecided, or else why it is not."""
         names = self._wanted | {key: each.name for key, each in self._followed.items() if key in self._wanted}
         return {name: None if key in self._followed else self._refused.get(key, "") for key, name in names.items()}
 
@@ -141,7 +141,7 @@ class Live:
         self._context.quiet_ns = self._access.quiet_ns(len(connections))
         set_stragglers_aside(connections, self._context.quiet_ns, self._context.read_ns)
         self._upkeep.tick(connections)
-        for connection in sorted(connections, key=lambda each: each.written_ns):  # they share one budget
+        for connection in sorted(connections, key=lambda each: each.written_ns):  # take turns at the shared budget
             connection.tick()
         alerts = [*self._refused.values(), *directory.alerts(), *self._rest.alerts()]
         alerts += [alert for connection in connections for alert in connection.alerts()]

@@ -1,4 +1,4 @@
-"""Asks the venue for what books and tapes lack, the most urgent first."""
+"""Requests the snapshots and trade history that books and tapes need, the most urgent first."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -27,7 +27,7 @@ class _Need(IntEnum):
     JOIN = 0
     REFETCH = 1
     FILL = 2  # trades are waiting behind a hole
-    CHECK = 3  # none has come since a break, so only the history can tell
+    CHECK = 3  # no trade has come since a break, so only the history can show whether any was missed
     AUDIT = 4
 
 
@@ -86,7 +86,7 @@ class Upkeep:
         return need is not None and self._is_time_to_resubscribe(followed, connection)
 
     def _is_time_to_resubscribe(self, followed: Followed, connection: Connection) -> bool:
-        """One is in flight at a time: a venue asked again too quickly may send no snapshot at all."""
+        """Waits for the previous subscription, since a venue that is asked again too soon may send no snapshot."""
         context, task = self._context, followed.book_task
         if connection.asking:
             return False
@@ -117,7 +117,7 @@ class Upkeep:
                 self._needs.append((_Need.CHECK, followed, task))
 
     def _ask_snapshot(self, need: _Need, followed: Followed, task: Task) -> bool:
-        """As deep as leaves enough of the budget for every other book that is waiting, and for the tapes."""
+        """Requests the deepest snapshot that leaves enough budget for the other waiting books and the tapes."""
         context = self._context
         requests = context.adapter.snapshot_requests(followed.name)
         each = (context.weight.available(context.now_ns) - context.weight.limit // 2) // max(1, self._unjoined)

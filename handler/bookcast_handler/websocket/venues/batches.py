@@ -38,5 +38,5 @@ class BatchReader(Generic[T]):
 
 
 def in_trade_order(messages: list[Message]) -> list[Message]:
-    """By id. What cannot be read has no known place, so it goes last, and the ids that it left out show the hole."""
+    """Sorts trades by id. An unreadable one has no id, so it goes last, and the skipped id shows the hole."""
     return sorted(messages, key=lambda message: (isinstance(message, Garbled), getattr(message, "id", 0)))

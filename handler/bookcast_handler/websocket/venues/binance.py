@@ -45,7 +45,7 @@ class _Envelope(msgspec.Struct):
 
 class _Kind(msgspec.Struct):
     e: str = ""
-    id: int | str | None = None  # in an answer to a request
+    id: int | str | None = None  # present only in the answer to a request
     msg: str = ""
     error: object = None
 
@@ -112,7 +112,7 @@ class _Symbol(msgspec.Struct):
     symbol: str
     filters: list[_Filter] = []
     status: str = ""
-    contractStatus: str = ""  # COIN-M's word for it
+    contractStatus: str = ""  # COIN-M's name for `status`
 
 
 class _ExchangeInfo(msgspec.Struct):
@@ -125,7 +125,7 @@ _decode_event: Final = msgspec.json.Decoder(_Event).decode
 _decode_wrapped: Final = msgspec.json.Decoder(_Wrapped).decode
 _decode_book: Final = msgspec.json.Decoder(_Book).decode
 
-# Not @depth5 and the like: on futures those carry the same event name, but are pictures of the top.
+# This excludes @depth5 and the like: on futures they have the same event name, but are snapshots of the top.
 _WANTED_STREAM: Final = re.compile(r"([^@]+)@(depth|trade|aggTrade)(@\w+)?")
 
 
@@ -162,7 +162,7 @@ class BinanceSpot(Adapter):
         # The venue's own pings are 20 s to 3 minutes apart: too long to wait for three.
         heartbeat_ns=2 * SECOND,
         probe='{"method":"GET_PROPERTY","params":["combined"],"id":1}',
-        quiet_probe_ns=500 * MS,  # with two subscriptions and a pong, that is the five a second that it allows
+        quiet_probe_ns=500 * MS,  # with two subscriptions and a pong, this meets the limit of five a second
         lifetime_ns=24 * 3600 * SECOND,
     )
     _api = "/api/v3"
@@ -212,7 +212,7 @@ class BinanceSpot(Adapter):
         return [Snapshot(symbol, book.bids, book.asks, book.T and book.T * MS, book.lastUpdateId, bounded=True)]
 
     def _other_frame(self, data: str) -> Decoded:
-        """Read layer by layer, so that a fault is put down to its symbol."""
+        """Decodes one layer at a time, so that an error can be attributed to its symbol."""
         envelope = _decode_envelope(data)
         if not envelope.stream:
             return self._payload(data)

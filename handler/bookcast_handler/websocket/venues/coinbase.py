@@ -100,13 +100,13 @@ def _book(book: _Book, ts_event: int | None) -> Message:
 
 
 def _print(trade: _Trade, *, resent: bool) -> Print:
-    """The venue gives the maker's side."""
+    """The venue reports the maker's side and a `Print` has the taker's, so the side is reversed."""
     side: Side | None = "sell" if trade.side == "BUY" else "buy" if trade.side == "SELL" else None
     return Print(trade.product_id, int(trade.trade_id), trade.price, trade.size, side, epoch_ns(trade.time), resent)
 
 
 def _prints(batches: list[_Trades]) -> list[Message]:
-    """The venue gives the newest first."""
+    """The venue sends the newest trade first, so they are sorted."""
     pages = [_TRADES.read(batch.trades, partial(_print, resent=batch.type == "snapshot")) for batch in batches]
     return in_trade_order([*chain.from_iterable(pages)])
 

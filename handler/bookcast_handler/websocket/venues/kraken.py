@@ -277,7 +277,7 @@ class Kraken(Adapter):
         return Snapshot(book.symbol, bids, asks, ts_event, depth=depth, verify=verify)
 
     def _padding(self, book: _Book, is_snapshot: bool) -> tuple[int, int]:
-        """The pair's precision, from how the venue pads its numbers."""
+        """Infers the pair's price and size decimals from how the venue pads its numbers."""
         price, size = (0, 0) if is_snapshot else self._seen_decimals.get(book.symbol, (0, 0))
         for level in (*book.bids, *book.asks):
             price, size = max(price, _decimals(level.price)), max(size, _decimals(level.qty))

@@ -23,7 +23,7 @@ class Harm(NamedTuple):
 
 
 class _Witness:
-    """Its parent names some books. Once each is live and has traded again, it answers with the new harms."""
+    """Records harm to the client. It reports once the books that the parent names are live and have traded."""
 
     def __init__(self, parent: Connection) -> None:
         self._parent = parent

@@ -62,7 +62,7 @@ def unread(rig: Rig) -> None:
         asked = 0
 
         def is_closed(report: dict[str, Any]) -> bool:
-            """It cannot see what it is sent, so it goes by the operator's report."""
+            """The client is not reading, so it learns from the operator's report what it has been sent."""
             nonlocal asked
             for row in report["sessions"]:
                 if row["instruments"] == books and row["window_fill"] and (row["resyncs"] == asked or row["paused"]):

@@ -47,12 +47,12 @@ SCENARIOS: Final[dict[str, Callable[[Rig], None]]] = {
 
 
 def measure(name: str, scale: float = 1) -> Figures:
-    """`faults` is empty if it passed. `unfinished` is why it stopped early, if it did."""
+    """In the result, `faults` is empty if the scenario passed, and `unfinished` says why it stopped early."""
     print(f" {name}", file=sys.stderr)
     raise_descriptor_limit()
     started_ns, unfinished = now_ns(), ""
     with ExitStack() as stack:
-        gc.collect()  # the SDK runs in this process, and the last scenario's is still here
+        gc.collect()  # the SDK runs in this process, so clear the last scenario's garbage
         stack.callback(gc.set_threshold, *gc.get_threshold())
         source.avoid_full_collections()
         logging.disable(logging.WARNING)  # each pattern that matches nothing would be a line

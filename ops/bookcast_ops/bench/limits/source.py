@@ -32,7 +32,7 @@ def name(index: int) -> str:
 
 
 def avoid_full_collections() -> None:
-    """As the manual advises for so many books. A full pass is the program's own pause, and no turn of ours."""
+    """Does as the docs advise for so many books. A full collection is the program's pause, not Bookcast's."""
     gc.set_threshold(*gc.get_threshold()[:2], 100_000)
 
 
@@ -105,7 +105,7 @@ def list_books(publisher: Publisher, indexes: range, depth: int = 10) -> None:
 
 
 def update_books(publisher: Publisher, books: int, updates: int, levels: int = 1, per_second: float = 2000) -> None:
-    """Each book in turn has its best bids changed."""
+    """Changes the best bids of each book in turn."""
     started = time.monotonic()
     for number in range(updates):
         if number % _UPDATES_PER_PAUSE == 0:
@@ -114,7 +114,7 @@ def update_books(publisher: Publisher, books: int, updates: int, levels: int = 1
 
 
 def print_trades(publisher: Publisher, numbers: range, first_ns: int) -> None:
-    """On the first instrument, a microsecond apart."""
+    """Publishes trades on the first instrument, stamped a microsecond apart."""
     traded = symbol(0)
     for number in numbers:
         publisher.trade(traded, number, 1_000_000, 1, "buy", ts_event=first_ns + 1000 * number)

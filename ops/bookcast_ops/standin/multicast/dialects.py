@@ -21,18 +21,18 @@ class Dialect(ABC):
 
     @abstractmethod
     def opening(self, ts: int) -> list[bytes]:
-        """System events, and each symbol's listing and status."""
+        """Returns the messages that open a session: system events, and each symbol's listing and status."""
 
     @abstractmethod
     def encode(self, event: Event, ts: int) -> list[bytes]: ...
 
     @abstractmethod
     def packet(self, first: int, offset: int, messages: list[bytes], ts: int) -> bytes:
-        """`offset` is of the first message, in the session's bytes."""
+        """`offset` is the first message's position in the session's stream of bytes."""
 
     @abstractmethod
     def wanted(self, request: bytes) -> range:
-        """The numbers that a retransmission request asks for: none, if it is bad."""
+        """Returns the sequence numbers that a retransmission request asks for, or none if it is malformed."""
 
     @abstractmethod
     def snapshot(self, request: bytes, login: bytes, last: int, ts: int) -> list[bytes]:

@@ -20,23 +20,23 @@ _EVENTS_PER_STEP: Final = 2000
 
 @dataclass(frozen=True, slots=True)
 class LineFaults:
-    """Shares of packets, drawn for each line apart."""
+    """The share of packets that suffers each fault. The two lines are affected independently."""
 
     loss: float = 0
     reorder: float = 0
     repeat: float = 0
-    delay_ns: int = 2 * MS  # at most, of a packet that is reordered or repeated
+    delay_ns: int = 2 * MS  # the longest delay of a packet that is reordered or repeated
 
 
 class Exchange:
-    """Its clock is the wall clock."""
+    """Every `now_ns` here is wall-clock time, because it is stamped on the messages."""
 
     def __init__(self, dialect: type[Dialect], market: OrderFlow, rate: float, faults: LineFaults, now_ns: int) -> None:
         self.market = market
         self.dialect = dialect(market, now_ns)
         self.faults = faults
         self.counts: Counter[str] = Counter()
-        self.opens_ns = now_ns  # until then, only heartbeats
+        self.opens_ns = now_ns  # only heartbeats are sent before this time
         self.events_max = FAR_FUTURE
         self.next = 1
         self._rate = rate
@@ -86,7 +86,7 @@ class Exchange:
         self.next += len(messages)
 
     def packets(self, numbers: range, most: int, now_ns: int) -> Iterator[bytes]:
-        """Those of the messages that are kept, at `most` so many in a packet."""
+        """Packs the messages of `numbers` that are still in the history, up to `most` in a packet."""
         oldest = self.next - len(self._history)
         first, stop = numbers.start, min(numbers.stop, self.next)
         while oldest <= first < stop:

@@ -19,7 +19,7 @@ class Peer:
 
     path: str
     opened_ns: int
-    topics: dict[tuple[Channel, str], str] = field(default_factory=dict)  # and the venue's name for each
+    topics: dict[tuple[Channel, str], str] = field(default_factory=dict)  # the values are topic names
     depths: dict[str, int] = field(default_factory=dict)
     views: dict[str, list[list[Level]]] = field(default_factory=dict)  # the top last sent, where depth is limited
     heartbeats: bool = False
@@ -47,10 +47,10 @@ Response = tuple[list[str], list[TopicRequest]]  # the frames to answer with, an
 class Dialect(ABC):
     """A request that makes no sense raises LookupError, TypeError, AttributeError or ValueError."""
 
-    symbols: Sequence[str]  # the sim market's, by default
+    symbols: Sequence[str]  # the symbols to simulate when none are given
     stream_path = "/"
     weight: Rate
-    messages: Rate | None = None  # from a client, on one connection
+    messages: Rate | None = None  # the limit on a client's messages, on each connection
     deletes_beyond_depth = True  # a level pushed out of a limited book is sent as deleted
     resent_trades = 0
 
@@ -63,7 +63,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
-        """The answers to a client's message, and what it asks for."""
+        """Handles one message from a client."""
 
     def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
         return None
@@ -75,11 +75,11 @@ class Dialect(ABC):
     def trades(self, peer: Peer, trades: Sequence[Print], *, resent: bool) -> list[str]: ...
 
     def heartbeat(self, wall_ns: int) -> str:
-        """For peers that have asked for them."""
+        """Returns a heartbeat frame, which is sent to the peers that have asked for heartbeats."""
         return ""
 
     def number(self, frame: str, count: int) -> str | None:
-        """The frame as a connection's `count`th, or None if it takes no number."""
+        """Returns the frame with `count` as its sequence number, or None if the venue does not number it."""
         return None
 
     def weigh(self, path: str, query: Query) -> int:

@@ -16,7 +16,7 @@ from bookcast_ops.standin.websocket.scripts import Script, ScriptStep
 
 _BAD_REQUEST: Final = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 _HAPPENINGS_PER_STEP: Final = 256
-_PATIENCE_NS: Final = 5 * SECOND  # for a capture's audience to subscribe, and to fetch its snapshots
+_PATIENCE_NS: Final = 5 * SECOND  # how long a capture waits for clients to subscribe, or to fetch snapshots
 _BUSY_BYTES: Final = 1 << 20
 _OUTBOX_BYTES_MAX: Final = 64 << 20
 _BAN_SECONDS: Final = 120
@@ -27,7 +27,7 @@ log = logging.getLogger("bookcast.venue")
 
 @dataclass(slots=True)
 class Faults:
-    """Zero is never."""
+    """The faults to inject. A value of zero turns that fault off."""
 
     gap_every: int = 0
     repeat_every: int = 0
@@ -124,7 +124,7 @@ class Exchange:
         return min(self._play(now_ns), now_ns + 20 * MS)
 
     def publish(self, messages: Sequence[Snapshot | Update | Print], frame: str | None = None) -> None:
-        """One event, to its subscribers: in the words of `frame`, or else in the dialect's."""
+        """Sends one event to its subscribers, as `frame` if that is given, or else encoded by the dialect."""
         messages = [message for message in messages if message.symbol in self.products]
         for message in messages:
             self.products[message.symbol].apply(message)
@@ -179,7 +179,7 @@ class Exchange:
                 if request.depth:
                     peer.depths[request.symbol] = request.depth
                     peer.views[request.symbol] = product.top(request.depth)
-                if self._began_ns is not None or not self._waits:  # or else the capture's own opening is to come
+                if self._began_ns is not None or not self._waits:  # otherwise the capture will send its own snapshot
                     self._catch_up(peer, request.channel, product, now_ns)
 
     def _catch_up(self, peer: Peer, channel: Channel, product: Product, now_ns: int) -> None:
@@ -204,7 +204,7 @@ class Exchange:
         return [frame for frame in frames if frame]
 
     def _in_view(self, peer: Peer, product: Product, update: Update) -> Update:
-        """The update as one who follows only the top of the book needs it."""
+        """Rewrites the update for a peer that has subscribed to a limited depth."""
         if product.symbol not in peer.depths:
             return update
         before, after = peer.views[product.symbol], product.top(peer.depths[product.symbol])
@@ -236,7 +236,7 @@ class Exchange:
             self.close(peer, "too slow")
 
     def _charge(self, weight: int, now_ns: int) -> Reply | None:
-        """As Binance does it: 429 over the budget, and a ban for whoever goes on."""
+        """Limits requests as Binance does: 429 when over the budget, and a ban for a client that ignores it."""
         rate, spent = self.dialect.weight, self._spent
         self.counts["requests"] += 1
         while spent and spent[0][0] <= now_ns - rate.window_ns:

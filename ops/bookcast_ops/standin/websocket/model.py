@@ -1,4 +1,4 @@
-"""What the stand-in knows of a symbol. It shares no code with the handler's books, which it is there to test."""
+"""The stand-in's book and trades for a symbol. It shares no code with the handler's books, which it tests."""
 
 import heapq
 from collections import deque
@@ -20,7 +20,7 @@ class Product:
     def __init__(self, symbol: str, first: Snapshot) -> None:
         self.symbol = symbol
         self.trades: deque[Print] = deque(maxlen=_TRADES_KEPT)
-        self.recorded_snapshot: str | None = None  # served as it is, for as long as it can join
+        self.recorded_snapshot: str | None = None  # a capture's own snapshot, served while it can still join
         self.depth = first.depth
         levels = [*first.bids, *first.asks]
         self.price_decimals = max((_decimals(price) for price, _ in levels), default=0)
@@ -50,7 +50,7 @@ class Product:
             self._edges = [max(side) if message.bounded and side else Decimal("Infinity") for side in self._sides]
 
     def top(self, depth: int | None) -> list[list[Level]]:
-        """Bids and asks, best first, as far as they are known to be whole."""
+        """Returns bids and asks, best first, down to the last level that is known to be complete."""
         return [
             [side[rank] for rank in heapq.nsmallest(depth or len(side), side) if rank <= edge]
             for side, edge in zip(self._sides, self._edges)

@@ -1,4 +1,4 @@
-"""What happens at the stand-in, and when: the sim market, or a capture."""
+"""The timed events that the stand-in plays, from either the sim market or a capture."""
 
 import logging
 import random
@@ -21,7 +21,7 @@ log = logging.getLogger("bookcast.venue")
 class ScriptStep(NamedTuple):
     at_ns: int | None  # since the script began; None for as soon as it can be sent
     messages: Sequence[Snapshot | Update | Print]
-    frame: str | None = None  # the venue's own words for them
+    frame: str | None = None  # the recorded frame that held the messages, if any
     fetched: bool = False  # a snapshot that was not in the stream
 
 
@@ -78,7 +78,7 @@ class Recording:
                     first_ns = entry.ts_recv if first_ns is None else first_ns
                     at_ns = round((entry.ts_recv - first_ns) / self._speed) if self._speed else None
                     fetched, messages = entry.kind == "snapshot", []
-                    with suppress(ValueError, RecursionError):  # its loss shows as a gap
+                    with suppress(ValueError, RecursionError):  # an unreadable frame becomes a gap
                         decoded = adapter.snapshot(entry.symbol, entry.data) if fetched else adapter.frame(entry.data)
                         messages = [_checked(each) for each in decoded if isinstance(each, Snapshot | Update | Print)]
                     if messages:

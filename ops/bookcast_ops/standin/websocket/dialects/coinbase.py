@@ -76,7 +76,7 @@ def _book(kind: str, product: Product, sides: Sequence[Sequence[Level]]) -> str:
 
 
 def _newest_first(trades: Sequence[Print]) -> list[dict[str, str]]:
-    """With the maker's side."""
+    """Coinbase reports the maker's side, so each trade's side is reversed."""
     return [
         {"product_id": trade.symbol, "trade_id": str(trade.id), "price": trade.price, "size": trade.size}
         | {"time": iso(trade.ts_event), "side": "SELL" if trade.side == "buy" else "BUY"}

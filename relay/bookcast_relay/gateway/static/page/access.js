@@ -1,4 +1,4 @@
-// The token, its prompt and its rights. It lasts as long as the tab, and never goes in a URL.
+// The token, its prompt and its rights. The token is kept only for this tab, and never goes in a URL.
 
 import { canonical, matcher } from "../client/names.js";
 import { byId, setText } from "./dom.js";
@@ -10,7 +10,7 @@ const KEY = "bookcast-token";
 const REST_MS = 2000;
 const REST_MS_MAX = 60_000;
 
-/** A browser that blocks storage throws at its very name. Then a reload asks again. */
+/** A browser that blocks storage throws when `sessionStorage` is read. The token is then asked for at each load. */
 function storage() {
   try {
     return sessionStorage;
@@ -21,7 +21,7 @@ function storage() {
 
 export class Access {
   token = storage()?.getItem(KEY) ?? null;
-  /** Null with no token, with one that the gateway refuses, and until it has answered. @type {Grant | null} */
+  /** Null unless the gateway has accepted a token. @type {Grant | null} */
   grant = null;
   #dialog = /** @type {HTMLDialogElement} */ (byId("token-dialog"));
   #prompted = false;
@@ -62,7 +62,7 @@ export class Access {
     return `${name} is outside the token of ${grant.name}, which allows only ${grant.instruments.join(", ")}`;
   }
 
-  /** For as long as something is denied, so that a new grant needs no reload. */
+  /** Called repeatedly while access is denied, so that a new grant takes effect without a reload. */
   refreshIfDue() {
     if (performance.now() >= this.#dueMs) this.refresh();
   }

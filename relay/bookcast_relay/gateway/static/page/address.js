@@ -1,6 +1,6 @@
 // The address bar's fragment, which says what is shown.
 
-/** People type names as they are spelt, so `+` is itself, and so is an `&` that starts no other setting. */
+/** People type names without escaping them, so `+` is literal, and so is an `&` that starts no other setting. */
 export function place() {
   return new URLSearchParams(location.hash.slice(1).replace(/\+|&(?!\w+=)/g, encodeURIComponent));
 }
@@ -20,7 +20,7 @@ export function go(key, value) {
   location.hash = fragmentWith(key, value);
 }
 
-/** Write down what the page chose by itself, so that a bookmark opens the same. Back does not stop at it.
+/** Records a default that the page chose, so that a bookmark opens the same view. It adds no history entry.
  * @param {string} key @param {string} value */
 export function settle(key, value) {
   history.replaceState(null, "", fragmentWith(key, value));

@@ -1,4 +1,4 @@
-// Candles and their volume. Floats place them; the legend has the exact figures.
+// The candle and volume chart. It is plotted with floats, so the legend shows the exact figures.
 
 import { CandlestickSeries, CrosshairMode, HistogramSeries, createChart } from "../vendor/lightweight-charts/index.mjs";
 import { byId, colour, setText } from "./dom.js";
@@ -16,7 +16,7 @@ export class Candles {
   );
   /** Oldest first. @type {Bar[]} */
   #bars = [];
-  /** How many of them the chart has as they are now, or null if it must start again. @type {number | null} */
+  /** How many of the bars are up to date in the chart, or null to redraw them all. @type {number | null} */
   #drawn = null;
   #places = -1;
   /** @type {unknown} */
@@ -35,7 +35,7 @@ export class Candles {
     ];
     this.#chart = createChart(byId("candles"), {
       autoSize: true,
-      // The footer has the attribution and its link.
+      // The library's logo is hidden because the footer has the attribution and its link.
       layout: {
         background: { color: "transparent" },
         textColor: dim,

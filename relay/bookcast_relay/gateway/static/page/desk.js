@@ -99,7 +99,7 @@ export class Desk {
   onEvent(client, event) {
     if (!this.name || event.instrument !== this.name) return;
     if (event.type === "book") {
-      // Nothing is drawn in a background tab.
+      // A background tab is never drawn, so its title is updated here.
       if (document.hidden)
         this.#setTitle(event.state !== "stale" && client.feed(this.name)?.endedAt ? "ended" : event.state);
     } else if (event.type === "bar") {
@@ -186,7 +186,7 @@ export class Desk {
     this.#drawn = book;
   }
 
-  /** Asks until there is an answer, or it is no longer wanted. The book's state already says what is wrong.
+  /** Retries until there is an answer or none is wanted. Errors are dropped, as the book's state shows them.
    * @template T @param {() => boolean} wanted @param {() => Promise<T>} ask @param {(answer: T) => void} take */
   async #fetch(wanted, ask, take) {
     while (wanted()) {
@@ -200,7 +200,7 @@ export class Desk {
   }
 }
 
-/** What to say of a feed that is over. @param {ReturnType<Client["feed"]>} feed @param {Book | null} book */
+/** The message for a feed that has ended. @param {ReturnType<Client["feed"]>} feed @param {Book | null} book */
 function ending(feed, book) {
   if (!feed?.endedAt) return "";
   const what = feed.source === "sim" ? "simulation" : "recording";

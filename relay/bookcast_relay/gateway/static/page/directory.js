@@ -24,12 +24,12 @@ export class Directory {
     return this.instruments.get(canonical(name));
   }
 
-  /** For when a change is likely. */
+  /** Makes the next refresh due now. Call it when the list has probably changed. */
   hurry() {
     if (this.#dueMs < Infinity) this.#dueMs = 0;
   }
 
-  /** True if there is a new list. */
+  /** Fetches the list if that is due, and returns true if it has changed. */
   async refreshIfDue() {
     if (performance.now() < this.#dueMs) return false;
     let restMs = REST_MS;

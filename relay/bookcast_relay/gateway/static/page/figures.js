@@ -23,7 +23,7 @@ export class Column {
 
 /** @typedef {{price: Column, size: Column}} Columns */
 
-/** In nanoseconds since 1970. */
+/** Returns the time in nanoseconds since 1970. */
 export function now() {
   return BigInt(Date.now()) * 1_000_000n;
 }

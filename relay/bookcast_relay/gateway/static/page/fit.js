@@ -12,7 +12,7 @@ export class Fit {
     this.#property = property;
   }
 
-  /** Only this narrows a panel again, so that the layout does not jump as figures come and go. */
+  /** A panel narrows only when this is called, so that the layout does not jump as figures come and go. */
   reset() {
     document.body.style.removeProperty(this.#property);
     this.#box.classList.remove(...STEPS);

@@ -1,7 +1,7 @@
-// Questions to the gateway that are not part of the session. A failure says what happened in a person's words.
+// HTTP requests to the gateway, outside the session. Their error messages are written to be shown to the user.
 
 const TIMEOUT_MS = 4000;
-// A header can hold nothing else, and no token has anything else.
+// A header can hold only printable ASCII, and a real token has no other characters.
 const NOT_ASCII = /[^ -~]/g;
 
 export class HttpError extends Error {

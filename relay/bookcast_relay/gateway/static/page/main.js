@@ -34,7 +34,7 @@ const desk = new Desk(redraw);
 let client;
 /** @type {Directory} */
 let directory;
-/** Why the gateway may have nothing to show, and why the address may name nothing. */
+/** `trouble` says why the gateway has nothing to show, and `misnamed` why the address names no instrument. */
 let [trouble, misnamed] = ["", ""];
 /** @type {Refused | null} */
 let refusal = null;
@@ -89,7 +89,7 @@ async function connect() {
       if (event.type === "book" && isPlayedAgain(event.instrument, epochs)) return void connect();
       if (event.type === "notice") onNotice(event);
       desk.onEvent(own, event);
-      // The book sets the pace, and the rest is drawn with it or at the next tick.
+      // Only a book triggers a redraw. Other events are drawn with the next book, or at the next tick.
       if (event.type === "book" && event.instrument === desk.name) redraw();
     }
   } catch (error) {
@@ -118,7 +118,7 @@ function onGrant() {
   else route();
 }
 
-/** The client is closed, so that it does not go on knocking. @param {Refused} error */
+/** Closes the client, so that it does not keep reconnecting. @param {Refused} error */
 function onRefusal(error) {
   [refusal, trouble, directory, connected] = [error, error.message, new Directory(client), false];
   search.reset();
@@ -162,7 +162,7 @@ function redraw() {
   drawDue = true;
 }
 
-/** Books are read here and not kept from events, so what is painted was judged in the same frame. */
+/** Books are read from the client at each draw, so that one that has gone stale is never painted as live. */
 function draw() {
   [drawDue, drawnMs] = [false, performance.now()];
   byId("link").classList.toggle("up", connected);

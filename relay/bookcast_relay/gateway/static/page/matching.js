@@ -44,7 +44,7 @@ export function match(entries, query) {
   return ranked.flat();
 }
 
-/** A few letters are in every venue's name, so a word means a venue only where it can hardly mean a symbol.
+/** Short words match many venue names by accident, so a word selects a venue only if it is unlikely to be a symbol.
  * @param {string} word @param {Entry[]} entries @param {string[]} venues @returns {(entry: Entry) => boolean} */
 function testOf(word, entries, venues) {
   const [inSymbol, { venue, symbol }] = [symbolTest(word), split(word)];

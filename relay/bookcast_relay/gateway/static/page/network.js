@@ -1,4 +1,4 @@
-// The Network view: it asks the gateway for the tree each second, and never lets an old one pass for the present.
+// The Network view. It asks the gateway for the tree each second, and never shows an old tree as current.
 
 import { byId, setText } from "./dom.js";
 import { duration, moment, now } from "./figures.js";
@@ -18,7 +18,7 @@ export class NetworkView {
   /** The last minute's lags, by node and feed. @type {Map<string, number[]>} */
   #lags = new Map();
   #failure = "";
-  /** Of the request whose answer is wanted. @type {object | null} */
+  /** Identifies the latest request, so that older answers are ignored. @type {object | null} */
   #asking = null;
   #dueMs = 0;
   /** @type {unknown[]} */
@@ -32,7 +32,7 @@ export class NetworkView {
     this.#redraw = redraw;
   }
 
-  /** At once, and not at the next frame, which a hidden tab never has. */
+  /** Clears the view at once, because a hidden tab gets no animation frame in which to do it. */
   clear() {
     [this.#report, this.#lags, this.#failure, this.#asking, this.#dueMs] = [null, new Map(), "", null, 0];
     this.draw();

@@ -51,7 +51,7 @@ export class Search {
     this.#filter(false);
   }
 
-  /** The client has been replaced, and its subscriptions with it. */
+  /** Call this when the client is replaced, since the old one's subscriptions are gone. */
   reset() {
     this.#quotes.clear();
     this.list([]);
