@@ -128,9 +128,9 @@ class Sim:
         rate: float,
         wall_clock: Callable[[], int],
         origin_ns: int | None = None,
-        hours_ns: int | None = None,
+        length_ns: int | None = None,
     ) -> None:
-        """The market opened at `origin_ns`, or opens now, for `hours_ns`. `rate` is updates a second between bursts."""
+        """The market is open from `origin_ns`, or now, for `length_ns`. `rate` is updates a second between bursts."""
         wall_ns = wall_clock()
         if origin_ns is not None and abs(wall_ns - origin_ns) * rate > _CATCH_UP_UPDATES_MAX * SECOND:
             raise ValueError(f"the origin is more than {_CATCH_UP_UPDATES_MAX:,} updates from now: choose a nearer one")
@@ -142,7 +142,7 @@ class Sim:
         self._wall_clock = wall_clock
         self._origin_ns = wall_ns if origin_ns is None else origin_ns
         self._schedule = sorted((self._after(index, self._origin_ns), index) for index in range(len(names)))
-        self._close_ns = FAR_FUTURE if hours_ns is None else self._origin_ns + hours_ns
+        self._close_ns = FAR_FUTURE if length_ns is None else self._origin_ns + length_ns
         self._opened = self._closed = False
 
     def start(self, publication: Publication, now_ns: int) -> None:

@@ -120,7 +120,7 @@ class PacketReplay:
                 messages = protocol.messages(packet.payload, max(0, count))
                 if first == UNNUMBERED and channel.session is None:
                     channel.counters.updates += len(messages)
-                    channel.books.fold.apply(messages, packet.ts_recv)  # earlier orders are unknown: trades only
+                    channel.books.builder.apply(messages, packet.ts_recv)  # earlier orders are unknown: trades only
                     return
                 line = line or self._adopt(packet.destination, channel.session in (None, session))
                 if not line and self._chosen and IPv4Address(packet.destination[0]).is_multicast:

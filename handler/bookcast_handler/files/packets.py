@@ -86,7 +86,7 @@ def is_packet_file(path: Path) -> bool:
     return start in _PCAP_MAGICS or start == _PCAPNG_MAGIC or bool(_ITCH_START.match(start))
 
 
-class _Guarded:
+class _CheckedReads:
     """A file that checks dpkt's reads, since dpkt trusts a damaged length and accepts a truncated record."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -143,15 +143,15 @@ class PacketFile:
             raise _unreadable(self.path, error) from None
 
     def _packets(self, file: IO[bytes]) -> Iterator[Recorded]:
-        guarded, whole = _Guarded(file), 0
+        checked, whole = _CheckedReads(file), 0
         try:
-            reader = (dpkt.pcapng if self._start == _PCAPNG_MAGIC else dpkt.pcap).Reader(guarded)
+            reader = (dpkt.pcapng if self._start == _PCAPNG_MAGIC else dpkt.pcap).Reader(checked)
             link_layer = _LINK_LAYERS.get(reader.datalink())
             if link_layer is None:
                 raise CaptureError(f"{self.path} has link type {reader.datalink()}: capture Ethernet, or raw IP")
             for seconds, frame in reader:
-                if guarded.ended:
-                    guarded.cut = True
+                if checked.ended:
+                    checked.cut = True
                     break
                 whole += 1
                 if datagram := _datagram(link_layer, frame):
@@ -162,10 +162,10 @@ class PacketFile:
                         raise ValueError(f"packet {whole:,} has an impossible time")
                     yield Recorded(ts_recv, *datagram)
         except (dpkt.UnpackError, ValueError):
-            if not guarded.ended:
+            if not checked.ended:
                 raise
-            guarded.cut = True
-        if guarded.cut:
+            checked.cut = True
+        if checked.cut:
             raise CaptureError(f"{self.path} is truncated: its last packet, number {whole + 1:,}, is cut short")
 
     def _batches(self, file: IO[bytes]) -> Iterator[Recorded]:

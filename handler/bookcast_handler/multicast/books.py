@@ -11,7 +11,7 @@ from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.multicast.directory import StockDirectory
 from bookcast_handler.multicast.protocol import FeedProtocol, Session
-from bookcast_handler.multicast.services import Conversation, Services
+from bookcast_handler.multicast.services import Services, SnapshotConnection
 from bookcast_handler.venue import Alignment
 
 JOIN_MESSAGES_MAX: Final = 2_000_000
@@ -31,25 +31,25 @@ log = logging.getLogger("bookcast.handler")
 class _Rebuild:
     """One attempt to rebuild the books: the snapshot is applied first, then the messages that came meanwhile."""
 
-    def __init__(self, books: "Books", conversation: Conversation, login: bytes, now_ns: int) -> None:
-        self.conversation = conversation
+    def __init__(self, books: "Books", connection: SnapshotConnection, login: bytes, now_ns: int) -> None:
+        self.connection = connection
         self.reader = books.protocol.snapshot_reader(books.session, books.last, login)
-        self.fold = books.protocol.fold(books.directory, taping=False, whole=True)
+        self.builder = books.protocol.builder(books.directory, publishes_tape=False, whole=True)
         self.backlog: deque[list[bytes]] | None = None  # None until the snapshot has joined the stream
         self.heard_ns = self.beat_ns = now_ns
-        conversation.send(self.reader.request)
+        connection.send(self.reader.request)
 
     def read(self, now_ns: int, ts_recv: int) -> bool:
         """Applies what the snapshot service has sent. Returns False if it has sent nothing new."""
-        if data := self.conversation.receive():
+        if data := self.connection.receive():
             messages = self.reader.read(data)
             self.heard_ns = now_ns if messages else self.heard_ns  # a heartbeat is not progress
-            self.fold.load(messages, ts_recv)
+            self.builder.load(messages, ts_recv)
         if self.reader.number is not None:
-            self.conversation.close()
+            self.connection.close()
         elif now_ns - self.beat_ns >= SECOND:
             self.beat_ns = now_ns
-            self.conversation.send(self.reader.heartbeat)
+            self.connection.send(self.reader.heartbeat)
         return bool(data)
 
 
@@ -59,7 +59,7 @@ class Books:
         self.directory = directory
         self.session: Session = 0
         self.last = 0  # the sequence number of the last message applied or skipped
-        self.fold = protocol.fold(directory, taping=True, whole=False)
+        self.builder = protocol.builder(directory, publishes_tape=True, whole=False)
         self.failure: str | None = None  # why the last rebuild failed
         self._services = services
         self._counters = directory.counters
@@ -72,8 +72,8 @@ class Books:
     def begin(self, session: Session, ts_recv: int) -> None:
         """Starts a new session of the venue, whose books are all empty."""
         self._abandon()
-        self.fold.hide("waiting for the venue to list it in this session", ts_recv)
-        self.fold = self.protocol.fold(self.directory, taping=True, whole=True)
+        self.builder.hide("waiting for the venue to list it in this session", ts_recv)
+        self.builder = self.protocol.builder(self.directory, publishes_tape=True, whole=True)
         self.session, self.last, self.directory.missing = session, 0, None
         self._joiner.restart()
         self._joiner.join(0)
@@ -87,38 +87,38 @@ class Books:
             self._counters.overflows += len(messages) * (verdict is Verdict.OVERFLOW and bool(self._services.snapshots))
         elif self._rebuild and self._rebuild.backlog is not None:
             self._rebuild.backlog.append(messages)
-        self.fold.apply(messages, ts_recv)
+        self.builder.apply(messages, ts_recv)
 
     def skip(self, stop: int, reason: str, ts_recv: int) -> None:
         """Gives up on the messages numbered below `stop`, which makes every book stale."""
-        self._was_whole |= self.fold.whole and self.last > 0
+        self._was_whole |= self.builder.whole and self.last > 0
         self.last = stop - 1
         self._joiner.offer(self.last, self.last, (stop, []))
         if self._rebuild and self._rebuild.backlog is not None:
             self._counters.failed_joins += 1
             self._abandon()
-        self.fold.lose_place(reason, ts_recv)
+        self.builder.lose_place(reason, ts_recv)
 
-    def is_wanting(self) -> bool:
-        return self.fold.spoiled or not self.fold.whole
+    def needs_snapshot(self) -> bool:
+        return self.builder.spoiled or not self.builder.whole
 
     def tick(self, now_ns: int, ts_recv: int, *, current: bool) -> int:
         """Publishes the books once they are complete and the stream is `current`. Returns when to call again."""
         wake_ns = FAR_FUTURE
-        if self._services.snapshots and self.is_wanting():
+        if self._services.snapshots and self.needs_snapshot():
             try:
-                wake_ns = self._mend(now_ns, ts_recv)
+                wake_ns = self._advance_rebuild(now_ns, ts_recv)
             except (OSError, ValueError) as error:
                 cause = error.strerror if isinstance(error, OSError) and error.strerror else error
                 self.failure = f"the snapshot service failed: {cause}"
                 self._counters.note("snapshot_failures", self.failure)
                 self._abandon()
                 wake_ns = self._back_off(now_ns)
-        if current and self.fold.whole and not self.fold.showing:
-            self.fold.show()
-        return now_ns if self.fold.show_some(_WORK_PER_TURN, ts_recv) else wake_ns
+        if current and self.builder.whole and not self.builder.showing:
+            self.builder.show()
+        return now_ns if self.builder.show_some(_WORK_PER_TURN, ts_recv) else wake_ns
 
-    def _mend(self, now_ns: int, ts_recv: int) -> int:
+    def _advance_rebuild(self, now_ns: int, ts_recv: int) -> int:
         rebuild = self._rebuild
         if rebuild is None:
             if now_ns < self._retry_ns or not self._services.snapshots:
@@ -146,22 +146,22 @@ class Books:
         room = 2 * _WORK_PER_TURN
         while rebuild.backlog and room > 0:
             room -= 1 + len(rebuild.backlog[0])
-            rebuild.fold.apply(rebuild.backlog.popleft(), ts_recv)
+            rebuild.builder.apply(rebuild.backlog.popleft(), ts_recv)
         if not rebuild.backlog:
             self._replace(rebuild, now_ns, ts_recv)
         return now_ns
 
     def _replace(self, rebuild: _Rebuild, now_ns: int, ts_recv: int) -> None:
-        if not rebuild.fold.whole:
+        if not rebuild.builder.whole:
             raise ValueError("its snapshot has a message that cannot be read")
-        self.fold.hide("waiting for the venue to list it after a snapshot", ts_recv)
-        rebuild.fold.take_over(self.fold)
-        self.fold, self._rebuild, self.failure, self.directory.missing = rebuild.fold, None, None, None
+        self.builder.hide("waiting for the venue to list it after a snapshot", ts_recv)
+        rebuild.builder.take_over(self.builder)
+        self.builder, self._rebuild, self.failure, self.directory.missing = rebuild.builder, None, None, None
         self._counters.joins += 1
         self._counters.recoveries += self._was_whole
         self._was_whole = True
         log.info("the books are rebuilt from a snapshot, and in step at message %d", self.last)
-        if self.fold.spoiled:
+        if self.builder.spoiled:
             self._back_off(now_ns)
         else:
             self._failures = 0
@@ -173,5 +173,5 @@ class Books:
 
     def _abandon(self) -> None:
         if self._rebuild:
-            self._rebuild.conversation.close()
+            self._rebuild.connection.close()
         self._rebuild = None

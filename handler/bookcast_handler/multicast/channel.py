@@ -42,7 +42,7 @@ class _Renumbering(NamedTuple):
     new_stop: int
 
 
-_NO_FALL: Final = _Renumbering(-1, 0, 0)
+_NO_RENUMBERING: Final = _Renumbering(-1, 0, 0)
 
 
 class Channel:
@@ -69,7 +69,7 @@ class Channel:
         self._delays = Histogram()
         self._buffer = ReorderBuffer(1, self.counters, self._delays)
         self._retired: deque[Session] = deque(maxlen=64)
-        self._fell = _NO_FALL
+        self._renumbering = _NO_RENUMBERING
         self._beats = beats
         self._heard_ns = self._heard_ts_recv = 0
         self._bars_due_ns = 0
@@ -88,7 +88,7 @@ class Channel:
             stop = first + count if count > 0 else first
             if not 0 < first < _NUMBER_MAX:
                 raise ValueError(f"its sequence number is {first}")
-            usual = line and session == self.session and stop >= line.end and sent_ns >= self._fell.new_ns
+            usual = line and session == self.session and stop >= line.end and sent_ns >= self._renumbering.new_ns
             # Each packet comes on both lines, so skip the cost of splitting the second copy.
             needed = count > 0 and not (usual and stop <= buffer.next)
             messages = protocol.messages(packet, count) if needed else []
@@ -151,7 +151,7 @@ class Channel:
         while buffer.is_blocked() and read_ns >= self._deadline_ns(buffer.holes[0]):
             self._give_up(ts_recv)
             self._release()
-        wakes = [self._chase(hole, now_ns, read_ns) for hole in buffer.holes[:_HOLES_ASKED_AT_ONCE]]
+        wakes = [self._request_missing(hole, now_ns, read_ns) for hole in buffer.holes[:_HOLES_ASKED_AT_ONCE]]
         if buffer.next < buffer.end:
             wakes.append(self._deadline_ns(buffer.holes[0]) if buffer.is_blocked() else now_ns)
         else:
@@ -163,7 +163,7 @@ class Channel:
             if read_ns >= wakes[-1]:
                 self._silent = True
                 self.counters.note("silences", f"every book is stale: {_SILENT}")
-                self.books.fold.hide(_SILENT, ts_recv)
+                self.books.builder.hide(_SILENT, ts_recv)
         wakes.append(self.books.tick(now_ns, ts_recv, current=not self._silent and buffer.next >= self._current_from))
         if self._ends_at == buffer.next and wakes[-1] > now_ns:
             self._ends_at = 0
@@ -198,7 +198,7 @@ class Channel:
     def alerts(self) -> list[str]:
         unmatched = ", ".join(self._directory.unmatched())
         alerts = [f"the venue has not listed {unmatched:.200}"] if unmatched else []
-        if self.session is not None and self.books.is_wanting():
+        if self.session is not None and self.books.needs_snapshot():
             remedy = (
                 "waiting for a snapshot" if self._services.snapshots else "there is no snapshot service to mend them"
             )
@@ -234,7 +234,7 @@ class Channel:
             self._begin(session, first, ts_recv)
             if after_leap:
                 self._distrust_history(first, ts_recv)
-            self._fell = _Renumbering(line.sent_ns, sent_ns, stop)
+            self._renumbering = _Renumbering(line.sent_ns, sent_ns, stop)
             return True
         if line.astray_since_ns is None or line.astray_since_ns < self._heard_ns - SILENCE_NS:
             line.astray_since_ns = now_ns
@@ -245,7 +245,7 @@ class Channel:
         return not over
 
     def _is_of_old_numbering(self, stop: int, sent_ns: int) -> bool:
-        old_ns, new_ns, new_stop = self._fell
+        old_ns, new_ns, new_stop = self._renumbering
         return sent_ns <= old_ns or (sent_ns < new_ns and stop > new_stop)
 
     def _begin(self, session: Session, first: int, ts_recv: int) -> None:
@@ -254,7 +254,7 @@ class Channel:
             self._retired.append(self.session)
             self.counters.restarts += 1
             log.info("the venue has started a session again, after message %d", self.books.last)
-        self.session, self._fell, self._ends_at, self._silent = session, _NO_FALL, None, True
+        self.session, self._renumbering, self._ends_at, self._silent = session, _NO_RENUMBERING, None, True
         self._buffer = ReorderBuffer(1, self.counters, self._delays)
         self.lines.restart()
         self.books.begin(session, ts_recv)
@@ -287,7 +287,7 @@ class Channel:
             return hole.opened_ns + self._timeouts.reorder_ns
         return FAR_FUTURE if hole.waiting_since_ns is None else hole.waiting_since_ns + self._timeouts.retransmit_ns
 
-    def _chase(self, hole: Hole, now_ns: int, read_ns: int) -> int:
+    def _request_missing(self, hole: Hole, now_ns: int, read_ns: int) -> int:
         """Requests a hole's messages if a request is due. Returns when the next request will be due."""
         if not self._retransmitter or self.session is None:
             return FAR_FUTURE

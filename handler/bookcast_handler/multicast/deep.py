@@ -4,7 +4,7 @@ import struct
 from typing import Final
 
 from bookcast_core.book.replica import LIVE
-from bookcast_handler.multicast.fold import AUCTIONS, Fold, Stock
+from bookcast_handler.multicast.builder import AUCTIONS, BookBuilder, Stock
 
 START: Final = struct.Struct("<BBq8s")  # type, flags, time, symbol
 LEVEL: Final = struct.Struct("<BBq8sIq")  # then size and price
@@ -19,7 +19,7 @@ _TRADE_TYPE: Final = ord("T")
 _ABOUT_A_SYMBOL: Final = frozenset(b"TBHOAEDPIX")
 
 
-class DeepFold(Fold):
+class DeepBuilder(BookBuilder):
     def apply(self, messages: list[bytes], ts_recv: int) -> None:
         stocks, read_level = self._stocks, LEVEL.unpack_from
         for message in messages:
@@ -88,11 +88,11 @@ class DeepFold(Fold):
         if stock is None:
             return
         if kind == _TRADE_TYPE:
-            if self.taping:
+            if self.publishes_tape:
                 stock.listed.trade(number, price, size, None, ts_event, ts_recv)
             return
         match message[:1]:
-            case b"B" if self.taping:
+            case b"B" if self.publishes_tape:
                 stock.writer.trade_break(str(TRADE.unpack_from(message)[6]), ts_event, ts_recv)
             case b"H":
                 self._trading_status(stock, flags, ts_event, ts_recv)

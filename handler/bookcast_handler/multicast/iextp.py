@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from struct import Struct
 from typing import ClassVar, Final
 
-from bookcast_handler.multicast.deep import DeepFold
+from bookcast_handler.multicast.deep import DeepBuilder
 from bookcast_handler.multicast.protocol import FeedProtocol, Header, Session, SnapshotReader, framed, split
 from bookcast_handler.venue import Alignment, Increment, Restart, Sequencing, Unit
 
@@ -31,7 +31,7 @@ class IexTp(FeedProtocol):
         retransmission=True,
         alignment=Alignment.FETCHED,
     )
-    fold = DeepFold
+    builder = DeepBuilder
     secrets: ClassVar[Mapping[str, int]] = {"BOOKCAST_IEX_TOKEN": 40}
     request_reach = 1000
 

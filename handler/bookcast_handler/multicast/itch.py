@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from bookcast_core.book.replica import LIVE
 from bookcast_core.freshness import SECOND
-from bookcast_handler.multicast.fold import AUCTIONS, Fold, Stock
+from bookcast_handler.multicast.builder import AUCTIONS, BookBuilder, Stock
 from bookcast_handler.websocket.times import epoch_ns
 
 # Every message starts with its type, a locate code, and eight bytes: a tracking number, then the time of day.
@@ -38,7 +38,7 @@ def trading_day(ts: int) -> date:
     return datetime.fromtimestamp(ts // SECOND, _EASTERN).date()
 
 
-class ItchFold(Fold):
+class ItchBuilder(BookBuilder):
     _midnight_ns: int | None = None
 
     def apply(self, messages: list[bytes], ts_recv: int) -> None:
@@ -129,7 +129,7 @@ class ItchFold(Fold):
             stock.writer.commit(ts_event, ts_recv, LIVE)
         else:
             stock.writer.commit_level(key, total, ts_event, ts_recv)
-        if match is not None and self.taping:
+        if match is not None and self.publishes_tape:
             price = abs(key >> 1) if price is None else price
             stock.listed.trade(match, price, shares or 0, "buy" if selling else "sell", ts_event, ts_recv)
 
@@ -137,7 +137,7 @@ class ItchFold(Fold):
         self, stock: Stock, match: int | None, price: int | None, shares: int, ts_event: int, ts_recv: int
     ) -> None:
         self._spoil(stock, "the venue changed an order that it had not added", ts_recv)
-        if match is not None and self.taping:
+        if match is not None and self.publishes_tape:
             if price is None:
                 stock.listed.trade_gap(f"trade {match} was against an order whose price was never received", ts_recv)
             else:
@@ -145,16 +145,16 @@ class ItchFold(Fold):
 
     def _other(self, stock: Stock, kind: bytes, message: bytes, ts_event: int, ts_recv: int) -> None:
         match kind:
-            case b"P" if self.taping:
+            case b"P" if self.publishes_tape:
                 shares, _, price, number = HIDDEN_TRADE.unpack_from(message)[5:]
                 stock.listed.trade(number, price, shares, None, ts_event, ts_recv)
             case b"Q":
                 shares, _, price, number, _ = CROSS.unpack_from(message)[3:]
-                if self.taping:
+                if self.publishes_tape:
                     stock.listed.trade(number, price, shares, None, ts_event, ts_recv)
                 stock.auction = None
                 self._phase(stock, ts_event, ts_recv)
-            case b"B" if self.taping:
+            case b"B" if self.publishes_tape:
                 stock.writer.trade_break(str(BREAK.unpack_from(message)[3]), ts_event, ts_recv)
             case b"H":
                 self._trading_status(stock, message[19], ts_event, ts_recv)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from struct import Struct
 from typing import ClassVar, Final
 
-from bookcast_handler.multicast.itch import ItchFold
+from bookcast_handler.multicast.itch import ItchBuilder
 from bookcast_handler.multicast.protocol import (
     END_OF_SESSION,
     FeedProtocol,
@@ -34,7 +34,7 @@ class MoldUdp64(FeedProtocol):
         retransmission=True,
         alignment=Alignment.FETCHED_NEXT,
     )
-    fold = ItchFold
+    builder = ItchBuilder
     secrets: ClassVar[Mapping[str, int]] = {"BOOKCAST_NASDAQ_USER": 6, "BOOKCAST_NASDAQ_PASSWORD": 10}
     request_reach = 1  # a request is answered with one packet, which may hold just one message
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from bookcast_handler.multicast.fold import Fold
+from bookcast_handler.multicast.builder import BookBuilder
 from bookcast_handler.venue import Sequencing
 
 Session = int | bytes
@@ -41,7 +41,7 @@ class SnapshotReader(ABC):
 class FeedProtocol(ABC):
     venue: ClassVar[str]
     sequencing: ClassVar[Sequencing]
-    fold: ClassVar[type[Fold]]
+    builder: ClassVar[type[BookBuilder]]
     secrets: ClassVar[Mapping[str, int]]  # the snapshot login's environment variables, and their widths
     request_reach: ClassVar[int]  # messages that one retransmission request is sure to bring
 

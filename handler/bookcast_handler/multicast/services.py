@@ -7,7 +7,7 @@ from typing import Protocol
 from bookcast_core.freshness import MS
 
 
-class Conversation(Protocol):
+class SnapshotConnection(Protocol):
     """A TCP connection to a snapshot service. None of its methods blocks."""
 
     def send(self, data: bytes) -> None: ...
@@ -21,7 +21,7 @@ class Conversation(Protocol):
 @dataclass(frozen=True, slots=True)
 class Services:
     retransmitter: Callable[[bytes], None] | None = None  # sends one request
-    snapshots: Callable[[], Conversation] | None = None  # opens a connection to the snapshot service
+    snapshots: Callable[[], SnapshotConnection] | None = None  # opens a connection to the snapshot service
     login: bytes = field(default=b"", repr=False)
 
 

@@ -83,7 +83,7 @@ def _send_request(opened: socket.socket, server: tuple[str, int], request: bytes
         opened.sendto(request, server)
 
 
-class _Conversation:
+class _SnapshotConnection:
     def __init__(self, server: tuple[str, int]) -> None:
         self._socket = socket.socket()
         self._socket.setblocking(False)
@@ -131,7 +131,7 @@ class SocketReceiver:
             self._cleanup = opening
             self.lines = [self._join(line) for line in lines]
             retransmitter = partial(_send_request, self._open(), _resolve(retransmit)) if retransmit else None
-            snapshots = partial(_Conversation, _resolve(snapshot)) if snapshot else None
+            snapshots = partial(_SnapshotConnection, _resolve(snapshot)) if snapshot else None
             self.services = Services(retransmitter, snapshots, login)
             self._cleanup = opening.pop_all()
         self.names = [str(line) for line in self.lines]

@@ -47,7 +47,7 @@ class VenueTime:
         self._recent: _Stamps | None = None  # the stamps since the estimate was last lowered
         self._calm: _Stamps | None = None  # the latest run of those that has the usual lag
         self._usual_seen = False
-        self._rivals: _Stamps | None = None  # the latest run that agrees with itself but not with the estimate
+        self._outliers: _Stamps | None = None  # the latest run that agrees with itself but not with the estimate
         self._heard_ns = self._heard_lag_ns = self._advanced_ns = 0
         self._overdue_ns = FAR_FUTURE  # when the source will have been silent for too long
         self._backlog_ns = NEVER  # when the backlog from the last silence should have been read
@@ -74,7 +74,7 @@ class VenueTime:
 
     def observe(self, ts_event: int, ts_recv: int) -> None:
         lag_ns, calm = ts_recv - ts_event, self._calm
-        if calm and self._least_ns <= lag_ns <= calm.lag_ns <= _ALIKE_NS and not self._rivals:
+        if calm and self._least_ns <= lag_ns <= calm.lag_ns <= _ALIKE_NS and not self._outliers:
             return  # the usual case: the stamp agrees with our clock and changes nothing
         first = not self._known and lag_ns >= 0
         if first or (self.usual_ns > LAG_NS_MAX and abs(lag_ns) <= _ALIKE_NS):
@@ -82,7 +82,7 @@ class VenueTime:
         if ts_event < self.passed_ns or self.is_ahead(lag_ns - SECOND):
             self._dispute(lag_ns, ts_recv)
             return
-        self._known, self._rivals = True, None
+        self._known, self._outliers = True, None
         self._confirmed |= abs(lag_ns) < AHEAD_NS
         self.lag_ns = max(self.lag_ns, lag_ns)
         self._recent = _extended(self._recent, lag_ns, ts_recv)
@@ -133,15 +133,15 @@ class VenueTime:
 
     def _dispute(self, lag_ns: int, ts_recv: int) -> None:
         """Ignores a stamp that contradicts the estimate, unless such stamps persist, which resets the estimate."""
-        alike = self._rivals and abs(lag_ns - self._rivals.lag_ns) <= AHEAD_NS
-        rivals = self._rivals = _extended(self._rivals if alike else None, lag_ns, ts_recv)
+        alike = self._outliers and abs(lag_ns - self._outliers.lag_ns) <= AHEAD_NS
+        outliers = self._outliers = _extended(self._outliers if alike else None, lag_ns, ts_recv)
         leap = self._confirmed and not 0 <= lag_ns <= LAG_NS_MAX
         back_to_our_clock = self._least_ns < 0 and abs(lag_ns) <= _ALIKE_NS
-        if back_to_our_clock or rivals.have_lasted(ts_recv, _LEAP_TRIAL_NS if leap else _TRIAL_NS):
-            self._adopt(rivals.lag_ns, ts_recv)
+        if back_to_our_clock or outliers.have_lasted(ts_recv, _LEAP_TRIAL_NS if leap else _TRIAL_NS):
+            self._adopt(outliers.lag_ns, ts_recv)
 
     def _adopt(self, lag_ns: int, ts_recv: int) -> None:
-        self._known, self._rivals = True, None
+        self._known, self._outliers = True, None
         self.suspect = self._confirmed and lag_ns < -AHEAD_NS
         self._least_ns = lag_ns if lag_ns < -_ALIKE_NS else 0
         self.passed_ns = min(self.passed_ns, ts_recv - lag_ns - self._grace_ns // 2)

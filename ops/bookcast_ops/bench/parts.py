@@ -17,14 +17,14 @@ from bookcast_ops.bench.workload import Workload
 Rows = dict[str, Figures]  # by case
 Outcome = dict[str, Any]  # `rows`, and under `runs` the raw figures of each case
 
-_PATIENCE_NS: Final = 1200 * MS  # a quiet session needs two heartbeats to show that it has reached the end
+_DELIVERY_TIMEOUT_NS: Final = 1200 * MS  # a quiet session needs two heartbeats to show that it has reached the end
 _ROUGH_SECONDS: Final = 1
 _CAPACITY_COLUMNS: Final = ("capacity", "limit", "p50_ms", "p99_ms", "relay_cpu", "load_cpu", "mb_per_second", "runs")
 
 
 def fan_out(server: Server, workload: Workload, crowd: Crowd) -> Figures:
     figures = {"server": str(server), "rate": workload.rate} | run(
-        workload, crowd, server=server, patience_ns=_PATIENCE_NS
+        workload, crowd, server=server, patience_ns=_DELIVERY_TIMEOUT_NS
     )
     delivered = f"{figures['delivered_ratio']:.1%} delivered"
     print(f"  {server}, {workload.rate:,}/s: p99 {figures['p99_ms']} ms, {delivered}", file=sys.stderr)

@@ -42,7 +42,7 @@ def command(duration: float, terminal: str | None, top: bool, as_json: bool, **g
     """Measure one relay, or a peer, on the fan-out workload, on loopback."""
     workload = Workload(seconds=duration, **_fields(Workload, given))
     crowd, server = Crowd(**_fields(Crowd, given)), Server(**_fields(Server, given))
-    _check(workload, crowd, server, onlookers=top or terminal is not None)
+    _check(workload, crowd, server, extra_clients=top or terminal is not None)
     click.echo(f"Preparing {workload.updates:,} updates, then running for {duration + 1:g} s", err=True)
     exit_on_sigterm()
     figures = run(workload, crowd, terminal, top=top, server=server)
@@ -55,7 +55,7 @@ def _fields(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
     return {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
 
 
-def _check(workload: Workload, crowd: Crowd, server: Server, *, onlookers: bool) -> None:
+def _check(workload: Workload, crowd: Crowd, server: Server, *, extra_clients: bool) -> None:
     peer = server.name != "bookcast"
     most = int((_PEER_LEVELS_MAX if peer else _LEVELS_MAX) / LEVELS[workload.levels].mean)
     refusals = {
@@ -67,9 +67,9 @@ def _check(workload: Workload, crowd: Crowd, server: Server, *, onlookers: bool)
         ),
         "--batched is for a peer: Bookcast batches by itself": server.batched and not peer,
         "--encrypted is for bookcast, redis and nats": server.encrypted and server.name == "xpub",
-        "--terminal and --top run with no keys, so not with --encrypted": server.encrypted and onlookers,
+        "--terminal and --top run with no keys, so not with --encrypted": server.encrypted and extra_clients,
         "--tiers, --stopped, --slow, --viewers, --storm, --terminal and --top are for Bookcast alone": (
-            peer and (server.tiers > 1 or crowd.total > crowd.sessions or onlookers)
+            peer and (server.tiers > 1 or crowd.total > crowd.sessions or extra_clients)
         ),
     }
     for refusal, applies in refusals.items():

@@ -130,8 +130,8 @@ def command(
                 venue, adapter, symbols, reader, stream_url=stream_url or endpoint, rest_url=rest_url or endpoint
             )
         else:
-            origin_ns, hours_ns = (None if each is None else round(each * SECOND) for each in (origin, close_after))
-            source = sim.Sim(symbols, seed, rate, time.time_ns, origin_ns, hours_ns)
+            origin_ns, length_ns = (None if each is None else round(each * SECOND) for each in (origin, close_after))
+            source = sim.Sim(symbols, seed, rate, time.time_ns, origin_ns, length_ns)
         if not is_multicast:
             refuse_given([*multicast], "is for the multicast venues, iex and nasdaq")
         if replay and venue and venue != source.name:

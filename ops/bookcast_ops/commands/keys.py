@@ -1,7 +1,6 @@
 import os
 import re
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from bookcast_core.auth.reloading import covers
 from bookcast_core.protocol.subscription import canonical, check_pattern
 from bookcast_ops import Failure
 from bookcast_ops.commands.grants_editor import editing
+from bookcast_ops.commands.options import stacked
 from bookcast_ops.runtime.logs import printable
 
 _NETWORK = "network"
@@ -46,16 +46,13 @@ def _patterns(ctx: click.Context, param: click.Parameter, values: tuple[str, ...
         raise click.BadParameter(str(error)) from None
 
 
-def _rights(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        _folder_option,
-        click.option("--admin", is_flag=True, help="top, check, drain and the like."),
-        click.option("--follow", is_flag=True, help="Follow a trunk: every instrument, whatever --allow says."),
-        click.option("--allow", "patterns", multiple=True, callback=_patterns, metavar="PATTERN", help="Instruments."),
-        click.argument("name", callback=_name),
-    ):
-        command = option(command)
-    return command
+_rights = stacked(
+    click.argument("name", callback=_name),
+    click.option("--allow", "patterns", multiple=True, callback=_patterns, metavar="PATTERN", help="Instruments."),
+    click.option("--follow", is_flag=True, help="Follow a trunk: every instrument, whatever --allow says."),
+    click.option("--admin", is_flag=True, help="top, check, drain and the like."),
+    _folder_option,
+)
 
 
 @click.group("keys")

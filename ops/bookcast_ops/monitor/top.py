@@ -28,8 +28,8 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
         ((stage, figures, node) for node in up for stage, figures in node["latency"].items()),
         key=lambda row: -row[1]["p99_ms"],
     )
-    happenings = [(each["ago_s"], node, each["message"]) for node in up for each in node["history"]]
-    happenings += [
+    history = [(each["ago_s"], node, each["message"]) for node in up for each in node["history"]]
+    history += [
         (each["ago_s"], node, f"closed {each['name']} ({each['reason']}): {each['detail']}")
         for node in up
         for each in node["recent_closes"]
@@ -61,7 +61,7 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
             "ago|<node|<lately",
             (
                 [f"{ago:.0f} s", node["name"], text]
-                for ago, node, text in sorted(happenings, key=lambda row: row[0])[:rows]
+                for ago, node, text in sorted(history, key=lambda row: row[0])[:rows]
             ),
         ),
     )

@@ -39,7 +39,7 @@ log = logging.getLogger("bookcast.handler")
 class _Socket:
     def __init__(self, socket_id: int) -> None:
         self.id = socket_id
-        self.pulse: Liveness | None = None  # None until the socket opens
+        self.liveness: Liveness | None = None  # None until the socket opens
         self.outbox: deque[str] = deque()
         self.opened_ns = self.written_ns = self.probed_ns = 0
         self.probes = 0  # how many have been sent since the last frame came
@@ -49,7 +49,7 @@ class _Socket:
 
     def settled(self, for_ns: int) -> bool:
         """Whether a heartbeat has come since the last request, which shows that the subscriptions are in force."""
-        return self.pulse is not None and not self.outbox and self.pulse.beat_ns >= self.written_ns + for_ns
+        return self.liveness is not None and not self.outbox and self.liveness.beat_ns >= self.written_ns + for_ns
 
 
 class Connection:
@@ -58,7 +58,7 @@ class Connection:
         self.channels = channels
         self.symbols: dict[str, Followed] = {}  # by canonical symbol
         self.fault: str | None = None
-        self.last_pulse: Liveness | None = None  # the current socket's, or else the previous one's
+        self.last_liveness: Liveness | None = None  # the current socket's, or else the previous one's
         self._context = context
         self._url = url
         self._socket: _Socket | None = None
@@ -71,11 +71,11 @@ class Connection:
 
     @property
     def healthy(self) -> bool:
-        return self.pulse is not None and not self.fault
+        return self.liveness is not None and not self.fault
 
     @property
-    def pulse(self) -> Liveness | None:
-        return self._socket.pulse if self._socket else None
+    def liveness(self) -> Liveness | None:
+        return self._socket.liveness if self._socket else None
 
     @property
     def asking(self) -> bool:
@@ -106,7 +106,7 @@ class Connection:
         if not self.symbols:
             for socket in self._sockets():
                 self._close(socket)
-            self._socket = self._successor = self.fault = self._refusal = self.last_pulse = None
+            self._socket = self._successor = self.fault = self._refusal = self.last_liveness = None
 
     def resubscribe_books(self, symbols: Sequence[Followed]) -> None:
         self._context.counters.resubscriptions += len(symbols)
@@ -116,8 +116,8 @@ class Connection:
 
     def tick(self) -> None:
         context, socket = self._context, self._socket
-        if socket and socket.pulse:
-            self._watch(socket, socket.pulse)
+        if socket and socket.liveness:
+            self._watch(socket, socket.liveness)
         if self._successor:
             self._hand_over(self._successor)
         socket = self._socket
@@ -131,8 +131,8 @@ class Connection:
             self._write(each)
 
     def alerts(self) -> list[str]:
-        pulse = self.pulse
-        late = "the newest event was over a second late" if pulse and pulse.lag_ns > LATE_NS else None
+        liveness = self.liveness
+        late = "the newest event was over a second late" if liveness and liveness.lag_ns > LATE_NS else None
         return [f"{self.name}: {alert}" for alert in (self.fault, late, self._rate.alert, self._refusal) if alert]
 
     def _sockets(self) -> list[_Socket]:
@@ -151,17 +151,17 @@ class Connection:
         elif item.kind is Kind.CLOSED:
             context.counters.rate_limited += context.connections.heed(item)
             self._lose(socket, item.data)
-        elif socket.pulse and item.kind is Kind.PING:
-            socket.pulse.hear(item.arrived_ns, item.ts_recv)
-        elif socket.pulse:
+        elif socket.liveness and item.kind is Kind.PING:
+            socket.liveness.hear(item.arrived_ns, item.ts_recv)
+        elif socket.liveness:
             context.counters.frames += 1
             messages = context.journaled.read(socket.id, item.data, item.ts_recv)
-            self._listen(socket, socket.pulse, messages, item)
+            self._listen(socket, socket.liveness, messages, item)
             if socket is not self._socket:
                 context.journaled.hold(socket.id, item.data, messages, item.ts_recv)
                 socket.backlog.append((messages, item))
                 socket.backlog_bytes += len(item.data)
-            elif (fault := socket.pulse.fault(item.arrived_ns)) == self.fault:
+            elif (fault := socket.liveness.fault(item.arrived_ns)) == self.fault:
                 self._note(messages, item)
                 context.journaled.take(socket.id, item.data, messages, item.ts_recv)
             else:
@@ -173,7 +173,7 @@ class Connection:
     def _on_open(self, socket: _Socket, item: Input) -> None:
         context, access = self._context, self._context.access
         log.info("%s is open to %s", self.name, self._url)
-        socket.pulse = Liveness(access.heartbeat_ns, item.arrived_ns, item.ts_recv, context.quickest)
+        socket.liveness = Liveness(access.heartbeat_ns, item.arrived_ns, item.ts_recv, context.least_delay)
         socket.opened_ns = item.arrived_ns
         if access.lifetime_ns:
             socket.retire_ns = item.arrived_ns + access.lifetime_ns * 23 // 24
@@ -181,22 +181,22 @@ class Connection:
         symbols = list(self.symbols.values())
         self._ask([socket], symbols, self.channels, wanted=True)
         if socket is self._socket:
-            self.last_pulse = socket.pulse
+            self.last_liveness = socket.liveness
             self._renew(symbols, self.channels)
             self._set_fault(None)
             self._retry, self._refusal = Task(), None
             self._rate.count, self._window_ns = 0, item.arrived_ns + RATE_WINDOW_NS
         self._write(socket)
 
-    def _listen(self, socket: _Socket, pulse: Liveness, messages: Decoded, item: Input) -> None:
+    def _listen(self, socket: _Socket, liveness: Liveness, messages: Decoded, item: Input) -> None:
         context = self._context
-        pulse.hear(item.arrived_ns, item.ts_recv)
+        liveness.hear(item.arrived_ns, item.ts_recv)
         for message in messages:
             if isinstance(message, Update) or (isinstance(message, Print) and "book" not in self.channels):
-                if message.ts_event and pulse.observe(message.ts_event, item.ts_recv, item.arrived_ns):
+                if message.ts_event and liveness.observe(message.ts_event, item.ts_recv, item.arrived_ns):
                     context.counters.late += 1
             elif isinstance(message, Heartbeat):
-                pulse.beat_ns = item.arrived_ns
+                liveness.beat_ns = item.arrived_ns
             elif isinstance(message, Farewell):
                 socket.retire_ns = 0
             elif isinstance(message, Refusal):
@@ -211,10 +211,10 @@ class Connection:
                 self._rate.count += 1
                 followed.note(message, item.ts_recv, item.arrived_ns)
 
-    def _watch(self, socket: _Socket, pulse: Liveness) -> None:
+    def _watch(self, socket: _Socket, liveness: Liveness) -> None:
         context = self._context
-        self._set_fault(pulse.fault(context.read_ns))
-        if pulse.failing_since_ns is not None and context.read_ns - pulse.failing_since_ns >= WATCHDOG_NS:
+        self._set_fault(liveness.fault(context.read_ns))
+        if liveness.failing_since_ns is not None and context.read_ns - liveness.failing_since_ns >= WATCHDOG_NS:
             self._lose(socket, self.fault or "")
         elif context.read_ns >= self._window_ns:
             self._window_ns = context.read_ns + RATE_WINDOW_NS
@@ -242,9 +242,9 @@ class Connection:
         """Switches to the successor once both sockets have overlapped, so that no message falls between them."""
         context, old = self._context, self._socket
         assert old
-        if successor.pulse is None:
+        if successor.liveness is None:
             return
-        if successor.pulse.fault(context.read_ns) or successor.backlog_bytes > _BACKLOG_BYTES_MAX:
+        if successor.liveness.fault(context.read_ns) or successor.backlog_bytes > _BACKLOG_BYTES_MAX:
             self._lose(successor, "it did not settle")
         elif context.adapter.sequencing.restart is not Restart.NEVER:
             self._lose(old, "it was due to be closed")
@@ -255,11 +255,11 @@ class Connection:
             log.info("%s has moved to a new socket", self.name)
 
     def _has_passed(self, socket: _Socket, moment_ns: int) -> bool:
-        return socket.pulse is not None and socket.pulse.beat_ns - socket.pulse.lag_ns >= moment_ns
+        return socket.liveness is not None and socket.liveness.beat_ns - socket.liveness.lag_ns >= moment_ns
 
     def _promote(self, successor: _Socket) -> None:
         self._socket, self._successor = successor, None
-        self.last_pulse = successor.pulse or self.last_pulse
+        self.last_liveness = successor.liveness or self.last_liveness
         backlog, successor.backlog = successor.backlog, []
         self._context.journaled.release(successor.id, self._context.wall_ns)
         for messages, item in backlog:
@@ -269,18 +269,17 @@ class Connection:
         context = self._context
         self._close(socket)
         context.counters.reconnects += 1
-        steady = socket.pulse and context.now_ns - socket.opened_ns >= _STEADY_NS
+        steady = socket.liveness and context.now_ns - socket.opened_ns >= _STEADY_NS
         self._dial.failures = 0 if steady else self._dial.failures + 1
         self._dial.due_ns = context.retry_at(self._dial.failures)
-        reason = (
-            f"the connection to the venue {'was lost' if socket.pulse else 'cannot be made'} ({as_reason(cause):.200})"
-        )
+        failure = "was lost" if socket.liveness else "cannot be made"
+        reason = f"the connection to the venue {failure} ({as_reason(cause):.200})"
         log.warning("%s: %s", self.name, reason)
         successor, self._successor = self._successor, None
         if socket is successor:
             return
         self._socket = None
-        if socket.pulse:
+        if socket.liveness:
             context.journaled.interrupt(reason, context.wall_ns, self.symbols, self.channels)
         self._renew(list(self.symbols.values()), self.channels)
         self._set_fault(reason)
@@ -314,7 +313,7 @@ class Connection:
         context, names = self._context, [each.name for each in symbols]
         step = context.access.symbols_per_message
         for socket in sockets:
-            for start in range(0, len(names) if socket.pulse else 0, step):
+            for start in range(0, len(names) if socket.liveness else 0, step):
                 batch = names[start : start + step]
                 socket.outbox.extend(context.adapter.subscription(each, batch, wanted=wanted) for each in channels)
 
@@ -324,15 +323,15 @@ class Connection:
             context.transport.send(socket.id, socket.outbox.popleft())
             socket.written_ns = context.now_ns
         probing = access.probe or context.quiet_ns < access.heartbeat_ns
-        if socket.pulse and probing and context.now_ns >= self._probe_due_ns(socket, socket.pulse):
-            socket.probes = 1 if socket.pulse.heard_ns > socket.probed_ns else socket.probes + 1
+        if socket.liveness and probing and context.now_ns >= self._probe_due_ns(socket, socket.liveness):
+            socket.probes = 1 if socket.liveness.heard_ns > socket.probed_ns else socket.probes + 1
             socket.probed_ns = context.now_ns
             if access.probe:
                 context.transport.send(socket.id, access.probe)
             else:
                 context.transport.ping(socket.id)
 
-    def _probe_due_ns(self, socket: _Socket, pulse: Liveness) -> int:
+    def _probe_due_ns(self, socket: _Socket, liveness: Liveness) -> int:
         """A probe is sent at each heartbeat interval, and sooner on a quiet socket. A ping is sent only then.
 
         It leaves halfway through the quiet that is allowed, so that the answer is back in time. The answer to a
@@ -341,8 +340,8 @@ class Connection:
         access, quiet_ns = self._context.access, self._context.quiet_ns
         if not socket.probed_ns:
             return socket.opened_ns + _SETTLE_NS
-        if socket.probes >= _UNANSWERED_PROBES_MAX and pulse.heard_ns <= socket.probed_ns:
+        if socket.probes >= _UNANSWERED_PROBES_MAX and liveness.heard_ns <= socket.probed_ns:
             return FAR_FUTURE
         asked_ns = max(socket.probed_ns, socket.written_ns)
-        due_ns = max(asked_ns + quiet_ns, pulse.heard_ns + quiet_ns // 2)
+        due_ns = max(asked_ns + quiet_ns, liveness.heard_ns + quiet_ns // 2)
         return min(socket.probed_ns + access.heartbeat_ns, due_ns) if access.probe else due_ns

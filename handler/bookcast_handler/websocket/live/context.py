@@ -20,7 +20,7 @@ _MESSAGE_SHARE: Final = 0.5  # probes and pongs count too, and TCP can bunch wha
 @dataclass(slots=True)
 class LiveCounters:
     frames: int = 0
-    late: int = 0  # messages a second or more slower than the quickest
+    late: int = 0  # messages a second or more slower than the least_delay
     reconnects: int = 0  # connections lost, or never made
     handovers: int = 0  # connections replaced with nothing lost
     resubscriptions: int = 0
@@ -49,7 +49,7 @@ class Context:
         self.counters = LiveCounters()
         self.messages = Budget(access.messages, _MESSAGE_SHARE)
         self.connections = Budget(access.connections, _SHARE)
-        self.quickest = LeastDelay()
+        self.least_delay = LeastDelay()
         self.receivers: dict[int, Callable[[Input], None]] = {}  # by the id of a socket or request
         self.quiet_ns = access.quiet_ns(0)
         self.now_ns = 0

@@ -25,7 +25,7 @@ class Directory:
         self._due_ns = self._ended_ns = 0
         self._failures = 0
 
-    def hurry(self) -> None:
+    def refresh_soon(self) -> None:
         """Refreshes the list soon, because a requested symbol may have been listed since the last fetch."""
         self._due_ns = min(self._due_ns, self._ended_ns + _REFRESH_NS_MIN)
 

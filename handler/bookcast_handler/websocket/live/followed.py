@@ -53,8 +53,8 @@ class Followed:
                 self.snapshot_ns, self.book_task.answered, self.book_task.due_ns = now_ns, True, 0
         elif isinstance(message, Print) and not message.resent and message.ts_event > self._book_ts_event + _SKEW_NS:
             self._unanswered_trades += 1
-            telling = self._unanswered_trades >= _HIDDEN_TRADES_MAX or not self._is_inside_spread(message)
-            if telling and self._suspect_ns is None and self.recovery.joined:
+            conclusive = self._unanswered_trades >= _HIDDEN_TRADES_MAX or not self._is_inside_spread(message)
+            if conclusive and self._suspect_ns is None and self.recovery.joined:
                 self._suspect_ns = now_ns
 
     def stall(self, now_ns: int, *, may_cross: bool) -> str | None:

@@ -35,14 +35,14 @@ class LeastDelay:
 class Liveness:
     """One socket's signs of life."""
 
-    def __init__(self, interval_ns: int, now_ns: int, ts_recv: int, venue_quickest: LeastDelay) -> None:
+    def __init__(self, interval_ns: int, now_ns: int, ts_recv: int, venue_least_delay: LeastDelay) -> None:
         self.heard_ns = self.beat_ns = now_ns
         self.heard_ts_recv = ts_recv
         self.lag_ns = 0  # how much more the newest event was delayed than the least delayed one
         self.failing_since_ns: int | None = None
         self._interval_ns = interval_ns
-        self._quickest = LeastDelay()
-        self._venue_quickest = venue_quickest
+        self._least_delay = LeastDelay()
+        self._venue_least_delay = venue_least_delay
         self._newest_ts_event = 0
         self._fault: str | None = None
         self._fault_ns = 0
@@ -56,10 +56,10 @@ class Liveness:
 
     def observe(self, ts_event: int, ts_recv: int, now_ns: int) -> bool:
         """Measures an event's delay. Returns True if it is late."""
-        self._quickest.observe(now_ns - ts_event, now_ns)
+        self._least_delay.observe(now_ns - ts_event, now_ns)
         if abs(ts_recv - ts_event) < LATE_NS:  # the clocks agree, so new sockets can be judged by this delay
-            self._venue_quickest.observe(now_ns - ts_event, now_ns)
-        on_time = now_ns - min(self._quickest.at(now_ns), self._venue_quickest.at(now_ns))
+            self._venue_least_delay.observe(now_ns - ts_event, now_ns)
+        on_time = now_ns - min(self._least_delay.at(now_ns), self._venue_least_delay.at(now_ns))
         self._newest_ts_event = max(self._newest_ts_event, ts_event)
         self.lag_ns = on_time - self._newest_ts_event
         return on_time - ts_event > LATE_NS

@@ -17,10 +17,10 @@ from bookcast_handler.websocket.live.connection import Connection
 from bookcast_handler.websocket.live.context import Context
 from bookcast_handler.websocket.live.directory import Directory
 from bookcast_handler.websocket.live.followed import Followed, Task
-from bookcast_handler.websocket.live.hearing import books_heard, set_stragglers_aside, tapes_heard
 from bookcast_handler.websocket.live.ports import Transport
 from bookcast_handler.websocket.live.rest import Rest
-from bookcast_handler.websocket.live.upkeep import Upkeep
+from bookcast_handler.websocket.live.scheduler import RequestScheduler
+from bookcast_handler.websocket.live.signs_of_life import books_heard, mark_silent_connections, tapes_heard
 from bookcast_handler.websocket.market import Market
 from bookcast_handler.websocket.tape import HELD_MAX
 
@@ -77,7 +77,7 @@ class Live:
         self._context = Context(self._transport, self.market, self._venue, self._access, self._jitter, self.notes)
         self._rest = Rest(self._context)
         self._directory = Directory(self._context, self._rest)
-        self._upkeep = Upkeep(self._context, self._rest)
+        self._scheduler = RequestScheduler(self._context, self._rest)
         self._publication = publication
         self._tick_ns = now_ns
 
@@ -112,7 +112,7 @@ class Live:
         self._publication.sign_of_life = books_heard(self._connections, self._context.quiet_ns)
         if ticking or self.market.clock.busy:
             self._move_bars(min(context.wall_ns, waiting.ts_recv) if waiting else context.wall_ns)
-        self._upkeep.request()
+        self._scheduler.request()
         return context.read_ns if waiting or self.market.clock.busy else self._tick_ns
 
     def status(self) -> dict[str, Any]:
@@ -139,8 +139,8 @@ class Live:
         directory.tick()
         connections = self._connections = [connection for shard in self._shards for connection in shard]
         self._context.quiet_ns = self._access.quiet_ns(len(connections))
-        set_stragglers_aside(connections, self._context.quiet_ns, self._context.read_ns)
-        self._upkeep.tick(connections)
+        mark_silent_connections(connections, self._context.quiet_ns, self._context.read_ns)
+        self._scheduler.tick(connections)
         for connection in sorted(connections, key=lambda each: each.written_ns):  # take turns at the shared budget
             connection.tick()
         alerts = [*self._refused.values(), *directory.alerts(), *self._rest.alerts()]
@@ -175,7 +175,7 @@ class Live:
                 if len(self._refused) <= _SUGGESTIONS_MAX:
                     self._refused[key] += f"; {suggest(word, [each.symbol for each in listings.values()])}"
             else:
-                directory.hurry()
+                directory.refresh_soon()
         self._place(added)
 
     def _follow(self, key: str, listing: Listing) -> list[Followed]:

@@ -22,7 +22,7 @@ class Harm(NamedTuple):
     detail: str
 
 
-class _Witness:
+class _HarmLog:
     """Records harm to the client. It reports once the books that the parent names are live and have traded."""
 
     def __init__(self, parent: Connection) -> None:
@@ -58,22 +58,22 @@ class _Witness:
 
 def watch(role: str, parent: Connection) -> None:
     parent.send(start_trading("calm").address)
-    address, witness = parent.recv(), _Witness(parent)
+    address, harm_log = parent.recv(), _HarmLog(parent)
     if role == "gateway":
-        asyncio.run(_watch_gateway(address, witness))
+        asyncio.run(_watch_gateway(address, harm_log))
     with Client(address, name="bystander") as client:
         client.subscribe(LOADED, CALM)
         for event in client:
             match event:
                 case Book():
-                    witness.on_book(event.instrument, event.reason if event.state == "stale" else None)
+                    harm_log.on_book(event.instrument, event.reason if event.state == "stale" else None)
                 case Trade():
-                    witness.on_trade(event.instrument, event.id)
+                    harm_log.on_trade(event.instrument, event.id)
                 case TradeGap():
-                    witness.on_gap(event.instrument, event.reason)
+                    harm_log.on_gap(event.instrument, event.reason)
 
 
-async def _watch_gateway(address: str, witness: _Witness) -> None:
+async def _watch_gateway(address: str, harm_log: _HarmLog) -> None:
     """The SDK does not speak WebSockets, so here the bystander is a JSON script."""
     import aiohttp  # only a gateway's scenarios pay for loading it
 
@@ -83,14 +83,14 @@ async def _watch_gateway(address: str, witness: _Witness) -> None:
             try:
                 message = await gateway.receive_json(timeout=_SILENCE_SECONDS)
             except TimeoutError:
-                witness.harms.append(Harm("stale", "every book", "the gateway was silent"))
+                harm_log.harms.append(Harm("stale", "every book", "the gateway was silent"))
                 continue
             for event in message["events"]:
                 match event["type"]:
                     case "book":
-                        witness.on_book(event["instrument"], event["reason"] if event["state"] == "stale" else None)
+                        harm_log.on_book(event["instrument"], event["reason"] if event["state"] == "stale" else None)
                     case "trade":
-                        witness.on_trade(event["instrument"], event["id"])
+                        harm_log.on_trade(event["instrument"], event["id"])
                     case "gap":
-                        witness.on_gap(event["instrument"], event["reason"])
+                        harm_log.on_gap(event["instrument"], event["reason"])
             await gateway.send_json({"ack": message["seq"]})

@@ -43,7 +43,7 @@ class Exchange:
         self._random = random.Random(len(market.symbols))
         self._history: list[tuple[bytes, int]] = []  # each message, and its offset in the session's bytes
         self._offset = 0
-        self._flying: list[tuple[int, int, int, bytes]] = []  # when due, order of sending, line, packet
+        self._in_flight: list[tuple[int, int, int, bytes]] = []  # when due, order of sending, line, packet
         self._beat_ns = now_ns
 
     def step(self, now_ns: int) -> list[tuple[int, bytes]]:
@@ -63,13 +63,14 @@ class Exchange:
                 for packet in packets or [self.dialect.packet(self.next, self._offset, [], now_ns)]:
                     self._send(line, packet, now_ns)
         due = []
-        while self._flying and self._flying[0][0] <= now_ns:
-            due.append(heappop(self._flying)[2:])
+        while self._in_flight and self._in_flight[0][0] <= now_ns:
+            due.append(heappop(self._in_flight)[2:])
         return due
 
     def wake_ns(self) -> int:
         opening_ns = self.opens_ns if self.next == 1 else FAR_FUTURE
-        return min(self._event_ns(), self._beat_ns, opening_ns, self._flying[0][0] if self._flying else FAR_FUTURE)
+        packet_ns = self._in_flight[0][0] if self._in_flight else FAR_FUTURE
+        return min(self._event_ns(), self._beat_ns, opening_ns, packet_ns)
 
     def restart(self) -> None:
         """Begin a new session, with empty books."""
@@ -117,4 +118,4 @@ class Exchange:
         self.counts["lost_packets"] += not delays
         for delay in delays:
             self.counts["packets"] += 1
-            heappush(self._flying, (now_ns + round(delay * faults.delay_ns), self.counts["packets"], line, packet))
+            heappush(self._in_flight, (now_ns + round(delay * faults.delay_ns), self.counts["packets"], line, packet))

@@ -15,8 +15,8 @@ from bookcast_ops.standin.websocket.model import NotRecorded, Product
 from bookcast_ops.standin.websocket.scripts import Script, ScriptStep
 
 _BAD_REQUEST: Final = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
-_HAPPENINGS_PER_STEP: Final = 256
-_PATIENCE_NS: Final = 5 * SECOND  # how long a capture waits for clients to subscribe, or to fetch snapshots
+_EVENTS_PER_STEP: Final = 256
+_CLIENT_WAIT_NS: Final = 5 * SECOND  # how long a capture waits for clients to subscribe, or to fetch snapshots
 _BUSY_BYTES: Final = 1 << 20
 _OUTBOX_BYTES_MAX: Final = 64 << 20
 _BAN_SECONDS: Final = 120
@@ -53,11 +53,11 @@ class Exchange:
         self.peers: list[Peer] = []
         self.counts: Counter[str] = Counter()
         self.ended = False
-        self._happenings = iter(script)
+        self._script_steps = iter(script)
         self._next: ScriptStep | None = None
         self._waits = script.waits
         self._began_ns: int | None = None
-        self._patience_ns = FAR_FUTURE
+        self._wait_until_ns = FAR_FUTURE
         self._unfetched = {symbol for symbol, product in self.products.items() if product.recorded_snapshot}
         self._beat_ns = 0
         self._spent: deque[tuple[int, int]] = deque()
@@ -136,11 +136,11 @@ class Exchange:
     def _play(self, now_ns: int) -> int:
         if self._began_ns is None:
             topics = {topic for peer in self.peers for topic in peer.topics}
-            if self._waits and len(topics) < len(CHANNELS) * len(self.products) and self._is_patient(topics, now_ns):
+            if self._waits and len(topics) < len(CHANNELS) * len(self.products) and self._may_wait(topics, now_ns):
                 return FAR_FUTURE
-            self._began_ns, self._patience_ns = now_ns, FAR_FUTURE
-        for _ in range(_HAPPENINGS_PER_STEP):
-            script_step = self._next = self._next or next(self._happenings, None)
+            self._began_ns, self._wait_until_ns = now_ns, FAR_FUTURE
+        for _ in range(_EVENTS_PER_STEP):
+            script_step = self._next = self._next or next(self._script_steps, None)
             if script_step is None:
                 if not self.ended:
                     log.info("the capture has ended; its last books stay")
@@ -148,7 +148,7 @@ class Exchange:
                 return FAR_FUTURE
             if script_step.at_ns is not None and self._began_ns + script_step.at_ns > now_ns:
                 return self._began_ns + script_step.at_ns
-            if script_step.at_ns is None and self._is_audience_behind(now_ns):
+            if script_step.at_ns is None and self._are_clients_behind(now_ns):
                 return now_ns + MS
             self._next = None
             if not script_step.fetched:
@@ -157,13 +157,13 @@ class Exchange:
                 product.apply(script_step.messages[0])
         return now_ns
 
-    def _is_patient(self, audience: object, now_ns: int) -> bool:
-        if audience:
-            self._patience_ns = min(self._patience_ns, now_ns + _PATIENCE_NS)
-        return now_ns < self._patience_ns
+    def _may_wait(self, start_timer: object, now_ns: int) -> bool:
+        if start_timer:
+            self._wait_until_ns = min(self._wait_until_ns, now_ns + _CLIENT_WAIT_NS)
+        return now_ns < self._wait_until_ns
 
-    def _is_audience_behind(self, now_ns: int) -> bool:
-        if self._unfetched and self._is_patient(self._unfetched, now_ns):
+    def _are_clients_behind(self, now_ns: int) -> bool:
+        if self._unfetched and self._may_wait(self._unfetched, now_ns):
             return True
         return any(peer.outbox_bytes > _BUSY_BYTES for peer in self.peers)
 

@@ -35,9 +35,8 @@ class Binance(Dialect):
     def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
         method, number = request["method"], request.get("id")
         if method in ("SUBSCRIBE", "UNSUBSCRIBE"):
-            return [dumps({"result": None, "id": number})], _topic_requests(
-                request["params"], wanted=method == "SUBSCRIBE"
-            )
+            changes = _topic_requests(request["params"], wanted=method == "SUBSCRIBE")
+            return [dumps({"result": None, "id": number})], changes
         results = {"GET_PROPERTY": _is_combined(peer), "LIST_SUBSCRIPTIONS": list(peer.topics.values())}
         if method in results:
             return [dumps({"result": results[method], "id": number})], []

@@ -7,8 +7,8 @@ import { HttpError, getJson } from "./http.js";
 /** @typedef {{name: string, instruments: string[], admin: boolean}} Grant */
 
 const KEY = "bookcast-token";
-const REST_MS = 2000;
-const REST_MS_MAX = 60_000;
+const PAUSE_MS = 2000;
+const PAUSE_MS_MAX = 60_000;
 
 /** A browser that blocks storage throws when `sessionStorage` is read. The token is then asked for at each load. */
 function storage() {
@@ -25,7 +25,7 @@ export class Access {
   grant = null;
   #dialog = /** @type {HTMLDialogElement} */ (byId("token-dialog"));
   #prompted = false;
-  #restMs = REST_MS;
+  #pauseMs = PAUSE_MS;
   #dueMs = 0;
   #onToken;
   #onGrant;
@@ -75,8 +75,8 @@ export class Access {
     if (token !== this.token) return;
     const refused = answer instanceof HttpError && answer.status === 401;
     // The gateway counts each refusal for its operator, so a token that it does not know is tried ever more rarely.
-    this.#restMs = refused ? Math.min(2 * this.#restMs, REST_MS_MAX) : REST_MS;
-    this.#dueMs = performance.now() + this.#restMs;
+    this.#pauseMs = refused ? Math.min(2 * this.#pauseMs, PAUSE_MS_MAX) : PAUSE_MS;
+    this.#dueMs = performance.now() + this.#pauseMs;
     if (answer instanceof Error && !refused) return;
     if (!refused && this.#prompted && !this.grant) this.#dialog.close();
     [this.grant, this.#prompted] = refused ? [null, this.#prompted] : [answer, false];
@@ -89,7 +89,7 @@ export class Access {
   #setToken(token) {
     if (token) storage()?.setItem(KEY, token);
     else storage()?.removeItem(KEY);
-    [this.token, this.grant, this.#prompted, this.#restMs, this.#dueMs] = [token, null, false, REST_MS, 0];
+    [this.token, this.grant, this.#prompted, this.#pauseMs, this.#dueMs] = [token, null, false, PAUSE_MS, 0];
     this.#draw();
     this.#onToken();
   }

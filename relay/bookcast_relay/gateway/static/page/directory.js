@@ -4,7 +4,7 @@ import { canonical } from "../client/names.js";
 
 /** @import { Client, Instrument } from "../client/index.js" */
 
-const REST_MS = 2000;
+const PAUSE_MS = 2000;
 
 export class Directory {
   /** By folded name. @type {Map<string, Instrument>} */
@@ -25,14 +25,14 @@ export class Directory {
   }
 
   /** Makes the next refresh due now. Call it when the list has probably changed. */
-  hurry() {
+  refreshSoon() {
     if (this.#dueMs < Infinity) this.#dueMs = 0;
   }
 
   /** Fetches the list if that is due, and returns true if it has changed. */
   async refreshIfDue() {
     if (performance.now() < this.#dueMs) return false;
-    let restMs = REST_MS;
+    let pauseMs = PAUSE_MS;
     this.#dueMs = Infinity;
     try {
       const version = await this.#client.directoryVersion();
@@ -40,10 +40,10 @@ export class Directory {
       const instruments = await this.#client.instruments();
       this.instruments = new Map(instruments.map((instrument) => [canonical(instrument.name), instrument]));
       this.version = version;
-      restMs += instruments.length; // a long list costs the gateway more, so one that keeps growing is fetched less often
+      pauseMs += instruments.length; // a long list costs the gateway more, so one that keeps growing is fetched less often
       return true;
     } finally {
-      this.#dueMs = performance.now() + restMs;
+      this.#dueMs = performance.now() + pauseMs;
     }
   }
 }

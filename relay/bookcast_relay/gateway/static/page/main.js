@@ -4,10 +4,10 @@ import { Client, Refused } from "../client/index.js";
 import { checkPattern, canonical } from "../client/names.js";
 import { Access } from "./access.js";
 import { go, place, settle } from "./address.js";
-import { Desk } from "./desk.js";
 import { Directory } from "./directory.js";
 import { byId, element, setText } from "./dom.js";
 import { moment, now } from "./figures.js";
+import { InstrumentView } from "./instrument.js";
 import { NetworkView } from "./network.js";
 import { Search } from "./search.js";
 
@@ -29,7 +29,7 @@ const SESSION = `page-${crypto.getRandomValues(new Uint32Array(1))[0].toString(1
 const access = new Access(onToken, onGrant);
 const network = new NetworkView(access, redraw);
 const search = new Search((name) => go("instrument", name), redraw);
-const desk = new Desk(redraw);
+const instrumentView = new InstrumentView(redraw);
 /** @type {Client} */
 let client;
 /** @type {Directory} */
@@ -54,7 +54,7 @@ function route() {
   for (const button of byId("intervals").children) button.ariaPressed = String(button.textContent === candles);
   const first = directory.instruments.values().next().value;
   if (first && !wanted.get("instrument")) settle("instrument", first.name);
-  desk.show(client, refusal ? null : resolve(place().get("instrument")), INTERVALS.get(candles) ?? 1);
+  instrumentView.show(client, refusal ? null : resolve(place().get("instrument")), INTERVALS.get(candles) ?? 1);
   redraw();
 }
 
@@ -67,7 +67,7 @@ function resolve(asked) {
     const listed = directory.find(checkPattern(asked)) ?? directory.find(asked.replaceAll("+", " "));
     if (listed) return listed.name;
     misnamed = access.exclusion(asked) ?? "";
-    if (!misnamed && canonical(asked) === canonical(desk.name ?? "")) return desk.name; // its book says why it has gone
+    if (!misnamed && canonical(asked) === canonical(instrumentView.name ?? "")) return instrumentView.name; // its book says why it has gone
     if (directory.version) misnamed ||= `no instrument is named ${asked}`;
   } catch (error) {
     misnamed = /** @type {Error} */ (error).message;
@@ -76,7 +76,7 @@ function resolve(asked) {
 }
 
 async function connect() {
-  if (client) desk.show(client, null, 0);
+  if (client) instrumentView.show(client, null, 0);
   client?.close();
   const own = (client = new Client(new URL(".", location.href).href, { name: SESSION, token: access.token }));
   [directory, refusal, trouble, connected] = [new Directory(own), null, "connecting", false];
@@ -88,9 +88,9 @@ async function connect() {
       // A client gives no trade or bar twice, so a recording that is played again needs a new one.
       if (event.type === "book" && isPlayedAgain(event.instrument, epochs)) return void connect();
       if (event.type === "notice") onNotice(event);
-      desk.onEvent(own, event);
+      instrumentView.onEvent(own, event);
       // Only a book triggers a redraw. Other events are drawn with the next book, or at the next tick.
-      if (event.type === "book" && event.instrument === desk.name) redraw();
+      if (event.type === "book" && event.instrument === instrumentView.name) redraw();
     }
   } catch (error) {
     if (!(error instanceof Refused)) throw error;
@@ -135,7 +135,7 @@ function onNotice({ kind, message }) {
     access.refresh(); // a change of rights closes the session, so they may be new
   }
   if (kind === "no_feed" || LINK_LOST.includes(kind)) trouble = message;
-  if (LISTING_MAY_DIFFER.includes(kind)) directory.hurry();
+  if (LISTING_MAY_DIFFER.includes(kind)) directory.refreshSoon();
   notice = { at: now(), message };
 }
 
@@ -168,8 +168,12 @@ function draw() {
   byId("link").classList.toggle("up", connected);
   setText(byId("clock"), `${moment(now(), 0)} UTC`);
   setText(byId("notice"), notice.message && `${moment(notice.at, 0)} ${notice.message}`);
-  search.draw(client, desk.name);
-  desk.draw(client, directory.find(desk.name ?? ""), trouble || misnamed || "loading the instruments");
+  search.draw(client, instrumentView.name);
+  instrumentView.draw(
+    client,
+    directory.find(instrumentView.name ?? ""),
+    trouble || misnamed || "loading the instruments",
+  );
   network.draw();
 }
 

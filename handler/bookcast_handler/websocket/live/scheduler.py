@@ -34,7 +34,7 @@ class _Need(IntEnum):
 _RESERVES: Final = {_Need.FILL: 0.1, _Need.CHECK: 0.3, _Need.AUDIT: 0.5}
 
 
-class Upkeep:
+class RequestScheduler:
     def __init__(self, context: Context, rest: Rest) -> None:
         self._context = context
         self._rest = rest
@@ -49,11 +49,11 @@ class Upkeep:
             if "book" in connection.channels:
                 self._unjoined += sum(not each.recovery.joined for each in connection.symbols.values())
                 if connection.healthy:
-                    lost = [each for each in connection.symbols.values() if self._tend_book(each, connection)]
+                    lost = [each for each in connection.symbols.values() if self._review_book(each, connection)]
                     connection.resubscribe_books(lost)
             if "trades" in connection.channels:
                 for each in connection.symbols.values():
-                    self._tend_tape(each, connection)
+                    self._review_tape(each, connection)
         self._needs.sort(key=lambda need: (need[0], need[2].failures, need[2].due_ns), reverse=True)
 
     def request(self) -> None:
@@ -65,7 +65,7 @@ class Upkeep:
                     return
             self._needs.pop()
 
-    def _tend_book(self, followed: Followed, connection: Connection) -> bool:
+    def _review_book(self, followed: Followed, connection: Connection) -> bool:
         """True if the book must be subscribed to again."""
         context, recovery, task = self._context, followed.recovery, followed.book_task
         if recovery.joined and (stall := followed.stall(context.read_ns, may_cross=self._checksummed)):
@@ -100,7 +100,7 @@ class Upkeep:
         )
         return True
 
-    def _tend_tape(self, followed: Followed, connection: Connection) -> None:
+    def _review_tape(self, followed: Followed, connection: Connection) -> None:
         context, tape, task = self._context, followed.tape, followed.tape_task
         if not tape.held:
             followed.held_since_ns = None

@@ -8,30 +8,30 @@ from bookcast_handler.publish.publication import JITTER_NS, SignOfLife
 from bookcast_handler.websocket.live.connection import Connection
 from bookcast_handler.websocket.live.liveness import SILENT
 
-_STRAGGLER_NS: Final = SECOND  # the longest that one silent connection may add to the age of the others' books
+_SILENCE_MARGIN_NS: Final = SECOND  # the longest that one silent connection may add to the age of the others' books
 
 
 def books_heard(connections: Sequence[Connection], quiet_ns: int) -> SignOfLife | None:
     """A feed has only one age, so use the quietest connection whose books are not already marked stale."""
-    heard = [(each, each.last_pulse.heard_ns) for each in connections if each.last_pulse and "book" in each.channels]
+    heard = [(each, last.heard_ns) for each in connections if (last := each.last_liveness) and "book" in each.channels]
     if sound := [heard_ns for each, heard_ns in heard if each.healthy]:
         return SignOfLife(min(sound), quiet_ns, SILENT)
     if not heard:
         return None
-    last, heard_ns = max(heard, key=lambda pair: pair[1])
-    return SignOfLife(heard_ns, quiet_ns, last.fault or SILENT)
+    latest, heard_ns = max(heard, key=lambda pair: pair[1])
+    return SignOfLife(heard_ns, quiet_ns, latest.fault or SILENT)
 
 
 def tapes_heard(connections: Sequence[Connection], ts_recv: int) -> int:
     """Returns the `ts_recv` up to which all open connections are heard. A lost one's tapes are in doubt anyway."""
-    pulses = [each.pulse for each in connections if "trades" in each.channels]
-    return min([ts_recv, *(pulse.heard_ts_recv for pulse in pulses if pulse)])
+    livenesses = [each.liveness for each in connections if "trades" in each.channels]
+    return min([ts_recv, *(liveness.heard_ts_recv for liveness in livenesses if liveness)])
 
 
-def set_stragglers_aside(connections: Sequence[Connection], quiet_ns: int, now_ns: int) -> None:
+def mark_silent_connections(connections: Sequence[Connection], quiet_ns: int, now_ns: int) -> None:
     """Marks a connection silent early if another is alive, so that it does not age the other's books too."""
-    pulses = [each.pulse for each in connections if each.pulse and "book" in each.channels]
-    if any(now_ns - pulse.heard_ns <= quiet_ns + JITTER_NS for pulse in pulses):
-        for pulse in pulses:
-            if now_ns - pulse.heard_ns >= quiet_ns + _STRAGGLER_NS:
-                pulse.declare_silent(now_ns)
+    livenesses = [each.liveness for each in connections if each.liveness and "book" in each.channels]
+    if any(now_ns - liveness.heard_ns <= quiet_ns + JITTER_NS for liveness in livenesses):
+        for liveness in livenesses:
+            if now_ns - liveness.heard_ns >= quiet_ns + _SILENCE_MARGIN_NS:
+                liveness.declare_silent(now_ns)

@@ -42,9 +42,9 @@ class Stock:
     auction: str | None = None
 
 
-class Fold(ABC):
-    def __init__(self, directory: StockDirectory, *, taping: bool, whole: bool) -> None:
-        self.taping = taping  # whether this builder publishes trades, breaks and phases
+class BookBuilder(ABC):
+    def __init__(self, directory: StockDirectory, *, publishes_tape: bool, whole: bool) -> None:
+        self.publishes_tape = publishes_tape  # whether this builder publishes trades, breaks and phases
         self.whole = whole  # whether it has had every message, or a snapshot in their place
         self.spoiled = False  # whether some book is known to be wrong, and needs a snapshot
         self.showing = False
@@ -60,9 +60,9 @@ class Fold(ABC):
         """Applies some of a snapshot's messages."""
         self.apply(messages, ts_recv)
 
-    def take_over(self, old: "Fold") -> None:
+    def take_over(self, old: "BookBuilder") -> None:
         """Starts to publish in place of `old`, which must have reached the same message."""
-        self.taping = True
+        self.publishes_tape = True
         for key, stock in old._stocks.items():
             if stock and stock.in_event and (successor := self._stocks.get(key)):
                 successor.in_event = True  # the snapshot may have been cut inside that event
@@ -112,7 +112,7 @@ class Fold(ABC):
             self._directory.counters.note("contradictions", f"{stock.writer.instrument.name} is stale: {reason}")
             self.spoiled = True
             stock.sound = stock.live = False
-            if self.taping:
+            if self.publishes_tape:
                 stock.listed.hide(reason, ts_recv)
 
     def _unreadable(self, message: bytes, key: Hashable, ts_recv: int) -> None:
@@ -121,12 +121,12 @@ class Fold(ABC):
         self._directory.counters.note("unreadable", f"{reason} ({len(message)} bytes)")
         if key not in self._stocks:
             self.spoiled, self.whole = True, False
-            if self.taping:
+            if self.publishes_tape:
                 self.hide(reason, ts_recv)
                 self._directory.trade_gap(reason, ts_recv)
         elif stock := self._stocks[key]:
             self._spoil(stock, reason, ts_recv)
-            if self.taping:
+            if self.publishes_tape:
                 stock.listed.trade_gap(reason, ts_recv)
 
     def _system_event(self, code: int, ts_event: int, ts_recv: int) -> None:
@@ -141,7 +141,7 @@ class Fold(ABC):
         self._phase(stock, ts_event, ts_recv, "open")
 
     def _phase(self, stock: Stock, ts_event: int, ts_recv: int, otherwise: str | None = None) -> None:
-        if self.taping:
+        if self.publishes_tape:
             own = "halted" if stock.suspended else stock.status or stock.auction
             shown = stock.writer.book.fields.get("phase")
             stock.listed.phase(own or self._hours or otherwise or (shown and "open"), ts_event, ts_recv)

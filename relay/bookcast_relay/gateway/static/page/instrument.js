@@ -14,14 +14,14 @@ const DEPTH = 50;
 const BOOK_INTERVAL = 0.1;
 const LOADING_MS = 1000;
 const RETRY_MS = 2000;
-const VEIL_SECONDS = 1.9;
+const STALE_COVER_SECONDS = 1.9;
 const SOURCES = new Map([
   ["sim", "Simulated"],
   ["replay", "Replay"],
   ["live", "Live feed"],
 ]);
 
-export class Desk {
+export class InstrumentView {
   /** @type {string | null} */
   name = null;
   #interval = 0;
@@ -36,7 +36,7 @@ export class Desk {
   #drawn;
   #chosenMs = performance.now();
   /** @type {Animation | null} */
-  #veil = null;
+  #staleCover = null;
   #redraw;
   #candles;
   #depth;
@@ -130,7 +130,7 @@ export class Desk {
     this.#tape.draw(this.#columns);
     if (picture !== this.#drawn) this.#drawBook(picture);
     this.#candles.draw(this.#columns);
-    this.#putOffVeil(book);
+    this.#postponeStaleCover(book);
   }
 
   #refit() {
@@ -153,12 +153,12 @@ export class Desk {
   }
 
   /** If scripts hang or fail, nothing here can grey the book, so the browser is left to cover it. @param {Book} book */
-  #putOffVeil(book) {
-    this.#veil?.cancel();
-    const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.sinceProof);
-    this.#veil =
+  #postponeStaleCover(book) {
+    this.#staleCover?.cancel();
+    const delay = 1000 * (STALE_COVER_SECONDS + BOOK_INTERVAL - book.sinceProof);
+    this.#staleCover =
       book.state === "stale" ? null : byId("veil").animate({ opacity: [0, 1] }, { delay, duration: 50, fill: "both" });
-    if (this.#veil) this.#veil.startTime = performance.now();
+    if (this.#staleCover) this.#staleCover.startTime = performance.now();
   }
 
   /** @param {string} state */
