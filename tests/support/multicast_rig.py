@@ -120,8 +120,8 @@ class Rig:
         self.market = Witnessed(SYMBOLS, seed)
         self.exchange = Exchange(MULTICAST_DIALECTS[venue], self.market, 2000, faults or LineFaults(), self.now)
         self.names, self.warnings = ["a", "b"], []
-        login = self.protocol.login({})
-        self.services = Services(self.send if retransmit else None, self.connect if snapshots else None, login)
+        connect = (lambda: self.connect()) if snapshots else None  # looked up late, since a test may replace it
+        self.services = Services(self.send if retransmit else None, connect, self.protocol.login({}))
         self.lag_ns = [0, 0]  # None for a line that is down
         self.answering, self.snapshot_ns, self.password, self.tamper = True, 5 * MS, b"", bytes
         self._flying, self._order = [], count()
