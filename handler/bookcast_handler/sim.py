@@ -10,7 +10,7 @@ from typing import Any, Final
 from bookcast_core.book.numbers import ASK, BID, to_decimal
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.publish.publication import Publication
-from bookcast_handler.venue import Alignment, Increment, Message, Print, Restart, Sequencing, Snapshot, Unit, Update
+from bookcast_handler.venue import Alignment, Increment, Print, Restart, Sequencing, Snapshot, Unit, Update
 from bookcast_handler.websocket.market import Market
 
 SYMBOLS: Final = ("BTCUSD", "ETHUSD", "SOLUSD", "XRPUSD", "DOGEUSD", "ADAUSD", "LINKUSD", "LTCUSD")
@@ -48,7 +48,7 @@ class SimulatedSymbol:
         price, self.price_exponent, self.size_exponent = _PROFILES.get(
             symbol, (self.random.randrange(2000, 50_000), -2, -2)
         )
-        # Each side by rank: a bid's price, or an ask's negated, so that the best is the largest.
+        # Levels are keyed by rank, which is a bid's price or an ask's negated price, so the best is the largest.
         self.sides = tuple(
             {best - level: self._lot() for level in range(2 * _LEVELS) if not level or self.random.random() < 0.6}
             for best in (price, -price - 1)
@@ -60,13 +60,13 @@ class SimulatedSymbol:
         bids, asks = (self._texts(side, dict(sorted(self.sides[side].items(), reverse=True))) for side in (BID, ASK))
         return Snapshot(self.symbol, bids, asks, ts_event, self.seq)
 
-    def next_event(self, ts_event: int) -> list[Message]:
+    def next_event(self, ts_event: int) -> list[Print | Update]:
         side, roll = self.random.randrange(2), self.random.random()
         levels = self.sides[side]
         changes: dict[int, int] = {}
-        messages: list[Message] = []
+        trades: list[Print] = []
         if roll < 0.06:
-            messages += self._take(side, changes, ts_event)
+            trades += self._take(side, changes, ts_event)
         elif roll < 0.36:
             ranked = sorted(levels, reverse=True)
             changes[ranked[min(int(self.random.expovariate(0.1)), len(ranked) - 1)]] = 0
@@ -78,7 +78,7 @@ class SimulatedSymbol:
         self.seq += 1
         texts = self._texts(side, changes)
         bids, asks = ([], texts) if side else (texts, [])
-        return [*messages, Update(self.symbol, bids, asks, ts_event, self.seq, self.seq)]
+        return [*trades, Update(self.symbol, bids, asks, ts_event, self.seq, self.seq)]
 
     def _take(self, side: int, changes: dict[int, int], ts_event: int) -> Iterator[Print]:
         wanted = self._lot() * self.random.choice((1, 1, 1, 4))
@@ -128,9 +128,9 @@ class Sim:
         rate: float,
         wall_clock: Callable[[], int],
         origin_ns: int | None = None,
-        hours_ns: int | None = None,
+        length_ns: int | None = None,
     ) -> None:
-        """The market opened at `origin_ns`, or opens now, for `hours_ns`. `rate` is updates a second between bursts."""
+        """The market is open from `origin_ns`, or now, for `length_ns`. `rate` is updates a second between bursts."""
         wall_ns = wall_clock()
         if origin_ns is not None and abs(wall_ns - origin_ns) * rate > _CATCH_UP_UPDATES_MAX * SECOND:
             raise ValueError(f"the origin is more than {_CATCH_UP_UPDATES_MAX:,} updates from now: choose a nearer one")
@@ -142,7 +142,7 @@ class Sim:
         self._wall_clock = wall_clock
         self._origin_ns = wall_ns if origin_ns is None else origin_ns
         self._schedule = sorted((self._after(index, self._origin_ns), index) for index in range(len(names)))
-        self._close_ns = FAR_FUTURE if hours_ns is None else self._origin_ns + hours_ns
+        self._close_ns = FAR_FUTURE if length_ns is None else self._origin_ns + length_ns
         self._opened = self._closed = False
 
     def start(self, publication: Publication, now_ns: int) -> None:
@@ -157,9 +157,8 @@ class Sim:
         wall_ns = now_ns + self._wall_offset_ns
         for _ in range(_EVENTS_PER_TURN):
             due_ns, index = self._schedule[0]
-            if not self._opened and due_ns >= min(
-                self._wall_ns, self._close_ns
-            ):  # what came before this handler is not its to publish
+            # Events from before this handler started only move the books. Publishing starts with a snapshot.
+            if not self._opened and due_ns >= min(self._wall_ns, self._close_ns):
                 self._opened = True
                 for each in self.symbols:
                     self.market.handle(each.snapshot(self._wall_ns), wall_ns)

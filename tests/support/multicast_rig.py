@@ -16,7 +16,7 @@ from bookcast_handler.multicast.source import Arrivals, Multicast
 from bookcast_handler.publish.publication import Publication
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
-from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.orders import OrderFlow
 
 NOON = 1_700_067_600 * SECOND  # in New York
 SYMBOLS = ("AAA", "BB", "C.X")
@@ -121,7 +121,8 @@ class Rig:
         self.market = Witnessed(SYMBOLS, seed)
         self.exchange = Exchange(MULTICAST_DIALECTS[venue], self.market, 2000, faults or LineFaults(), self.now)
         self.names, self.warnings = ["a", "b"], []
-        self.services = Services(self if retransmit else None, self if snapshots else None, self.protocol.login({}))
+        connect = (lambda: self.connect()) if snapshots else None  # looked up late, since a test may replace it
+        self.services = Services(self.send if retransmit else None, connect, self.protocol.login({}))
         self.lag_ns = [0, 0]  # None for a line that is down
         self.answering, self.snapshot_ns, self.password, self.tamper = True, 5 * MS, b"", bytes
         self._flying, self._order = [], count()

@@ -35,7 +35,7 @@ _LINK_LAYERS: Final[dict[int, Callable[[bytes], Any]]] = {
 _RECORD_BYTES_MAX: Final = 16 << 20
 _PACKETS_SNIFFED: Final = 10_000
 _ITCH_START: Final = re.compile(rb"\x00[\x0c-\x32][A-Za-z]")
-_ITCH_DAY_START: Final = re.compile(rb"R|S.{10}[OS]", re.DOTALL)  # no order comes before these
+_ITCH_DAY_START: Final = re.compile(rb"R|S.{10}[OS]", re.DOTALL)  # these precede the day's first order
 _ITCH_BATCH_MAX: Final = 64
 _NAMED_DAYS: Final = (
     (r"(?<!\d)20\d\d-\d\d-\d\d", "%Y-%m-%d"),
@@ -86,8 +86,8 @@ def is_packet_file(path: Path) -> bool:
     return start in _PCAP_MAGICS or start == _PCAPNG_MAGIC or bool(_ITCH_START.match(start))
 
 
-class _Guarded:
-    """dpkt takes a damaged length on trust, and a cut record for a whole one."""
+class _CheckedReads:
+    """A file that checks dpkt's reads, since dpkt trusts a damaged length and accepts a truncated record."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.ended = False
@@ -105,7 +105,7 @@ class _Guarded:
 
 class PacketFile:
     def __init__(self, path: Path, day: date | None = None, opener: Opener = _open_plainly) -> None:
-        """`day` dates an ITCH file, which holds only times of day. `opener` can follow the progress."""
+        """`day` dates an ITCH file, which holds only times of day. `opener` lets the caller show progress."""
         self.path = path
         if not is_packet_file(path):
             cause = "it is not a pcap, pcapng or ITCH 5.0 file" if path.is_file() else "there is no such regular file"
@@ -143,15 +143,15 @@ class PacketFile:
             raise _unreadable(self.path, error) from None
 
     def _packets(self, file: IO[bytes]) -> Iterator[Recorded]:
-        guarded, whole = _Guarded(file), 0
+        checked, whole = _CheckedReads(file), 0
         try:
-            reader = (dpkt.pcapng if self._start == _PCAPNG_MAGIC else dpkt.pcap).Reader(guarded)
+            reader = (dpkt.pcapng if self._start == _PCAPNG_MAGIC else dpkt.pcap).Reader(checked)
             link_layer = _LINK_LAYERS.get(reader.datalink())
             if link_layer is None:
                 raise CaptureError(f"{self.path} has link type {reader.datalink()}: capture Ethernet, or raw IP")
             for seconds, frame in reader:
-                if guarded.ended:
-                    guarded.cut = True
+                if checked.ended:
+                    checked.cut = True
                     break
                 whole += 1
                 if datagram := _datagram(link_layer, frame):
@@ -162,14 +162,14 @@ class PacketFile:
                         raise ValueError(f"packet {whole:,} has an impossible time")
                     yield Recorded(ts_recv, *datagram)
         except (dpkt.UnpackError, ValueError):
-            if not guarded.ended:
+            if not checked.ended:
                 raise
-            guarded.cut = True
-        if guarded.cut:
+            checked.cut = True
+        if checked.cut:
             raise CaptureError(f"{self.path} is truncated: its last packet, number {whole + 1:,}, is cut short")
 
     def _batches(self, file: IO[bytes]) -> Iterator[Recorded]:
-        """An ITCH file's messages, in MoldUDP64 packets that span a millisecond at most."""
+        """Packs an ITCH file's messages into MoldUDP64 packets, each of which spans a millisecond at most."""
         midnight_ns, frames = itch.midnight_ns(self._day or self._named_day()), Frames("big")
         number: int | None = None
         batch: list[bytes] = []

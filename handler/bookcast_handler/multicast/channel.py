@@ -35,14 +35,14 @@ log = logging.getLogger("bookcast.handler")
 
 
 class _Renumbering(NamedTuple):
-    """Where the numbering began again within one session id, by the venue's send times."""
+    """Marks a restart of the numbering within one session id, by the venue's send times around it."""
 
     old_ns: int
     new_ns: int
     new_stop: int
 
 
-_NO_FALL: Final = _Renumbering(-1, 0, 0)
+_NO_RENUMBERING: Final = _Renumbering(-1, 0, 0)
 
 
 class Channel:
@@ -56,7 +56,7 @@ class Channel:
         *,
         beats: bool = True,
     ) -> None:
-        """`beats` is False for a file that holds no heartbeats, where a pause is no sign of a fault."""
+        """`beats` is False for a file that holds no heartbeats, because a pause in such a file is not a fault."""
         self.counters = directory.counters
         self.lines = Lines(lines)
         self.books = Books(protocol, directory, services)
@@ -69,14 +69,14 @@ class Channel:
         self._delays = Histogram()
         self._buffer = ReorderBuffer(1, self.counters, self._delays)
         self._retired: deque[Session] = deque(maxlen=64)
-        self._fell = _NO_FALL
+        self._renumbering = _NO_RENUMBERING
         self._beats = beats
         self._heard_ns = self._heard_ts_recv = 0
         self._bars_due_ns = 0
-        self._complete_ns = 0  # when the last packet came that left nothing missing
-        self._doubt_ns = 0  # loss is known of up to this time
+        self._complete_ns = 0  # when the last packet arrived after which no message was missing
+        self._doubt_ns = 0  # when this host was last seen to have dropped packets
         self._silent = True
-        self._current_from = 1  # books are old until this number is next
+        self._current_from = 1  # the books are out of date until the stream reaches this number
         self._ends_at: int | None = None
 
     def on_packet(self, line: Line | None, packet: bytes, now_ns: int, ts_recv: int) -> None:
@@ -88,8 +88,8 @@ class Channel:
             stop = first + count if count > 0 else first
             if not 0 < first < _NUMBER_MAX:
                 raise ValueError(f"its sequence number is {first}")
-            usual = line and session == self.session and stop >= line.end and sent_ns >= self._fell.new_ns
-            # The second copy of a packet is not worth taking apart.
+            usual = line and session == self.session and stop >= line.end and sent_ns >= self._renumbering.new_ns
+            # Each packet comes on both lines, so skip the cost of splitting the second copy.
             needed = count > 0 and not (usual and stop <= buffer.next)
             messages = protocol.messages(packet, count) if needed else []
         except ValueError as error:
@@ -116,7 +116,7 @@ class Channel:
         if sent_ns > line.sent_ns:
             line.sent_ns = sent_ns
         end = buffer.end
-        if stop > end or (stop == end and count <= 0):  # a repeat proves nothing about now
+        if stop > end or (stop == end and count <= 0):  # a repeat does not show that the feed is alive
             self._heard_ns, self._heard_ts_recv = now_ns, ts_recv
             if self._silent:
                 self._silent, self._current_from = False, first
@@ -143,7 +143,7 @@ class Channel:
                 self._release()
 
     def tick(self, now_ns: int, read_ns: int, ts_recv: int) -> int:
-        """Returns when to call again. Deadlines go by `read_ns`, up to which every packet has been handed over."""
+        """Returns when to call again. Deadlines use `read_ns`, so that unread packets are not taken for lost."""
         if self.session is None:
             return FAR_FUTURE
         buffer = self._buffer
@@ -151,7 +151,7 @@ class Channel:
         while buffer.is_blocked() and read_ns >= self._deadline_ns(buffer.holes[0]):
             self._give_up(ts_recv)
             self._release()
-        wakes = [self._chase(hole, now_ns, read_ns) for hole in buffer.holes[:_HOLES_ASKED_AT_ONCE]]
+        wakes = [self._request_missing(hole, now_ns, read_ns) for hole in buffer.holes[:_HOLES_ASKED_AT_ONCE]]
         if buffer.next < buffer.end:
             wakes.append(self._deadline_ns(buffer.holes[0]) if buffer.is_blocked() else now_ns)
         else:
@@ -163,7 +163,7 @@ class Channel:
             if read_ns >= wakes[-1]:
                 self._silent = True
                 self.counters.note("silences", f"every book is stale: {_SILENT}")
-                self.books.fold.hide(_SILENT, ts_recv)
+                self.books.builder.hide(_SILENT, ts_recv)
         wakes.append(self.books.tick(now_ns, ts_recv, current=not self._silent and buffer.next >= self._current_from))
         if self._ends_at == buffer.next and wakes[-1] > now_ns:
             self._ends_at = 0
@@ -174,18 +174,18 @@ class Channel:
         return SignOfLife(self._heard_ns, HEARTBEAT_NS, _OVERDUE) if self._beats and self._heard_ns else None
 
     def doubt(self, now_ns: int) -> None:
-        """Packets were dropped on this host, and until a later one comes nothing shows which."""
+        """Notes that this host dropped packets. Only a later packet can show which messages they held."""
         self._doubt_ns = now_ns
 
     def overdue_since_ns(self, now_ns: int) -> int:
-        """Books that have waited longer than mere reordering explains are only as new as when they began to."""
+        """Returns when the books began to wait for missing messages, if reordering cannot explain the wait."""
         if self._complete_ns < self._doubt_ns and not self._silent:
             return self._complete_ns
         since_ns = self._buffer.behind_since_ns()
         return since_ns if since_ns is not None and now_ns - since_ns > self._timeouts.reorder_ns else FAR_FUTURE
 
     def flush(self, ts_recv: int) -> None:
-        """Nothing more will come for this session: every hole is a gap."""
+        """Declares every open hole a gap, because no more packets will come for this session."""
         while self._buffer.next < self._buffer.end:
             if self._buffer.is_blocked():
                 self._give_up(ts_recv)
@@ -198,7 +198,7 @@ class Channel:
     def alerts(self) -> list[str]:
         unmatched = ", ".join(self._directory.unmatched())
         alerts = [f"the venue has not listed {unmatched:.200}"] if unmatched else []
-        if self.session is not None and self.books.is_wanting():
+        if self.session is not None and self.books.needs_snapshot():
             remedy = (
                 "waiting for a snapshot" if self._services.snapshots else "there is no snapshot service to mend them"
             )
@@ -217,7 +217,7 @@ class Channel:
             clock.hear(ts_recv, ts_recv if session_is_over else self._heard_ts_recv, HEARTBEAT_NS + JITTER_NS)
 
     def _admit(self, line: Line, packet: bytes, now_ns: int, ts_recv: int) -> bool:
-        """For a packet that does not simply carry its line forward. False if its session is over."""
+        """Handles a packet that may start a new session or numbering. Returns False if it is from an old one."""
         session, first, count, sent_ns = self._protocol.header(packet)
         stop = first + max(count, 0)
         if session != self.session and session not in self._retired:
@@ -229,12 +229,12 @@ class Channel:
             return True
         may_fall = self._protocol.sequencing.restart is Restart.NEW_SESSION_OR_FALL
         if not over and may_fall and self._protocol.made_ns(packet) > line.sent_ns:
-            # A lower number at a later time is no duplicate.
+            # A duplicate would have an old time. A lower number with a later time means a restart.
             after_leap = stop >= line.firm_end
             self._begin(session, first, ts_recv)
             if after_leap:
                 self._distrust_history(first, ts_recv)
-            self._fell = _Renumbering(line.sent_ns, sent_ns, stop)
+            self._renumbering = _Renumbering(line.sent_ns, sent_ns, stop)
             return True
         if line.astray_since_ns is None or line.astray_since_ns < self._heard_ns - SILENCE_NS:
             line.astray_since_ns = now_ns
@@ -245,7 +245,7 @@ class Channel:
         return not over
 
     def _is_of_old_numbering(self, stop: int, sent_ns: int) -> bool:
-        old_ns, new_ns, new_stop = self._fell
+        old_ns, new_ns, new_stop = self._renumbering
         return sent_ns <= old_ns or (sent_ns < new_ns and stop > new_stop)
 
     def _begin(self, session: Session, first: int, ts_recv: int) -> None:
@@ -254,7 +254,7 @@ class Channel:
             self._retired.append(self.session)
             self.counters.restarts += 1
             log.info("the venue has started a session again, after message %d", self.books.last)
-        self.session, self._fell, self._ends_at, self._silent = session, _NO_FALL, None, True
+        self.session, self._renumbering, self._ends_at, self._silent = session, _NO_RENUMBERING, None, True
         self._buffer = ReorderBuffer(1, self.counters, self._delays)
         self.lines.restart()
         self.books.begin(session, ts_recv)
@@ -265,7 +265,7 @@ class Channel:
             self.books.skip(first, "the session began before this handler listened; books need a snapshot", ts_recv)
 
     def _distrust_history(self, first: int, ts_recv: int) -> None:
-        """The numbers that we followed may have been the ones astray, and then history would repeat trades."""
+        """Skips the messages before `first`: they may have been applied already, and would repeat trades."""
         self._buffer.next = self._buffer.end = first
         if first > 1:
             self._lose(first, "the venue's numbering went back", ts_recv)
@@ -287,8 +287,8 @@ class Channel:
             return hole.opened_ns + self._timeouts.reorder_ns
         return FAR_FUTURE if hole.waiting_since_ns is None else hole.waiting_since_ns + self._timeouts.retransmit_ns
 
-    def _chase(self, hole: Hole, now_ns: int, read_ns: int) -> int:
-        """Ask for a hole's messages if it is time to. Returns when that will next be."""
+    def _request_missing(self, hole: Hole, now_ns: int, read_ns: int) -> int:
+        """Requests a hole's messages if a request is due. Returns when the next request will be due."""
         if not self._retransmitter or self.session is None:
             return FAR_FUTURE
         answered = hole.first >= hole.asked_stop
@@ -296,10 +296,10 @@ class Channel:
         if read_ns < due_ns:
             return due_ns
         if hole.waiting_since_ns is None or (answered and not self._services.snapshots):
-            hole.waiting_since_ns = now_ns  # with no snapshot to turn to, progress earns more time
+            hole.waiting_since_ns = now_ns  # with no snapshot service, each answer restarts the timeout
         hole.asked_ns, hole.asked_stop = now_ns, hole.first + self._protocol.request_reach
         self.counters.retransmit_requests += 1
-        self._retransmitter.send(self._protocol.retransmit_request(self.session, hole.first, hole.stop))
+        self._retransmitter(self._protocol.retransmit_request(self.session, hole.first, hole.stop))
         return now_ns + _ASK_AGAIN_NS
 
     def _give_up(self, ts_recv: int) -> None:

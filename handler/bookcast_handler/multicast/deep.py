@@ -4,7 +4,7 @@ import struct
 from typing import Final
 
 from bookcast_core.book.replica import LIVE
-from bookcast_handler.multicast.fold import AUCTIONS, Fold, Stock
+from bookcast_handler.multicast.builder import AUCTIONS, BookBuilder, Stock
 
 START: Final = struct.Struct("<BBq8s")  # type, flags, time, symbol
 LEVEL: Final = struct.Struct("<BBq8sIq")  # then size and price
@@ -19,7 +19,7 @@ _TRADE_TYPE: Final = ord("T")
 _ABOUT_A_SYMBOL: Final = frozenset(b"TBHOAEDPIX")
 
 
-class DeepFold(Fold):
+class DeepBuilder(BookBuilder):
     def apply(self, messages: list[bytes], ts_recv: int) -> None:
         stocks, read_level = self._stocks, LEVEL.unpack_from
         for message in messages:
@@ -30,7 +30,7 @@ class DeepFold(Fold):
                     continue
                 _, flags, ts_event, symbol, size, price = read_level(message)
             except (struct.error, IndexError):
-                if message:  # an empty one is legal, and only takes a number
+                if message:  # an empty message is legal, and only uses up a sequence number
                     self._unreadable(message, message[10:18], ts_recv)
                 continue
             stock = stocks.get(symbol)
@@ -47,7 +47,7 @@ class DeepFold(Fold):
                 self._end_event(stock, ts_event, ts_recv)
 
     def load(self, messages: list[bytes], ts_recv: int) -> None:
-        """A snapshot's messages are in no order, so its event flags and auction notices say nothing of now."""
+        """A snapshot's messages are unordered, so its end-of-event flags and auction notices are ignored."""
         self.apply([message for message in messages if message[:1] != b"A"], ts_recv)
         for message in messages:
             if (stock := self._stocks.get(message[10:18])) and stock.in_event:
@@ -68,7 +68,7 @@ class DeepFold(Fold):
         self._show(stock, ts_recv)
 
     def hide(self, reason: str, ts_recv: int) -> None:
-        """While a book is live only its writer has the levels, which saves keeping them twice."""
+        """Copies the levels back first, since only the writer keeps them while a book is live."""
         for stock in self._stocks.values():
             if stock and stock.live:
                 stock.sizes, stock.ts_event = dict(zip(*stock.writer.book.levels.columns())), stock.writer.book.ts_event
@@ -88,11 +88,11 @@ class DeepFold(Fold):
         if stock is None:
             return
         if kind == _TRADE_TYPE:
-            if self.taping:
+            if self.publishes_tape:
                 stock.listed.trade(number, price, size, None, ts_event, ts_recv)
             return
         match message[:1]:
-            case b"B" if self.taping:
+            case b"B" if self.publishes_tape:
                 stock.writer.trade_break(str(TRADE.unpack_from(message)[6]), ts_event, ts_recv)
             case b"H":
                 self._trading_status(stock, flags, ts_event, ts_recv)

@@ -10,6 +10,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from operator import itemgetter
 from typing import Final, NamedTuple
 
@@ -25,7 +26,7 @@ _SO_RCVBUFFORCE: Final = 33
 _SO_TIMESTAMPNS: Final = 35
 _SO_MEMINFO: Final = 55
 _IP_MULTICAST_ALL: Final = 49
-_MEMINFO: Final = struct.Struct("9I")  # drops are last
+_MEMINFO: Final = struct.Struct("9I")  # the last field is the count of dropped packets
 _TIMESPEC: Final = struct.Struct("ll")
 
 _BYTES_PER_READ: Final = 256 << 10  # from each socket
@@ -54,7 +55,7 @@ class LineAddress(NamedTuple):
         return ipaddress.IPv4Address(self.address.host).is_multicast
 
     def membership(self) -> bytes:
-        """Linux's `ip_mreqn`."""
+        """Returns the `ip_mreqn` structure that Linux takes to join this line's group."""
         local, index = bytes(4), 0
         try:
             local = ipaddress.IPv4Address(self.interface or 0).packed
@@ -70,24 +71,19 @@ class LineAddress(NamedTuple):
 
 
 def _resolve(address: Address) -> tuple[str, int]:
-    """At the start, because a look-up blocks."""
+    """Host names are resolved once, at start-up, because a look-up would block the handler's loop."""
     try:
         return socket.gethostbyname(address.host), address.port
     except (OSError, UnicodeError):
         raise ValueError(f"cannot find an IPv4 address for {address.host}") from None
 
 
-class _Retransmitter:
-    def __init__(self, opened: socket.socket, address: Address) -> None:
-        self._socket = opened
-        self._server = _resolve(address)
-
-    def send(self, request: bytes) -> None:
-        with suppress(OSError):  # as good as lost on the way: it is asked for again, and then given up
-            self._socket.sendto(request, self._server)
+def _send_request(opened: socket.socket, server: tuple[str, int], request: bytes) -> None:
+    with suppress(OSError):  # a failed send is handled like a lost request: it is repeated, and then given up
+        opened.sendto(request, server)
 
 
-class _Conversation:
+class _SnapshotConnection:
     def __init__(self, server: tuple[str, int]) -> None:
         self._socket = socket.socket()
         self._socket.setblocking(False)
@@ -114,16 +110,8 @@ class _Conversation:
         self._socket.close()
 
 
-class _SnapshotService:
-    def __init__(self, address: Address) -> None:
-        self._server = _resolve(address)
-
-    def connect(self) -> _Conversation:
-        return _Conversation(self._server)
-
-
 class SocketReceiver:
-    """Reads in the handler's own thread: the kernel's buffer is the queue, and its stamps say how old that is."""
+    """Reads in the handler's thread. The kernel's buffer is the only queue, and it stamps each packet's arrival."""
 
     def __init__(
         self,
@@ -142,15 +130,15 @@ class SocketReceiver:
         with ExitStack() as opening:
             self._cleanup = opening
             self.lines = [self._join(line) for line in lines]
-            self.services = Services(
-                retransmit and _Retransmitter(self._open(), retransmit), snapshot and _SnapshotService(snapshot), login
-            )
+            retransmitter = partial(_send_request, self._open(), _resolve(retransmit)) if retransmit else None
+            snapshots = partial(_SnapshotConnection, _resolve(snapshot)) if snapshot else None
+            self.services = Services(retransmitter, snapshots, login)
             self._cleanup = opening.pop_all()
         self.names = [str(line) for line in self.lines]
         self._queues: list[list[Datagram]] = [[] for _ in self.sockets]
 
     def read(self) -> Arrivals:
-        """Sockets are merged by arrival, so a backlog on one is never taken for loss on another."""
+        """Merges the sockets' packets by arrival time, so that a backlog on one does not look like loss."""
         wall_ns = time.time_ns()
         queues = self._queues
         unfinished = [queue[-1][0] for index, queue in enumerate(queues) if not self._fill(index, queue)]
@@ -172,7 +160,7 @@ class SocketReceiver:
         self._cleanup.close()
 
     def _fill(self, index: int, queue: list[Datagram]) -> bool:
-        """True if the socket has no more."""
+        """Reads a bounded amount into `queue`. Returns True if that emptied the socket."""
         receive, stamp = self.sockets[index].recvmsg, _TIMESPEC.unpack
         room = _BYTES_PER_READ - sum(len(each[2]) + _PACKET_COST_BYTES for each in queue)
         try:
@@ -207,8 +195,8 @@ class SocketReceiver:
         opened = self._open()
         try:
             if line.is_group:
-                opened.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # handlers may split a feed's symbols
-                opened.setsockopt(socket.IPPROTO_IP, _IP_MULTICAST_ALL, 0)  # not what others joined elsewhere
+                opened.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # several handlers may join a group
+                opened.setsockopt(socket.IPPROTO_IP, _IP_MULTICAST_ALL, 0)  # hear only this socket's own group
                 opened.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, line.membership())
             opened.bind(line.address)
         except OSError as error:

@@ -15,10 +15,11 @@ from bookcast_handler.multicast.source import Multicast
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
 from bookcast_ops import Failure
 from bookcast_ops.runtime import runner
+from bookcast_ops.runtime.runner import wall_ns
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
-from bookcast_ops.standin.multicast.market import OrderFlow
-from bookcast_ops.standin.multicast.server import line_sender, wall_ns
+from bookcast_ops.standin.multicast.orders import OrderFlow
+from bookcast_ops.standin.multicast.server import line_sender
 
 _LOOPBACK: Final = Address("127.0.0.1", 0)
 _BURST_MESSAGES: Final = 7000  # about what one turn reads when a handler is at its limit
@@ -38,7 +39,7 @@ def run(venue: str, messages: int, symbols: int, per_packet: int, followed: int 
         lines = [LineAddress(_LOOPBACK)] * 2
         receiver = cleanup.enter_context(closing(SocketReceiver(lines, buffer_bytes=_RECEIVE_BUFFER_BYTES)))
         sender = cleanup.enter_context(line_sender(lines[0]))
-        # Evenly through the ranks, so that they have their share of the traffic.
+        # Pick the symbols evenly across the ranks, so that they get a fair share of the traffic.
         wanted = names[symbols // followed // 2 :: symbols // followed][:followed] if followed else ()
         source, network = Multicast(FEEDS[venue], wanted, receiver, RecoveryTimeouts()), SocketNetwork()
         listener = cleanup.enter_context(closing(SocketListener(network, ListenConfig(_LOOPBACK), REQUEST_BYTES_MAX)))

@@ -22,10 +22,9 @@ from bookcast_handler.publish.symbol_map import read_symbol_map
 from bookcast_handler.websocket.live.source import Live, split_symbols
 from bookcast_handler.websocket.venues import find_venue
 from bookcast_ops.commands.multicast_options import multicast_handler_options, multicast_source, refuse_given
-from bookcast_ops.commands.options import SECONDS, Finite, node_options
+from bookcast_ops.commands.options import SECONDS, Finite, node_options, speed_option
 from bookcast_ops.commands.recording_options import Recording, recording_options
 from bookcast_ops.runtime import runner, settings
-from bookcast_ops.standin.websocket.options import speed_option
 
 
 def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -131,8 +130,8 @@ def command(
                 venue, adapter, symbols, reader, stream_url=stream_url or endpoint, rest_url=rest_url or endpoint
             )
         else:
-            origin_ns, hours_ns = (None if each is None else round(each * SECOND) for each in (origin, close_after))
-            source = sim.Sim(symbols, seed, rate, time.time_ns, origin_ns, hours_ns)
+            origin_ns, length_ns = (None if each is None else round(each * SECOND) for each in (origin, close_after))
+            source = sim.Sim(symbols, seed, rate, time.time_ns, origin_ns, length_ns)
         if not is_multicast:
             refuse_given([*multicast], "is for the multicast venues, iex and nasdaq")
         if replay and venue and venue != source.name:

@@ -1,4 +1,4 @@
-"""What the parts of a live source share."""
+"""The state that the parts of a live source share."""
 
 import itertools
 import random
@@ -20,7 +20,7 @@ _MESSAGE_SHARE: Final = 0.5  # probes and pongs count too, and TCP can bunch wha
 @dataclass(slots=True)
 class LiveCounters:
     frames: int = 0
-    late: int = 0  # messages a second or more slower than the quickest
+    late: int = 0  # messages a second or more slower than the least_delay
     reconnects: int = 0  # connections lost, or never made
     handovers: int = 0  # connections replaced with nothing lost
     resubscriptions: int = 0
@@ -42,19 +42,18 @@ class Context:
         notes: JournalWriter | None,
     ) -> None:
         self.transport = transport
-        self.market = market  # to look at: every change goes through the desk, so that it can be recorded
+        self.market = market  # only read this; make changes through `journaled`, so that they are recorded
         self.journaled = JournaledMarket(market, venue, notes)
-        self.venue = venue
-        self.adapter = venue()  # for what belongs to no connection
+        self.adapter = venue()  # for work that is not tied to one connection
         self.access = access
         self.counters = LiveCounters()
         self.messages = Budget(access.messages, _MESSAGE_SHARE)
         self.connections = Budget(access.connections, _SHARE)
-        self.quickest = LeastDelay()
+        self.least_delay = LeastDelay()
         self.receivers: dict[int, Callable[[Input], None]] = {}  # by the id of a socket or request
         self.quiet_ns = access.quiet_ns(0)
         self.now_ns = 0
-        self.read_ns = 0  # input is processed up to here; silence is judged by it, so a backlog is not taken for one
+        self.read_ns = 0  # input is processed up to this time; silence is measured to it, so a backlog is not silence
         self.wall_ns = 0
         self.weight = Budget(access.weight, _SHARE)
         self._jitter = jitter

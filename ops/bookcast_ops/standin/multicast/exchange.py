@@ -10,7 +10,7 @@ from typing import Final
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.multicast.protocol import framed
 from bookcast_ops.standin.multicast.dialects import Dialect
-from bookcast_ops.standin.multicast.market import OrderFlow
+from bookcast_ops.standin.multicast.orders import OrderFlow
 
 PAYLOAD_BYTES_MAX: Final = 1400
 
@@ -20,30 +20,30 @@ _EVENTS_PER_STEP: Final = 2000
 
 @dataclass(frozen=True, slots=True)
 class LineFaults:
-    """Shares of packets, drawn for each line apart."""
+    """The share of packets that suffers each fault. The two lines are affected independently."""
 
     loss: float = 0
     reorder: float = 0
     repeat: float = 0
-    delay_ns: int = 2 * MS  # at most, of a packet that is reordered or repeated
+    delay_ns: int = 2 * MS  # the longest delay of a packet that is reordered or repeated
 
 
 class Exchange:
-    """Its clock is the wall clock."""
+    """Every `now_ns` here is wall-clock time, because it is stamped on the messages."""
 
     def __init__(self, dialect: type[Dialect], market: OrderFlow, rate: float, faults: LineFaults, now_ns: int) -> None:
         self.market = market
         self.dialect = dialect(market, now_ns)
         self.faults = faults
         self.counts: Counter[str] = Counter()
-        self.opens_ns = now_ns  # until then, only heartbeats
+        self.opens_ns = now_ns  # only heartbeats are sent before this time
         self.events_max = FAR_FUTURE
         self.next = 1
         self._rate = rate
         self._random = random.Random(len(market.symbols))
         self._history: list[tuple[bytes, int]] = []  # each message, and its offset in the session's bytes
         self._offset = 0
-        self._flying: list[tuple[int, int, int, bytes]] = []  # when due, order of sending, line, packet
+        self._in_flight: list[tuple[int, int, int, bytes]] = []  # when due, order of sending, line, packet
         self._beat_ns = now_ns
 
     def step(self, now_ns: int) -> list[tuple[int, bytes]]:
@@ -63,13 +63,14 @@ class Exchange:
                 for packet in packets or [self.dialect.packet(self.next, self._offset, [], now_ns)]:
                     self._send(line, packet, now_ns)
         due = []
-        while self._flying and self._flying[0][0] <= now_ns:
-            due.append(heappop(self._flying)[2:])
+        while self._in_flight and self._in_flight[0][0] <= now_ns:
+            due.append(heappop(self._in_flight)[2:])
         return due
 
     def wake_ns(self) -> int:
         opening_ns = self.opens_ns if self.next == 1 else FAR_FUTURE
-        return min(self._event_ns(), self._beat_ns, opening_ns, self._flying[0][0] if self._flying else FAR_FUTURE)
+        packet_ns = self._in_flight[0][0] if self._in_flight else FAR_FUTURE
+        return min(self._event_ns(), self._beat_ns, opening_ns, packet_ns)
 
     def restart(self) -> None:
         """Begin a new session, with empty books."""
@@ -86,7 +87,7 @@ class Exchange:
         self.next += len(messages)
 
     def packets(self, numbers: range, most: int, now_ns: int) -> Iterator[bytes]:
-        """Those of the messages that are kept, at `most` so many in a packet."""
+        """Packs the messages of `numbers` that are still in the history, up to `most` in a packet."""
         oldest = self.next - len(self._history)
         first, stop = numbers.start, min(numbers.stop, self.next)
         while oldest <= first < stop:
@@ -117,4 +118,4 @@ class Exchange:
         self.counts["lost_packets"] += not delays
         for delay in delays:
             self.counts["packets"] += 1
-            heappush(self._flying, (now_ns + round(delay * faults.delay_ns), self.counts["packets"], line, packet))
+            heappush(self._in_flight, (now_ns + round(delay * faults.delay_ns), self.counts["packets"], line, packet))

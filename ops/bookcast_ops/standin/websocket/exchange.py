@@ -10,13 +10,13 @@ import msgspec
 
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_handler.venue import CHANNELS, Channel, Print, Snapshot, Update
-from bookcast_ops.standin.websocket.dialect import Dialect, NotRecorded, Peer, Query, SubscriptionRequest, dumps
-from bookcast_ops.standin.websocket.model import Product
+from bookcast_ops.standin.websocket.dialect import Dialect, Peer, Query, TopicRequest, dumps
+from bookcast_ops.standin.websocket.model import NotRecorded, Product
 from bookcast_ops.standin.websocket.scripts import Script, ScriptStep
 
 _BAD_REQUEST: Final = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
-_HAPPENINGS_PER_STEP: Final = 256
-_PATIENCE_NS: Final = 5 * SECOND  # for a capture's audience to subscribe, and to fetch its snapshots
+_EVENTS_PER_STEP: Final = 256
+_CLIENT_WAIT_NS: Final = 5 * SECOND  # how long a capture waits for clients to subscribe, or to fetch snapshots
 _BUSY_BYTES: Final = 1 << 20
 _OUTBOX_BYTES_MAX: Final = 64 << 20
 _BAN_SECONDS: Final = 120
@@ -27,7 +27,7 @@ log = logging.getLogger("bookcast.venue")
 
 @dataclass(slots=True)
 class Faults:
-    """Zero is never."""
+    """The faults to inject. A value of zero turns that fault off."""
 
     gap_every: int = 0
     repeat_every: int = 0
@@ -53,11 +53,11 @@ class Exchange:
         self.peers: list[Peer] = []
         self.counts: Counter[str] = Counter()
         self.ended = False
-        self._happenings = iter(script)
+        self._script_steps = iter(script)
         self._next: ScriptStep | None = None
         self._waits = script.waits
         self._began_ns: int | None = None
-        self._patience_ns = FAR_FUTURE
+        self._wait_until_ns = FAR_FUTURE
         self._unfetched = {symbol for symbol, product in self.products.items() if product.recorded_snapshot}
         self._beat_ns = 0
         self._spent: deque[tuple[int, int]] = deque()
@@ -124,7 +124,7 @@ class Exchange:
         return min(self._play(now_ns), now_ns + 20 * MS)
 
     def publish(self, messages: Sequence[Snapshot | Update | Print], frame: str | None = None) -> None:
-        """One event, to its subscribers: in the words of `frame`, or else in the dialect's."""
+        """Sends one event to its subscribers, as `frame` if that is given, or else encoded by the dialect."""
         messages = [message for message in messages if message.symbol in self.products]
         for message in messages:
             self.products[message.symbol].apply(message)
@@ -136,11 +136,11 @@ class Exchange:
     def _play(self, now_ns: int) -> int:
         if self._began_ns is None:
             topics = {topic for peer in self.peers for topic in peer.topics}
-            if self._waits and len(topics) < len(CHANNELS) * len(self.products) and self._is_patient(topics, now_ns):
+            if self._waits and len(topics) < len(CHANNELS) * len(self.products) and self._may_wait(topics, now_ns):
                 return FAR_FUTURE
-            self._began_ns, self._patience_ns = now_ns, FAR_FUTURE
-        for _ in range(_HAPPENINGS_PER_STEP):
-            script_step = self._next = self._next or next(self._happenings, None)
+            self._began_ns, self._wait_until_ns = now_ns, FAR_FUTURE
+        for _ in range(_EVENTS_PER_STEP):
+            script_step = self._next = self._next or next(self._script_steps, None)
             if script_step is None:
                 if not self.ended:
                     log.info("the capture has ended; its last books stay")
@@ -148,7 +148,7 @@ class Exchange:
                 return FAR_FUTURE
             if script_step.at_ns is not None and self._began_ns + script_step.at_ns > now_ns:
                 return self._began_ns + script_step.at_ns
-            if script_step.at_ns is None and self._is_audience_behind(now_ns):
+            if script_step.at_ns is None and self._are_clients_behind(now_ns):
                 return now_ns + MS
             self._next = None
             if not script_step.fetched:
@@ -157,30 +157,30 @@ class Exchange:
                 product.apply(script_step.messages[0])
         return now_ns
 
-    def _is_patient(self, audience: object, now_ns: int) -> bool:
-        if audience:
-            self._patience_ns = min(self._patience_ns, now_ns + _PATIENCE_NS)
-        return now_ns < self._patience_ns
+    def _may_wait(self, start_timer: object, now_ns: int) -> bool:
+        if start_timer:
+            self._wait_until_ns = min(self._wait_until_ns, now_ns + _CLIENT_WAIT_NS)
+        return now_ns < self._wait_until_ns
 
-    def _is_audience_behind(self, now_ns: int) -> bool:
-        if self._unfetched and self._is_patient(self._unfetched, now_ns):
+    def _are_clients_behind(self, now_ns: int) -> bool:
+        if self._unfetched and self._may_wait(self._unfetched, now_ns):
             return True
         return any(peer.outbox_bytes > _BUSY_BYTES for peer in self.peers)
 
-    def _grant(self, peer: Peer, answers: list[str], wishes: list[SubscriptionRequest], now_ns: int) -> None:
+    def _grant(self, peer: Peer, answers: list[str], requests: list[TopicRequest], now_ns: int) -> None:
         for answer in answers:
             self._send(peer, answer)
-        for wish in wishes:
-            product, key = self.products.get(wish.symbol), (wish.channel, wish.symbol)
-            if not wish.wanted:
+        for request in requests:
+            product, key = self.products.get(request.symbol), (request.channel, request.symbol)
+            if not request.wanted:
                 peer.topics.pop(key, None)
-            elif product and key not in peer.topics and wish.channel in self.dialect.channels(peer.path):
-                peer.topics[key] = wish.topic
-                if wish.depth:
-                    peer.depths[wish.symbol] = wish.depth
-                    peer.views[wish.symbol] = product.top(wish.depth)
-                if self._began_ns is not None or not self._waits:  # or else the capture's own opening is to come
-                    self._catch_up(peer, wish.channel, product, now_ns)
+            elif product and key not in peer.topics and request.channel in self.dialect.channels(peer.path):
+                peer.topics[key] = request.topic
+                if request.depth:
+                    peer.depths[request.symbol] = request.depth
+                    peer.views[request.symbol] = product.top(request.depth)
+                if self._began_ns is not None or not self._waits:  # otherwise the capture will send its own snapshot
+                    self._catch_up(peer, request.channel, product, now_ns)
 
     def _catch_up(self, peer: Peer, channel: Channel, product: Product, now_ns: int) -> None:
         if channel == "book":
@@ -204,7 +204,7 @@ class Exchange:
         return [frame for frame in frames if frame]
 
     def _in_view(self, peer: Peer, product: Product, update: Update) -> Update:
-        """The update as one who follows only the top of the book needs it."""
+        """Rewrites the update for a peer that has subscribed to a limited depth."""
         if product.symbol not in peer.depths:
             return update
         before, after = peer.views[product.symbol], product.top(peer.depths[product.symbol])
@@ -236,7 +236,7 @@ class Exchange:
             self.close(peer, "too slow")
 
     def _charge(self, weight: int, now_ns: int) -> Reply | None:
-        """As Binance does it: 429 over the budget, and a ban for whoever goes on."""
+        """Limits requests as Binance does: 429 when over the budget, and a ban for a client that ignores it."""
         rate, spent = self.dialect.weight, self._spent
         self.counts["requests"] += 1
         while spent and spent[0][0] <= now_ns - rate.window_ns:

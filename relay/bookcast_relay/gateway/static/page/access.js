@@ -1,4 +1,4 @@
-// The token, its prompt and its rights. It lasts as long as the tab, and never goes in a URL.
+// The token, its prompt and its rights. The token is kept only for this tab, and never goes in a URL.
 
 import { canonical, matcher } from "../client/names.js";
 import { byId, setText } from "./dom.js";
@@ -7,10 +7,10 @@ import { HttpError, getJson } from "./http.js";
 /** @typedef {{name: string, instruments: string[], admin: boolean}} Grant */
 
 const KEY = "bookcast-token";
-const REST_MS = 2000;
-const REST_MS_MAX = 60_000;
+const PAUSE_MS = 2000;
+const PAUSE_MS_MAX = 60_000;
 
-/** A browser that blocks storage throws at its very name. Then a reload asks again. */
+/** A browser that blocks storage throws when `sessionStorage` is read. The token is then asked for at each load. */
 function storage() {
   try {
     return sessionStorage;
@@ -21,11 +21,11 @@ function storage() {
 
 export class Access {
   token = storage()?.getItem(KEY) ?? null;
-  /** Null with no token, with one that the gateway refuses, and until it has answered. @type {Grant | null} */
+  /** Null unless the gateway has accepted a token. @type {Grant | null} */
   grant = null;
   #dialog = /** @type {HTMLDialogElement} */ (byId("token-dialog"));
   #prompted = false;
-  #restMs = REST_MS;
+  #pauseMs = PAUSE_MS;
   #dueMs = 0;
   #onToken;
   #onGrant;
@@ -62,7 +62,7 @@ export class Access {
     return `${name} is outside the token of ${grant.name}, which allows only ${grant.instruments.join(", ")}`;
   }
 
-  /** For as long as something is denied, so that a new grant needs no reload. */
+  /** Called repeatedly while access is denied, so that a new grant takes effect without a reload. */
   refreshIfDue() {
     if (performance.now() >= this.#dueMs) this.refresh();
   }
@@ -75,8 +75,8 @@ export class Access {
     if (token !== this.token) return;
     const refused = answer instanceof HttpError && answer.status === 401;
     // The gateway counts each refusal for its operator, so a token that it does not know is tried ever more rarely.
-    this.#restMs = refused ? Math.min(2 * this.#restMs, REST_MS_MAX) : REST_MS;
-    this.#dueMs = performance.now() + this.#restMs;
+    this.#pauseMs = refused ? Math.min(2 * this.#pauseMs, PAUSE_MS_MAX) : PAUSE_MS;
+    this.#dueMs = performance.now() + this.#pauseMs;
     if (answer instanceof Error && !refused) return;
     if (!refused && this.#prompted && !this.grant) this.#dialog.close();
     [this.grant, this.#prompted] = refused ? [null, this.#prompted] : [answer, false];
@@ -89,7 +89,7 @@ export class Access {
   #setToken(token) {
     if (token) storage()?.setItem(KEY, token);
     else storage()?.removeItem(KEY);
-    [this.token, this.grant, this.#prompted, this.#restMs, this.#dueMs] = [token, null, false, REST_MS, 0];
+    [this.token, this.grant, this.#prompted, this.#pauseMs, this.#dueMs] = [token, null, false, PAUSE_MS, 0];
     this.#draw();
     this.#onToken();
   }

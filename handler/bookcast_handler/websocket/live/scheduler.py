@@ -1,4 +1,4 @@
-"""Asks the venue for what books and tapes lack, the most urgent first."""
+"""Requests the snapshots and trade history that books and tapes need, the most urgent first."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -27,14 +27,14 @@ class _Need(IntEnum):
     JOIN = 0
     REFETCH = 1
     FILL = 2  # trades are waiting behind a hole
-    CHECK = 3  # none has come since a break, so only the history can tell
+    CHECK = 3  # no trade has come since a break, so only the history can show whether any was missed
     AUDIT = 4
 
 
 _RESERVES: Final = {_Need.FILL: 0.1, _Need.CHECK: 0.3, _Need.AUDIT: 0.5}
 
 
-class Upkeep:
+class RequestScheduler:
     def __init__(self, context: Context, rest: Rest) -> None:
         self._context = context
         self._rest = rest
@@ -49,11 +49,11 @@ class Upkeep:
             if "book" in connection.channels:
                 self._unjoined += sum(not each.recovery.joined for each in connection.symbols.values())
                 if connection.healthy:
-                    lost = [each for each in connection.symbols.values() if self._tend_book(each, connection)]
+                    lost = [each for each in connection.symbols.values() if self._review_book(each, connection)]
                     connection.resubscribe_books(lost)
             if "trades" in connection.channels:
                 for each in connection.symbols.values():
-                    self._tend_tape(each, connection)
+                    self._review_tape(each, connection)
         self._needs.sort(key=lambda need: (need[0], need[2].failures, need[2].due_ns), reverse=True)
 
     def request(self) -> None:
@@ -65,7 +65,7 @@ class Upkeep:
                     return
             self._needs.pop()
 
-    def _tend_book(self, followed: Followed, connection: Connection) -> bool:
+    def _review_book(self, followed: Followed, connection: Connection) -> bool:
         """True if the book must be subscribed to again."""
         context, recovery, task = self._context, followed.recovery, followed.book_task
         if recovery.joined and (stall := followed.stall(context.read_ns, may_cross=self._checksummed)):
@@ -86,7 +86,7 @@ class Upkeep:
         return need is not None and self._is_time_to_resubscribe(followed, connection)
 
     def _is_time_to_resubscribe(self, followed: Followed, connection: Connection) -> bool:
-        """One is in flight at a time: a venue asked again too quickly may send no snapshot at all."""
+        """Waits for the previous subscription, since a venue that is asked again too soon may send no snapshot."""
         context, task = self._context, followed.book_task
         if connection.asking:
             return False
@@ -100,7 +100,7 @@ class Upkeep:
         )
         return True
 
-    def _tend_tape(self, followed: Followed, connection: Connection) -> None:
+    def _review_tape(self, followed: Followed, connection: Connection) -> None:
         context, tape, task = self._context, followed.tape, followed.tape_task
         if not tape.held:
             followed.held_since_ns = None
@@ -117,7 +117,7 @@ class Upkeep:
                 self._needs.append((_Need.CHECK, followed, task))
 
     def _ask_snapshot(self, need: _Need, followed: Followed, task: Task) -> bool:
-        """As deep as leaves enough of the budget for every other book that is waiting, and for the tapes."""
+        """Requests the deepest snapshot that leaves enough budget for the other waiting books and the tapes."""
         context = self._context
         requests = context.adapter.snapshot_requests(followed.name)
         each = (context.weight.available(context.now_ns) - context.weight.limit // 2) // max(1, self._unjoined)

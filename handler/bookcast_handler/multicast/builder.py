@@ -1,16 +1,18 @@
-"""The venue's state as of one place in its stream, and the part of it that is published.
+"""Builds a venue's books from its messages, and decides when each is published.
 
-A fold holds the levels of every book that is not shown, so it can be built unseen from a snapshot while an older
-one still publishes trades, and can be hidden and shown again without asking the venue for anything.
+A builder keeps the levels of each unpublished book. So a new one can load a snapshot while the old one still
+publishes trades, and books can go stale and become live again with no request to the venue.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Final
 
 from bookcast_handler.multicast.directory import Listed, StockDirectory
+from bookcast_handler.publish.writer import Writer
 
-# Both venues use the same system event codes, but for the start of regular hours.
+# The two venues share their system event codes, except for the start of regular hours (Q and R).
 _HOURS: Final = {
     ord("O"): "off-hours",
     ord("S"): "pre-market",
@@ -24,45 +26,30 @@ _STATUSES: Final = {ord("T"): None, ord("P"): "paused", ord("O"): "auction", ord
 AUCTIONS: Final = {ord("O"): "opening-auction", ord("C"): "closing-auction"}
 
 
+@dataclass(slots=True, eq=False)
 class Stock:
-    __slots__ = (
-        "auction",
-        "event",
-        "in_event",
-        "listed",
-        "live",
-        "orders",
-        "sizes",
-        "sound",
-        "status",
-        "suspended",
-        "ts_event",
-        "writer",
-    )
-
-    def __init__(self, listed: Listed) -> None:
-        self.listed = listed
-        self.writer = listed.writer
-        self.sizes: dict[int, int] = {}  # by key, as of the last whole event
-        self.event: dict[int, int] = {}  # the changes of an event that is not over
-        self.in_event = False
-        self.orders: dict[int, tuple[int, int]] = {}  # key and shares, by reference
-        self.ts_event = 0
-        self.sound = True  # nothing has contradicted its levels
-        self.live = False  # its writer has every change
-        self.status: str | None = None
-        self.suspended = False  # by this venue alone
-        self.auction: str | None = None
+    listed: Listed
+    writer: Writer
+    sizes: dict[int, int] = field(default_factory=dict)  # by level key, as of the last complete event
+    event: dict[int, int] = field(default_factory=dict)  # the changes of an event that is not over
+    in_event: bool = False
+    orders: dict[int, tuple[int, int]] = field(default_factory=dict)  # level key and shares, by order reference
+    ts_event: int = 0
+    sound: bool = True  # no message has contradicted its levels
+    live: bool = False  # its book is published, so each change goes straight to the writer
+    status: str | None = None
+    suspended: bool = False  # an operational halt, which applies to this venue alone
+    auction: str | None = None
 
 
-class Fold(ABC):
-    def __init__(self, directory: StockDirectory, *, taping: bool, whole: bool) -> None:
-        self.taping = taping  # it publishes trades, breaks and phases
-        self.whole = whole  # it has had every message, or a snapshot in their place
-        self.spoiled = False  # a book is unsound, and only a snapshot can mend it
+class BookBuilder(ABC):
+    def __init__(self, directory: StockDirectory, *, publishes_tape: bool, whole: bool) -> None:
+        self.publishes_tape = publishes_tape  # whether this builder publishes trades, breaks and phases
+        self.whole = whole  # whether it has had every message, or a snapshot in their place
+        self.spoiled = False  # whether some book is known to be wrong, and needs a snapshot
         self.showing = False
         self._directory = directory
-        self._stocks: dict[Hashable, Stock | None] = {}  # None for those not wanted
+        self._stocks: dict[Hashable, Stock | None] = {}  # None marks a symbol that is not published
         self._unshown: dict[Stock, None] = {}
         self._hours: str | None = None
 
@@ -70,12 +57,12 @@ class Fold(ABC):
     def apply(self, messages: list[bytes], ts_recv: int) -> None: ...
 
     def load(self, messages: list[bytes], ts_recv: int) -> None:
-        """Take part of a snapshot."""
+        """Applies some of a snapshot's messages."""
         self.apply(messages, ts_recv)
 
-    def take_over(self, old: "Fold") -> None:
-        """Publish in place of a fold that is at the same place in the stream."""
-        self.taping = True
+    def take_over(self, old: "BookBuilder") -> None:
+        """Starts to publish in place of `old`, which must have reached the same message."""
+        self.publishes_tape = True
         for key, stock in old._stocks.items():
             if stock and stock.in_event and (successor := self._stocks.get(key)):
                 successor.in_event = True  # the snapshot may have been cut inside that event
@@ -85,7 +72,7 @@ class Fold(ABC):
         self._unshown = dict.fromkeys(filter(None, self._stocks.values()))
 
     def show_some(self, levels: int, ts_recv: int) -> bool:
-        """Publish about so many levels of the books that wait to be shown. True if more wait."""
+        """Publishes waiting books, up to about `levels` levels in all. Returns True if more are waiting."""
         while self._unshown and levels > 0:
             stock, _ = self._unshown.popitem()
             levels -= 16 + len(stock.sizes)
@@ -103,11 +90,11 @@ class Fold(ABC):
         self.whole = False
         self.hide(reason, ts_recv)
         for stock in filter(None, self._stocks.values()):
-            stock.in_event = False  # its end may be among what was lost
+            stock.in_event = False  # the message that ends the event may be one of those lost
 
     def _add(self, key: Hashable, symbol: bytes, ts_recv: int) -> Stock | None:
         listed = self._directory.find(symbol, ts_recv)
-        stock = self._stocks[key] = Stock(listed) if listed else None
+        stock = self._stocks[key] = Stock(listed, listed.writer) if listed else None
         if stock and self.showing:
             self._unshown[stock] = None
         return stock
@@ -125,21 +112,21 @@ class Fold(ABC):
             self._directory.counters.note("contradictions", f"{stock.writer.instrument.name} is stale: {reason}")
             self.spoiled = True
             stock.sound = stock.live = False
-            if self.taping:
+            if self.publishes_tape:
                 stock.listed.hide(reason, ts_recv)
 
     def _unreadable(self, message: bytes, key: Hashable, ts_recv: int) -> None:
-        """`key` is of the symbol that it was for, if the message is long enough to say."""
+        """`key` identifies the message's symbol. If it is unknown, any book may be affected."""
         reason = f"the venue sent a {message[:1].decode('latin-1')!r} message that cannot be read"
         self._directory.counters.note("unreadable", f"{reason} ({len(message)} bytes)")
         if key not in self._stocks:
             self.spoiled, self.whole = True, False
-            if self.taping:
+            if self.publishes_tape:
                 self.hide(reason, ts_recv)
                 self._directory.trade_gap(reason, ts_recv)
         elif stock := self._stocks[key]:
             self._spoil(stock, reason, ts_recv)
-            if self.taping:
+            if self.publishes_tape:
                 stock.listed.trade_gap(reason, ts_recv)
 
     def _system_event(self, code: int, ts_event: int, ts_recv: int) -> None:
@@ -154,7 +141,7 @@ class Fold(ABC):
         self._phase(stock, ts_event, ts_recv, "open")
 
     def _phase(self, stock: Stock, ts_event: int, ts_recv: int, otherwise: str | None = None) -> None:
-        if self.taping:
+        if self.publishes_tape:
             own = "halted" if stock.suspended else stock.status or stock.auction
             shown = stock.writer.book.fields.get("phase")
             stock.listed.phase(own or self._hours or otherwise or (shown and "open"), ts_event, ts_recv)

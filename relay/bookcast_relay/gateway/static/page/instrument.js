@@ -14,14 +14,14 @@ const DEPTH = 50;
 const BOOK_INTERVAL = 0.1;
 const LOADING_MS = 1000;
 const RETRY_MS = 2000;
-const VEIL_SECONDS = 1.9;
+const STALE_COVER_SECONDS = 1.9;
 const SOURCES = new Map([
   ["sim", "Simulated"],
   ["replay", "Replay"],
   ["live", "Live feed"],
 ]);
 
-export class Desk {
+export class InstrumentView {
   /** @type {string | null} */
   name = null;
   #interval = 0;
@@ -36,7 +36,7 @@ export class Desk {
   #drawn;
   #chosenMs = performance.now();
   /** @type {Animation | null} */
-  #veil = null;
+  #staleCover = null;
   #redraw;
   #candles;
   #depth;
@@ -99,7 +99,7 @@ export class Desk {
   onEvent(client, event) {
     if (!this.name || event.instrument !== this.name) return;
     if (event.type === "book") {
-      // Nothing is drawn in a background tab.
+      // A background tab is never drawn, so its title is updated here.
       if (document.hidden)
         this.#setTitle(event.state !== "stale" && client.feed(this.name)?.endedAt ? "ended" : event.state);
     } else if (event.type === "bar") {
@@ -130,7 +130,7 @@ export class Desk {
     this.#tape.draw(this.#columns);
     if (picture !== this.#drawn) this.#drawBook(picture);
     this.#candles.draw(this.#columns);
-    this.#putOffVeil(book);
+    this.#postponeStaleCover(book);
   }
 
   #refit() {
@@ -153,12 +153,12 @@ export class Desk {
   }
 
   /** If scripts hang or fail, nothing here can grey the book, so the browser is left to cover it. @param {Book} book */
-  #putOffVeil(book) {
-    this.#veil?.cancel();
-    const delay = 1000 * (VEIL_SECONDS + BOOK_INTERVAL - book.sinceProof);
-    this.#veil =
+  #postponeStaleCover(book) {
+    this.#staleCover?.cancel();
+    const delay = 1000 * (STALE_COVER_SECONDS + BOOK_INTERVAL - book.sinceProof);
+    this.#staleCover =
       book.state === "stale" ? null : byId("veil").animate({ opacity: [0, 1] }, { delay, duration: 50, fill: "both" });
-    if (this.#veil) this.#veil.startTime = performance.now();
+    if (this.#staleCover) this.#staleCover.startTime = performance.now();
   }
 
   /** @param {string} state */
@@ -186,7 +186,7 @@ export class Desk {
     this.#drawn = book;
   }
 
-  /** Asks until there is an answer, or it is no longer wanted. The book's state already says what is wrong.
+  /** Retries until there is an answer or none is wanted. Errors are dropped, as the book's state shows them.
    * @template T @param {() => boolean} wanted @param {() => Promise<T>} ask @param {(answer: T) => void} take */
   async #fetch(wanted, ask, take) {
     while (wanted()) {
@@ -200,7 +200,7 @@ export class Desk {
   }
 }
 
-/** What to say of a feed that is over. @param {ReturnType<Client["feed"]>} feed @param {Book | null} book */
+/** The message for a feed that has ended. @param {ReturnType<Client["feed"]>} feed @param {Book | null} book */
 function ending(feed, book) {
   if (!feed?.endedAt) return "";
   const what = feed.source === "sim" ? "simulation" : "recording";
