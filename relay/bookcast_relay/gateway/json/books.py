@@ -49,6 +49,7 @@ class _Ladder:
     fields: dict[str, Any]
     place: tuple[int, int, int] = (0, 0, 0)  # The sequence, `ts_event` and `ts_recv` of the newest update.
     reset: bool = True
+    is_posted: bool = False  # Its newest update has gone to the script as one of its own.
     changes: list[bytes] = field(default_factory=list)
     fault: str | None = None  # why it is of no use until the next snapshot
 
@@ -149,12 +150,13 @@ class Books:
                 yield from self._extend(watch, ladder, each, record)
                 if watch.every_update and not (watch.withheld or ladder.fault):
                     post(piece.key, record.seq, Update(watch, replace(ladder), watch.source.proved_ns))
-                    ladder.reset, ladder.changes = False, []
+                    ladder.reset, ladder.changes, ladder.is_posted = False, [], True
             if not number % _UPDATES_PER_STEP:
                 yield
 
     def _extend(self, watch: _Watch, ladder: _Ladder, piece: Piece, record: LevelsRecord) -> Steps:
-        ladder.place, self._to_judge[piece.key] = (record.seq, record.ts_event, record.ts_recv), None
+        ladder.place, ladder.is_posted = (record.seq, record.ts_event, record.ts_recv), False
+        self._to_judge[piece.key] = None
         if isinstance(record, FieldsRecord):
             ladder.fields = ladder.fields | record.fields
         try:
@@ -238,7 +240,7 @@ class Books:
         elif reason and not (ladder and ladder.changes):
             if reason != watch.said:
                 events.append(_stale(watch, reason))
-        elif not (watch.every_update and ladder and not (ladder.changes or ladder.reset or watch.said)):
+        elif revived or not (ladder and ladder.is_posted):
             pieces = self._take_levels(watch.name, ladder, reason) if ladder else [self._views[key]]
             events += pieces
             watch.said = reason
