@@ -30,7 +30,7 @@ class AsyncSubscription(Subscription):
 
 
 class _Done(Coroutine[Any, Any, None]):
-    """For work that is over by the time that it could be awaited. Unlike a true coroutine, it need not be."""
+    """The result of work that is already done. It may be awaited, but unlike a true coroutine it need not be."""
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from ()

@@ -23,7 +23,7 @@ _IN_USE: Final = (
     " and a subscription's close() may be used meanwhile"
 )
 
-_forks = 0  # between the first process and this one
+_forks = 0  # How many forks lie between the first process and this one.
 
 
 def _count_fork() -> None:
@@ -140,7 +140,8 @@ class BaseClient(Generic[S]):
             self._prepare_waits()
             self._forks = _forks
         if journal is not mark[3] or engine.unsettled:
-            engine.recover(self._network.close_links)  # a step is always newer than what is in the journal
+            # This comes first, as a step is newer than anything in the journal.
+            engine.recover(self._network.close_links)
             undo(journal)
         engine.mailbox.journal = journal
         return True

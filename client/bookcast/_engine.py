@@ -27,7 +27,7 @@ from bookcast_core.transport.address import RELAY_DEFAULT, Address
 from bookcast_core.transport.ports import Network
 
 _READ_EVERY_NS: Final = 20 * MS
-_TURN_NS: Final = 10 * MS  # for one step, and again for taking a list of events
+_TURN_NS: Final = 10 * MS  # One step may take this long, and so may taking a list of events.
 _MAX_AGE_MIN: Final = 0.01
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ class Engine:
         self.orders.waiting.append(order)
 
     def subscribe(self, *arguments: Any) -> Callable[[], None]:
-        """For a caller with one thread. It takes the arguments of `order`, and returns what cancels it."""
+        """Subscribes for a caller with one thread. It takes the arguments of `order`, and returns what cancels it."""
 
         def cancel() -> None:
             self.orders.cancel(order)
@@ -182,7 +182,7 @@ class Engine:
 
     def ask(self, query: Operation[T], timeout: float) -> Operation[T]:
         until_ns = self._clock() + nanoseconds(timeout, "timeout")
-        problem = None  # the last one met, as a relay that closes the session at this query soon admits the next
+        problem = None  # The last one is kept, as a relay that closes the session at this query soon admits another.
         while True:
             yield from self._step_through_orders()
             self._raise_refusal()

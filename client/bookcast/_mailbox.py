@@ -17,7 +17,7 @@ from bookcast_core.tape.interleave import Interleaver
 Event = Book | Trade | Bar | TradeGap | TradeBreak | Phase | Notice
 
 EVENTS_MAX: Final = 500_000
-BYTES_MAX: Final = 256 << 20  # of what varies in size: the levels of every_update books, and text
+BYTES_MAX: Final = 256 << 20  # It counts what varies in size: text, and the levels of every_update books.
 
 # With more than this waiting, reading the stream stops reading the connection, and the relay holds the rest.
 _BACKLOG_EVENTS: Final = 10_000
@@ -28,7 +28,7 @@ _WARNINGS: Final = ("unmatched", "not_entitled", "no_bars", "torn")
 
 log = logging.getLogger("bookcast")
 
-Arrival = tuple[int, int]  # when, and how many bytes had been posted before
+Arrival = tuple[int, int]  # When an entry arrived, and how many bytes had been posted before it.
 
 # Whose it is; the event, or None for that instrument's newest book, whatever that is by then; a trade's sequence, or
 # an every_update book's number; and its arrival.
@@ -36,7 +36,7 @@ Entry = tuple[Tracked | None, Event | None, int, Arrival]
 
 
 def _concerns_others(tracked: Tracked, event: Event) -> bool:
-    """Than those who asked for trades."""
+    """Whether the event is for an application that has not asked for trades."""
     asked = tracked.asked
     of_phases = isinstance(event, Phase) or (isinstance(event, TradeGap) and event.reason == PHASES_LOST)
     return (asked.books and of_phases) or bool(asked.bars and isinstance(event, Phase | TradeGap))
@@ -51,9 +51,9 @@ class Mailbox:
     def __init__(self, max_age_ns: int) -> None:
         self.entries: deque[Entry] = deque()
         self.max_age_ns = max_age_ns
-        self.journal = NO_JOURNAL  # of the call in progress: it undoes whatever that call takes
+        self.journal = NO_JOURNAL  # It undoes whatever the call in progress takes.
         self.posted_bytes = 0
-        self.arrival: Arrival = 0, 0  # of what is being posted
+        self.arrival: Arrival = 0, 0  # The arrival of the entries that are being posted.
         self._losses: deque[Entry] = deque()  # these stand for what was shed, and come first
         self._interleaver: Interleaver[Tracked, Entry] = Interleaver()
         self._noted_losses: set[tuple[Tracked | None, type]] = set()
@@ -103,7 +103,7 @@ class Mailbox:
             tracked.queued = True
 
     def withdraw_book(self, tracked: Tracked) -> None:
-        """It is not due yet, after all."""
+        """Takes back a book that has to wait for its interval after all."""
         tracked.queued = False
         self.entries.remove(next(entry for entry in self.entries if entry[0] is tracked and entry[1] is None))
 

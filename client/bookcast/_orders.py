@@ -17,7 +17,7 @@ class Order:
     texts: list[str]
     spec: SubscriptionSpec
     since_ns: int
-    patterns: list[Pattern]  # those made of the texts so far
+    patterns: list[Pattern]  # The patterns that have been made from the texts so far.
     closed: bool = False
 
 

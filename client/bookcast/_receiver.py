@@ -37,6 +37,7 @@ from bookcast_core.protocol.records import (
 )
 from bookcast_core.protocol.replies import Expired, FeedRecord, FromFeed, Open, Recent, TapeRecord
 from bookcast_core.protocol.subscription import SubscriptionSpec, canonical
+from bookcast_core.tape.cursor import TapeCursor
 from bookcast_core.tape.repeats import Repeats
 
 _OPENINGS_PER_COLLECTION: Final = 256
@@ -221,7 +222,7 @@ class Receiver:
                 return
             names = self.names.borrow()
             names.add(key)
-            tracked = self.tracked[key] = Tracked(record.name, asked, self._clock)
+            tracked = self.tracked[key] = Tracked(record.name, asked, asked, TapeCursor(record.name), self._clock)
             self.names.give_back(names)
         self._save(tracked)
         tracked.spec, tracked.wire_id = record.spec, record.id

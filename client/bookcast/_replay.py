@@ -91,14 +91,14 @@ class Replay:
         return [] if first is None else [first, *self._mailbox.take_all(0)]
 
     def book(self, instrument: str) -> Book:
-        """As of the last event that was read."""
+        """The book as of the last event that was read."""
         tracked = self._receiver.tracked.get(canonical(check_pattern(instrument)))
         if tracked and tracked.asked.books:
             return tracked.book()
         return stale_book(instrument, "archive: no subscription has had this book yet", _no_time, None, None)
 
     def instruments(self, pattern: str = "*", *, timeout: float = 10.0) -> list[Instrument]:
-        """Those listed so far."""
+        """The instruments that the archive has listed so far."""
         tracks = self._tracks()
         found = (tracks[key] for key in sorted(select(canonical(check_pattern(pattern)), tracks)))
         listings = (track.definition | {"feed": track.feed, "source": "replay"} for track in found)

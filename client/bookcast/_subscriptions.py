@@ -18,7 +18,7 @@ Intervals = float | Iterable[float] | None
 
 
 def nanoseconds(seconds: float | None, name: str) -> int:
-    """None is for ever."""
+    """Converts seconds, of which None means for ever."""
     if seconds is None or seconds == math.inf:
         return FAR_FUTURE
     if not 0 <= seconds < 1e8:
@@ -86,7 +86,7 @@ class Patterns:
     def __init__(self) -> None:
         self.by_id: dict[int, Pattern] = {}
         self.unconfirmed: set[int] = set()
-        self.unconflated: set[int] = set()  # those whose events all have to be read
+        self.unconflated: set[int] = set()  # The patterns whose events all have to be read.
         self.unsent: dict[int, Pattern | None] = {}  # changes that the relay has yet to hear: None is a removal
         self.ids = count(1)
         self._index = Derived(lambda: _Index(self.by_id.values()))

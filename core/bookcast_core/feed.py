@@ -1,6 +1,7 @@
 """One epoch of one feed, as any node holds it: the directory, books and logs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Final, Generic, TypeVar
 
 from bookcast_core.book.replica import BookState
@@ -18,33 +19,19 @@ LOG_BYTES_DEFAULT: Final = 256 << 20
 B = TypeVar("B", bound=BookState, covariant=True)
 
 
+@dataclass(eq=False, slots=True)
 class Instrument(Generic[B]):
-    __slots__ = (
-        "_book",
-        "_states",
-        "bars",
-        "definition",
-        "events",
-        "id",
-        "name",
-        "phases",
-        "phases_floor",
-        "set_aside",
-        "withheld",
-    )
-
-    def __init__(self, book: B, states: Log, events: Log) -> None:
-        self.id = book.id
-        self.name = ""  # until its definition arrives
-        self.definition: dict[str, Any] = {}
-        self.events = events
-        self.bars = BarHistory()
-        self.phases: tuple[LoggedPhase, ...] = ()  # a follower's last few, which outlast its log
-        self.phases_floor = 0  # the event sequence of the newest that is no longer among them
-        self.withheld: str | None = None  # why this node cannot vouch for its copy
-        self.set_aside = False  # it is withheld, and a snapshot has failed to mend that
-        self._book = book
-        self._states = states
+    id: int
+    _book: B
+    _states: Log
+    events: Log
+    name: str = ""  # It is empty until the definition arrives.
+    definition: dict[str, Any] = field(default_factory=dict)
+    bars: BarHistory = field(default_factory=BarHistory)
+    phases: tuple[LoggedPhase, ...] = ()  # A follower keeps the last few, to outlast its log.
+    phases_floor: int = 0  # The event sequence of the newest phase that is no longer kept.
+    withheld: str | None = None  # Why this node cannot vouch for its copy.
+    set_aside: bool = False  # It is withheld, and a snapshot has failed to mend that.
 
     @property
     def book(self) -> B:
@@ -87,14 +74,14 @@ class Feed(Generic[B]):
         self.started_ns = started_ns
         self.as_of_ns = NEVER  # every book is current up to this time
         self.heard_ns: int | None = None  # the source's last sign of life, where that is earlier than `as_of_ns`
-        self.arrival_age_ns = 0  # of the newest message, when it came
-        self.clock_offset_ns = 0  # added to the handler's time, gives the earliest it can be here
+        self.arrival_age_ns = 0  # How old the newest message was when it came.
+        self.clock_offset_ns = 0  # Add it to a handler's time to get the earliest that it can be here.
         self.instruments: list[Instrument[B]] = []
         self.path: list[str] = []  # the nodes it has passed through
         self.fault: str | None = None  # the hop at fault, while it is not current
         self.blames_source = True  # `fault` is the handler's word that its source is overdue, and no hop has failed
         self.bars_closed = Closed()
-        self.ended_at: int | None = None  # once a recording or a simulation is over: its own last time, since 1970
+        self.ended_at: int | None = None  # The last time of a recording or simulation that is over, since 1970.
         self.cut_off = False  # the handler runs, but has lost its venue
         self.pools = LogPool(0), LogPool(0), LogPool(0)
         self.set_log_bytes(log_bytes)
@@ -119,7 +106,8 @@ class Feed(Generic[B]):
     def add(self, new_book: Callable[[int], B], kind: type[Instrument[B]] = Instrument) -> Instrument[B]:
         if len(self.instruments) >= INSTRUMENTS_MAX:
             raise ValueError(f"a feed holds at most {INSTRUMENTS_MAX:,} instruments")
-        instrument = kind(new_book(len(self.instruments)), Log(self.pools[1]), Log(self.pools[2]))
+        number = len(self.instruments)
+        instrument = kind(number, new_book(number), Log(self.pools[1]), Log(self.pools[2]))
         self.instruments.append(instrument)
         return instrument
 

@@ -2,16 +2,17 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Final, NamedTuple
 
 NEVER: Final = -(1 << 62)
 
-_ENTRY_OVERHEAD: Final = 72  # the bytes object, its allocator's rounding and three slots
+_ENTRY_OVERHEAD: Final = 72  # An entry also costs its bytes object, the allocator's rounding and three slots.
 _MARKS: Final = 512
 _MARKS_PER_ROUND: Final = 96
 _VISITS_PER_MARK: Final = 8192
-_SLICES_PER_VISITS: Final = 4  # of room kept free for each further mark that a round of the logs takes
+_SLICES_PER_VISITS: Final = 4  # This much room is kept free for each further mark that trimming every log takes.
 
 
 class Lost(NamedTuple):
@@ -23,35 +24,23 @@ class Page(NamedTuple):
     seq: int  # the reader's next cursor
 
 
+@dataclass(eq=False, slots=True)
 class LogPool:
     """Evicts the oldest entries of all its logs together.
 
     A quarter of the budget is shared out equally, so a busy instrument cannot erase a quiet one's history.
     """
 
-    __slots__ = (
-        "_horizon",
-        "_marks",
-        "_share",
-        "_untrimmed",
-        "budget",
-        "count",
-        "evicted",
-        "logs",
-        "next_mark",
-        "used",
-    )
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.used = 0
-        self.evicted = 0
-        self.count = 0  # of its logs
-        self.logs: dict[Log, None] = {}  # those that hold anything
-        self.next_mark = 0
-        self._marks: list[int] = []  # a sample of stamps, one per slice of the budget
-        self._untrimmed: list[Log] = []  # of this round
-        self._horizon = self._share = 0  # what they may keep
+    budget: int
+    used: int = 0
+    evicted: int = 0
+    count: int = 0  # How many logs share the pool.
+    logs: dict["Log", None] = field(default_factory=dict)  # The logs that are not empty.
+    next_mark: int = 0
+    _marks: list[int] = field(default_factory=list)  # A sample of stamps, one for each slice of the budget.
+    _untrimmed: list["Log"] = field(default_factory=list)  # The logs that this round has yet to trim.
+    _horizon: int = 0  # A log keeps the entries that are newer than this.
+    _share: int = 0  # It also keeps this many bytes, however old they are.
 
     def mark(self, stamp: int) -> None:
         """Makes room for one more slice. The logs are trimmed in turn, so that no append pays for them all."""
@@ -89,8 +78,8 @@ class Log:
         self.stamps = array("q")
         self.size = 0
         self.head = 0
-        self.floor = 0  # the log continues from here
-        self.floor_stamp = NEVER  # of the newest entry that is gone
+        self.floor = 0  # The log has everything after this sequence.
+        self.floor_stamp = NEVER  # The stamp of the newest entry that is gone.
 
     def append(self, seq: int, stamp: int, data: bytes) -> None:
         self.seqs.append(seq)

@@ -142,7 +142,7 @@ class Book:
     reason: str | None  # why it is not live, naming the hop
     epoch: str | None
     seq: int
-    updates: int  # how many it stands for since the last Book of this instrument; 0 after a new start
+    updates: int  # How many updates there were since this instrument's last Book. It is 0 after a new start.
     ts_event: int
     ts_recv: int
     last_live: "Book | None"  # on a stale book: the old picture, for greying out
@@ -203,7 +203,7 @@ class Book:
         return to_decimal(self._fields.get("volume", (0, 0)))
 
     def average_fill_price(self, side: Literal["buy", "sell"], size: Amount) -> Decimal | None:
-        """For a taker of `size`. None if the levels held cannot fill all of it."""
+        """The average price that a taker of `size` would pay. None if the levels held cannot fill all of it."""
         if side not in ("buy", "sell"):
             raise ValueError(f"side must be 'buy' or 'sell', not {side!r}")
         fill = (self.asks if side == "buy" else self.bids).fill(size)

@@ -11,7 +11,7 @@ from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.log import NEVER
 
 AWAY_NS: Final = 100 * MS  # an application that makes no call for longer has been away
-GRACE_NS: Final = 500 * MS  # and is given this long to be caught up
+GRACE_NS: Final = 500 * MS  # On its return, it is given this long to be caught up.
 
 _BOOKS_PER_REVIEW: Final = 4096
 
@@ -29,8 +29,8 @@ class Staleness:
         self._patterns = patterns
         self._mailbox = mailbox
         self._pruned_ns = now_ns
-        self._flipped: set[Stream] = set()  # whose books are not all due yet
-        self._unchecked: list[Tracked] = []  # the instruments that may be among those, the next one last
+        self._flipped: set[Stream] = set()  # These turned stale or live, and some of their books are still to tell.
+        self._unchecked: list[Tracked] = []  # Instruments that may be in those streams. The next one is last.
 
     def review(self, now_ns: int) -> None:
         receiver, feeds = self._receiver, self._receiver.feeds

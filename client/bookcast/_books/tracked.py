@@ -38,7 +38,7 @@ class Stream:
     fault: str | None = None  # what the relay says is wrong upstream
     ended: str | None = None
     severed: bool = False  # it was a lost connection that ended it
-    barred: bool = False  # a replay or a simulation, where there was a live feed
+    barred: bool = False  # It is a replay or a simulation, offered in place of a live feed.
     condemned: bool = False  # its relay went silent: stale now, whatever its age
     expired: str | None = None  # why its books are stale, while they are
 
@@ -53,56 +53,31 @@ def stale_book(
     return Book(instrument, STALE, reason, *place, last_live, _NO_LEVELS, like._scale, like._fields, picture_proof)
 
 
+@dataclass(eq=False, slots=True)
 class Tracked:
-    __slots__ = (
-        "_clock",
-        "_held_depth",
-        "_left_at",
-        "_picture",
-        "_shown_seq",
-        "asked",
-        "bad_kinds",
-        "book_epoch",
-        "flaw",
-        "last_live",
-        "name",
-        "queued",
-        "replica",
-        "shown",
-        "sorting",
-        "spec",
-        "stream",
-        "tape",
-        "updates_dropped",
-        "updates_posted",
-        "updates_taken",
-        "wire_id",
-        "withheld",
-    )
-
-    def __init__(self, name: str, asked: SubscriptionSpec, clock: Callable[[], int]) -> None:
-        self.name = name
-        self.asked = asked  # by the application, now
-        self.spec = asked  # what the relay says that it sends
-        self.wire_id = -1
-        self.replica = Replica(0)
-        self.book_epoch: str | None = None
-        self.stream: Stream | None = None  # whose proof covers the book
-        self.withheld: str | None = None
-        self.flaw: str | None = None  # of a record that keeps the book from being built
-        self.bad_kinds: tuple[int, ...] = ()  # of the malformed records that it has had
-        self.sorting = False  # if this outlives a call, the levels may be half sorted
-        self.tape = TapeCursor(name)
-        self.queued = False  # a Book is due in the stream
-        # every_update Books are numbered as they enter the stream. These are the last posted, taken and made void.
-        self.updates_posted = self.updates_taken = self.updates_dropped = 0
-        self.shown: Book | None = None
-        self.last_live: Book | None = None
-        self._clock = clock
-        self._held_depth: int | None = None  # of the view that the replica holds; None for a full book
-        self._picture: Book | None = None
-        self._left_at: dict[str | None, int] = {}  # by epoch
-        self._shown_seq = 0  # where this epoch was left, if it has been
+    name: str
+    asked: SubscriptionSpec  # What the application asks for now.
+    spec: SubscriptionSpec  # What the relay says that it sends.
+    tape: TapeCursor
+    _clock: Callable[[], int]
+    wire_id: int = -1
+    replica: Replica = field(default_factory=lambda: Replica(0))
+    book_epoch: str | None = None
+    stream: Stream | None = None  # This stream's proof covers the book.
+    withheld: str | None = None
+    flaw: str | None = None  # What is wrong with a record that keeps the book from being built.
+    bad_kinds: tuple[int, ...] = ()  # The kinds of the malformed records that it has had.
+    sorting: bool = False  # If this outlives a call, the levels may be half sorted.
+    queued: bool = False  # A Book is due in the stream.
+    updates_posted: int = 0  # every_update Books are numbered as they enter the stream.
+    updates_taken: int = 0
+    updates_dropped: int = 0  # Those up to this number are void.
+    shown: Book | None = None
+    last_live: Book | None = None
+    _held_depth: int | None = None  # The depth of the view that the replica holds, or None for a full book.
+    _picture: Book | None = None
+    _left_at: dict[str | None, int] = field(default_factory=dict)  # The last sequence shown of each earlier epoch.
+    _shown_seq: int = 0  # The last sequence shown of this epoch, if it was left and has come back.
 
     def ask(self, asked: SubscriptionSpec) -> None:
         self.asked = asked
@@ -119,7 +94,7 @@ class Tracked:
             self._picture = None
 
     def drop_updates(self) -> None:
-        """Those waiting in the stream were built on a book that has turned out to be wrong, or some were shed."""
+        """Voids the waiting updates, because their book has turned out to be wrong, or some were shed."""
         self.updates_dropped = self.updates_posted = self.updates_posted + 1
 
     def has_updates_waiting(self) -> bool:
@@ -145,7 +120,7 @@ class Tracked:
         self._replace_book(seq, book if trusted else None)
 
     def discard_book(self) -> None:
-        """It may be half changed. The relay will send a snapshot that is no older."""
+        """Drops a book that may be half changed. The relay will send a snapshot that is no older."""
         self._replace_book(self.replica.seq, None)
 
     def _replace_book(self, seq: int, book: _Copy | None) -> None:

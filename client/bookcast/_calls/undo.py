@@ -23,7 +23,7 @@ def undo(journal: Journal) -> None:
 
 
 def restore_item(items: dict[Any, Any], key: object, value: object) -> None:
-    """None means that it was absent."""
+    """Puts an item back as it was. A value of None means that it was absent."""
     if value is None:
         items.pop(key, None)
     else:

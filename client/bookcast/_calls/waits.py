@@ -19,7 +19,7 @@ class Waits:
         self._network = network
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiters: list[asyncio.Future[None]] = []
-        self._sockets: list[object] | None = None  # those that are being read, once all have their readers
+        self._sockets: list[object] | None = None  # The sockets that are being read, once all have their readers.
         self._descriptors: list[int] = []
         self._timers: list[asyncio.TimerHandle] = []
         self._timer_ns: int | None = None
@@ -52,7 +52,7 @@ class Waits:
         return waiter
 
     def wake_all(self) -> None:
-        """Only in the loop's own thread."""
+        """Call it only in the loop's own thread."""
         while self._waiters:
             if not self._waiters[0].done():
                 self._waiters[0].set_result(None)

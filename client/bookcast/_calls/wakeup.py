@@ -18,7 +18,7 @@ _WAIT_MS_MAX: Final = 250  # a timeout does not count time spent suspended, so l
 
 class Wakeup:
     def __init__(self) -> None:
-        self._outside, self._inside = WakeSignal(), WakeSignal()  # for the application, and for the thread
+        self._outside, self._inside = WakeSignal(), WakeSignal()  # One wakes the application, and one the thread.
         self._order: tuple[list[int], int] = [], 0
         self._closed = False
         self._thread = threading.Thread(target=self._watch, name="bookcast-fileno", daemon=True)

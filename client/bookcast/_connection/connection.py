@@ -44,7 +44,7 @@ class Owner(Protocol):
         ...
 
     def changes(self) -> Iterator[Request]:
-        """Of subscription, since the last call."""
+        """The changes of subscription since the last call."""
         ...
 
     def unread_ns(self, now_ns: int) -> int: ...
@@ -66,13 +66,13 @@ class Connection:
         owner: Owner,
         rng: random.Random,
     ) -> None:
-        self.addresses = rng.sample(addresses, len(addresses))  # so that a crowd spreads itself
-        self.number = 0  # of attempts so far
+        self.addresses = rng.sample(addresses, len(addresses))  # The order is random, so that a crowd spreads itself.
+        self.number = 0  # How many attempts there have been.
         self.established = False
         self.behind = False  # the relay has more for us than it has sent
         self.busy = False  # the last step ran out of time
         self.timed = False  # some subscription has had an interval
-        self.sent_ns = 0  # of the newest message, at the earliest
+        self.sent_ns = 0  # The earliest that the newest message can have been sent.
         self.heard_ns = 0
         self.problem: str | None = None
         self.refusal: Refused | None = None
@@ -88,7 +88,7 @@ class Connection:
         self._forgiven = False
         self._not_before_ns: dict[Address, int] = {}
         self._refusals: dict[Address, str] = {}
-        self._handshakes: dict[Address, int] = {}  # failed in a row
+        self._handshakes: dict[Address, int] = {}  # How many have failed in a row, for each relay.
         self._reported: dict[Address, str] = {}
 
     @property
@@ -96,7 +96,7 @@ class Connection:
         return self.addresses[0]
 
     def send(self, record: Request) -> None:
-        """With the next `flush`. Dropped if there is no connection: `restate` makes up for it."""
+        """Queues a request for the next `flush`. With no connection it is dropped, and `restate` makes up for it."""
         if self._session:
             self._session.requests.queued.append(record)
 
@@ -130,7 +130,7 @@ class Connection:
         self._deadline_ns = 0
 
     def restart(self, cause: str) -> None:
-        """For a reason of the client's own, so the same relay is called again at once."""
+        """Ends the session for a reason of the client's own, and so calls the same relay again at once."""
         if self.established:
             self._leave("disconnected", CloseReason.CLIENT_CLOSED, cause)
         else:
@@ -241,7 +241,7 @@ class Connection:
         self._lose("disconnected", CloseReason.UNAUTHORIZED if refused else CloseReason.DISCONNECTED, failure, now_ns)
 
     def _refuse(self, reason: CloseReason, message: str) -> None:
-        """One relay may just be set up wrongly, so it takes all of them, unless the fault is plainly ours."""
+        """One relay may just be set up wrongly, so the client gives up only if all refuse, or it is at fault."""
         self._refusals[self.address] = message
         if reason is CloseReason.LIMIT_EXCEEDED or len(self._refusals) == len(self.addresses):
             self.refusal = Refused("; ".join(self._refusals.values()), reason)

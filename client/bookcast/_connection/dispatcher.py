@@ -14,7 +14,7 @@ from bookcast_core.protocol.replies import DataHeader
 from bookcast_core.protocol.requests import Unsubscribe
 from bookcast_core.transport.address import Address
 
-_RECORDS_IN_ONE_MESSAGE: Final = 50  # however long their names are
+_RECORDS_IN_ONE_MESSAGE: Final = 50  # This many always fit, however long their names are.
 
 
 class Dispatcher:

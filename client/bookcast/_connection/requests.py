@@ -53,7 +53,7 @@ class Requests:
         return True
 
     def _all(self, opening: Iterator[Request]) -> Iterator[Request | None]:
-        """None whenever there is nothing to send."""
+        """Yields each request in turn, and None whenever there is nothing to send."""
         yield from opening
         while True:
             sent = False
@@ -69,10 +69,10 @@ class Requests:
 
 class Acknowledgements:
     def __init__(self, link: Link) -> None:
-        self.seq = 0  # of the last message read
+        self.seq = 0  # The sequence of the last message that was read.
         self._link = link
         self._acked_seq = self._unacked_bytes = self._acked_ns = 0
-        self._lagging = False  # as far as the relay knows
+        self._lagging = False  # What the relay was last told.
         self._timing: tuple[int, int, bool] | None = None
 
     def count(self, size: int, *, excused: bool) -> None:

@@ -100,7 +100,7 @@ class FeedReader:
         self._places: dict[str, _Place] = {}
         self._by_id: dict[int, _Place] = {}
         self._time_ns = 0
-        self._damage: str | None = None  # the first in this segment
+        self._damage: str | None = None  # The first problem that was found in this segment.
 
     def __iter__(self) -> Iterator[Step]:
         for path in self._segments:
@@ -120,7 +120,7 @@ class FeedReader:
                 yield self._time_ns, "", Damage(f"{path} has a malformed header, and cannot be read: {error!s:.200}")
 
     def lapse(self) -> Iterator[Step]:
-        """For after its end, where other feeds go on."""
+        """Marks its books stale once its recording has ended, while other feeds go on."""
         for key in self._places:
             yield self._time_ns + _LAPSE_NS, key, Sync(0, ENDED)
 

@@ -166,7 +166,7 @@ class Archive:
         return (ts_recv, track, told) if told else None
 
     def _ending(self, now_ns: int) -> Iterator[Step]:
-        """As any replay ends: the open bars close, and then the market."""
+        """Closes the open bars and then the market, as the end of any replay does."""
         for key, track in self.tracks.items():
             for bar in open_bars(track.book.fields):
                 bar.state_seq, bar.ts_event, bar.ts_recv, bar.incomplete = track.book.seq, bar.end, now_ns, True

@@ -56,7 +56,7 @@ def is_archive(path: Path) -> bool:
     try:
         if path.is_dir():
             return bool(find(path))
-        if not path.is_file():  # a look into a pipe would take its first bytes
+        if not path.is_file():  # Looking into a pipe would use up its first bytes.
             return False
         with path.open("rb") as file:
             return file.read(len(MAGIC)) == MAGIC
@@ -79,7 +79,7 @@ def read_blocks(path: Path) -> Iterator[tuple[list[Any], int]]:
     Raises `Torn` after the last whole one, if that is no seal.
     """
     try:
-        if path.exists() and not path.is_file():  # a pipe would never open
+        if path.exists() and not path.is_file():  # Opening a pipe would block for ever.
             raise Torn(f"{path} is torn at byte 0: it is not a file")
         with path.open("rb") as file:
             preamble = file.read(len(PREAMBLE))

@@ -38,9 +38,9 @@ class Track:
         self.book = Replica(0)
         self.withheld: str | None = _NO_BOOK  # why `book` must not be shown
         self.moving = False  # it is withheld only until the new epoch's snapshot, which follows at once
-        self.event_seq = 0  # with no holes
+        self.event_seq = 0  # Events are numbered afresh, so this sequence has no holes.
         self.bars = BarHistory()
-        self._bar_ends: dict[int, int] = {}  # of the last final one, by interval
+        self._bar_ends: dict[int, int] = {}  # When the last final bar of each interval ended.
         self._tape = TapeCursor(key)
 
     def opening(self) -> list[Record]:

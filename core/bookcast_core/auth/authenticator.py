@@ -40,7 +40,7 @@ class Authenticator:
         self._authenticator: ThreadAuthenticator | None = None
 
     def open(self, context: zmq.Context[Any], requests_domain: str, stream_domain: str) -> None:
-        """Before any bind: with nobody to ask, ZeroMQ admits every key."""
+        """Call it before any bind, because ZeroMQ admits every key while it has no authenticator to ask."""
         self._stream_domain = stream_domain
         self._authenticator = ThreadAuthenticator(context, log=logging.Logger("zap", logging.ERROR))
         self._authenticator.start()
@@ -57,7 +57,7 @@ class Authenticator:
         admitted = grant is not None and (grant.follow or domain != self._stream_domain)
         if not admitted:
             self.refused += 1
-            if self.refused.bit_count() == 1:  # ever more rarely
+            if self.refused.bit_count() == 1:  # Refusals are logged ever more rarely.
                 who = f"{grant.name}, which may not follow" if grant else "a key that is not in the grants"
                 log.warning("refused %s (%d so far)", who, self.refused)
         return admitted

@@ -45,7 +45,7 @@ class Credentials:
     public_key: str
     secret_key: str = field(repr=False)
     network_public_key: str
-    network_secret_key: str | None = field(default=None, repr=False)  # only a node has it
+    network_secret_key: str | None = field(default=None, repr=False)  # Only a node's file has this.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Credentials":

@@ -21,7 +21,7 @@ NO_KEYS: Final = "# Every key has been revoked on purpose.\n"
 
 _FIELDS: Final = ("key", "token", "instruments", "follow", "admin")
 _TOKEN_HASH: Final = re.compile("sha256:[0-9a-f]{64}")
-_HEADER: Final = re.compile(r"^[ \t]*+(?:\[|[\w.@-]++\])", re.MULTILINE)  # one that lacks a bracket too
+_HEADER: Final = re.compile(r"^[ \t]*+(?:\[|[\w.@-]++\])", re.MULTILINE)  # It allows one missing bracket.
 _BEFORE_COMMENT: Final = re.compile(r"""^(?:[^#"'\n]|"(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?)*+""", re.MULTILINE)
 _UNDECODED: Final = re.compile("[\udc80-\udcff]")
 
@@ -29,8 +29,8 @@ _UNDECODED: Final = re.compile("[\udc80-\udcff]")
 @dataclass(frozen=True)
 class Grant:
     name: str
-    instruments: tuple[str, ...] = ()  # canonical globs, for sessions
-    follow: bool = False  # a trunk, and so every feed of the node, whole
+    instruments: tuple[str, ...] = ()  # The canonical globs that its sessions may subscribe to.
+    follow: bool = False  # It may follow the trunk, which carries every feed of the node in full.
     admin: bool = False
 
     def allows(self, canonical_name: str) -> bool:
@@ -41,7 +41,7 @@ class Grant:
         return PatternIndex((pattern, None) for pattern in self.instruments)
 
 
-EVERYTHING: Final = Grant("", ("*",), follow=True, admin=True)  # on a network with no keys
+EVERYTHING: Final = Grant("", ("*",), follow=True, admin=True)  # Every peer has this if there are no keys.
 
 
 class Entry(NamedTuple):
@@ -55,10 +55,10 @@ class Entry(NamedTuple):
 class GrantsFile:
     entries: list[Entry] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    is_toml: bool = True  # otherwise each section was read alone, and a line may be under the wrong one
+    is_toml: bool = True  # If not, each section was read alone, and a line may be under the wrong one.
 
     def sound(self) -> dict[str, Grant]:
-        """By public key, and by the hash of a token."""
+        """The grants that have no problem, each under its public key and its token's hash."""
         return {secret: entry.grant for entry in self.entries if entry.grant for secret in entry.secrets}
 
 
@@ -68,7 +68,7 @@ def hash_token(token: str) -> str:
 
 
 def load_grants(path: Path) -> dict[str, Grant]:
-    """For a node that starts, and so has no earlier grants to go by. Raises `BadFile` unless all is well."""
+    """Raises `BadFile` at any problem, because a node that is starting has no earlier grants to fall back on."""
     found = parse_grants(path, grants_text(path))
     if found.problems:
         raise BadFile(found.problems[0])

@@ -69,7 +69,7 @@ class Joiner(Generic[T]):
         return items
 
     def resume_at(self, seq: int) -> None:
-        """For a caller that has applied everything up to `seq` by itself."""
+        """Joins without a snapshot, for a caller that has applied everything up to `seq` by itself."""
         self.seq = seq
 
     def leave(self) -> None:

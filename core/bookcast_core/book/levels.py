@@ -14,8 +14,8 @@ _COPIED_WHOLE: Final = 4 * _PICTURE_TOP
 _JOURNAL_ENTRY_LEVELS: Final = 4
 _FEW_LEVELS: Final = 16
 _DEEP_LEVELS: Final = 8192
-_KEPT_SORTED_LEVELS: Final = 65_536  # from here on, sorting a book afresh would hold up a node
-_EDITS_MAX: Final = 256  # of a deep book, where each may move a whole side, before one merge is cheaper
+_KEPT_SORTED_LEVELS: Final = 65_536  # Sorting a deeper book afresh would hold up a node.
+_EDITS_MAX: Final = 256  # Each edit may move a whole side, so for more than this, one merge is cheaper.
 
 Side = tuple[list[int], list[int]]  # keys and sizes, worst price first
 
@@ -122,7 +122,7 @@ class Levels:
         return bids[0] + asks[0], bids[1] + asks[1]
 
     def digest(self) -> int:
-        """It needs no order, so a book that changes much and is seldom read stays unsorted."""
+        """The digest needs no order, so a book that changes much and is seldom read stays unsorted."""
         bids, asks = self._sides
         levels: Iterable[tuple[int, int]]
         if len(self.pending) > (len(bids[0]) + len(asks[0])) // 4 + _FEW_LEVELS:

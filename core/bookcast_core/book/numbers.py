@@ -7,7 +7,7 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-DIGITS_MAX: Final = 60  # on each side of the point
+DIGITS_MAX: Final = 60  # A number may have this many on each side of the point.
 EXACT: Final = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 BID: Final = 0
@@ -26,7 +26,7 @@ def parse(text: str) -> Number:
     whole, _, fraction = text.partition(".")
     fraction = fraction.rstrip("0")
     if whole and (digits := whole + fraction).isdigit() and digits.isascii() and len(text) <= DIGITS_MAX:
-        return int(digits), -len(fraction)  # nearly every number, at twice the speed of the pattern
+        return int(digits), -len(fraction)  # Nearly every number goes this way, twice as fast as by the pattern.
     match = _NUMBER.fullmatch(text)
     if match is None:
         raise ValueError(f"{text[:40]!r} is not a decimal number")

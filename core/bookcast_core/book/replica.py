@@ -1,5 +1,6 @@
 """One instrument's state, and a copy of it kept in step by records."""
 
+from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
 from bookcast_core.book.joiner import Joiner, Verdict
@@ -15,41 +16,28 @@ PARTIAL: Final = "partial"
 STALE: Final = "stale"
 
 NO_SNAPSHOT_YET: Final = "handler: waiting for the venue's snapshot"
-REMOVED: Final = "the symbol was removed"  # stale by the operator's wish, and so no fault
+REMOVED: Final = "the symbol was removed"  # The operator made the book stale, so it is not a fault.
 
-LEVELS_MAX: Final = 250_000  # in one book, enforced at its source: every hop takes a snapshot in one step
+LEVELS_MAX: Final = 250_000  # The source limits a book to this, as every hop takes in a snapshot in one step.
 
 _SHORT_SNAPSHOT_LEVELS: Final = 6
 _APPLY: Final = Verdict.APPLY  # looking up a member of an enumeration is slow, and this is done for every record
 
 
+@dataclass(eq=False, slots=True)
 class BookState:
     """Levels, and `fields`: state, reason, phase, last price and volume."""
 
-    __slots__ = (
-        "_encoded",
-        "barrier_seq",
-        "fields",
-        "id",
-        "levels",
-        "scale",
-        "seq",
-        "status_seq",
-        "ts_event",
-        "ts_recv",
-    )
-
-    def __init__(self, instrument_id: int) -> None:
-        self.id = instrument_id
-        self.seq = 0
-        self.ts_event = 0
-        self.ts_recv = 0
-        self.scale = Scale()
-        self.levels = Levels()
-        self.fields: dict[str, Any] = {"state": STALE, "reason": NO_SNAPSHOT_YET}
-        self.barrier_seq = 0  # no delta may be merged across this
-        self.status_seq = 0  # the last change that cannot wait for an interval
-        self._encoded: dict[int | None, tuple[int, bytes]] = {}
+    id: int
+    seq: int = 0
+    ts_event: int = 0
+    ts_recv: int = 0
+    scale: Scale = field(default_factory=Scale)
+    levels: Levels = field(default_factory=Levels)
+    fields: dict[str, Any] = field(default_factory={"state": STALE, "reason": NO_SNAPSHOT_YET}.copy)
+    barrier_seq: int = 0  # The last snapshot's sequence. No delta may be merged across it.
+    status_seq: int = 0  # The last change of state or phase, which must not wait for a subscriber's interval.
+    _encoded: dict[int | None, tuple[int, bytes]] = field(default_factory=dict)
 
     def snapshot(self, depth: int | None = None) -> bytes:
         """The whole book, or a view of its top. Encoded once however many ask."""
@@ -87,7 +75,7 @@ class Replica(BookState):
         return self._joiner.seq is not None
 
     def resume_at(self, seq: int) -> None:
-        """For a caller that has made the book right as of that sequence, by some other way than a snapshot."""
+        """Joins at that sequence without a snapshot. The caller must have made the book right as of then."""
         self._joiner.resume_at(seq)
         self.seq = seq
 

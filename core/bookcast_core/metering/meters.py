@@ -42,7 +42,7 @@ class Histogram:
         return figures | {"max_ms": round(self.max_ns / MS, 3), "count": sum(self._buckets.values())}
 
     def figures_ns(self, name: str) -> dict[str, int]:
-        """For a set of counters. They are 0 while it is empty."""
+        """The main figures, as counters for a report. They are 0 while the histogram is empty."""
         figures = {"p50": self.percentile_ns(500), "p99": self.percentile_ns(990), "max": self.max_ns}
         return {f"{name}_{label}_ns": max(value_ns, 0) for label, value_ns in figures.items()}
 

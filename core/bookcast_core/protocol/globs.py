@@ -23,7 +23,7 @@ class Glob:
     def __init__(self, text: str) -> None:
         parts = _WILDCARDS.split(text)
         self.text = text
-        self.literals = parts[::2]  # before, between and after the wildcards; any may be empty
+        self.literals = parts[::2]  # The text before, between and after the wildcards. Any may be empty.
         self.literal = max(self.literals, key=len)  # every selected name contains it
         self._by_prefix = len(parts) == 3 and parts[1][0] == "*" and not parts[2]
         self._automaton: _Automaton | None = None  # most globs of a large set never meet a name that needs it

@@ -157,7 +157,7 @@ class NameIndex:
                 yield [], 0
 
     def _find(self, name: str) -> tuple[int, int, bool]:
-        """Its block, its place there, and whether it is present."""
+        """The name's block, its place in that block, and whether it is present."""
         number = bisect_right(self._floors, name) - 1
         block = self._blocks[number]
         at = bisect_left(block, name)

@@ -105,7 +105,7 @@ class _KnownFields(Struct):
     volume: Number = (0, 0)
 
 
-_KNOWN_FIELDS: Final = frozenset(("bars", *_KnownFields.__struct_fields__))
+KNOWN_FIELDS: Final = frozenset(("bars", *_KnownFields.__struct_fields__))
 
 
 class FieldsRecord(LevelsRecord):
@@ -117,7 +117,7 @@ class FieldsRecord(LevelsRecord):
         convert(self.fields, _KnownFields)
         if type(self.fields.get("bars", b"")) is not bytes:
             raise Malformed("a book's open bars must be a binary")
-        if not _KNOWN_FIELDS.issuperset(self.fields):
+        if not KNOWN_FIELDS.issuperset(self.fields):
             check_depth(self.fields)
 
 

@@ -9,7 +9,9 @@ from bookcast_core.book.numbers import Number
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.records import (
     FEED_TYPES,
+    KNOWN_FIELDS,
     CloseRecord,
+    Delta,
     EventRecord,
     FieldsRecord,
     InstrumentRecord,
@@ -25,11 +27,22 @@ from bookcast_core.protocol.records import (
     open_bars,
 )
 from bookcast_core.protocol.requests import FEEDS_MAX, Id
-from bookcast_core.protocol.wire import Malformed, as_array, as_record, check_depth, frames, pack, requests, unpack
+from bookcast_core.protocol.wire import (
+    Malformed,
+    as_array,
+    as_record,
+    check_depth,
+    frames,
+    pack,
+    requests,
+    unpack,
+    unpack_one,
+)
 from bookcast_core.tape.bars import BarInterval
 
 _SHORT_BYTES: Final = 128  # A record this short cannot hold an integer or a map that a client would refuse.
 _HEADER_BYTES: Final = 11
+_DELTA_LENGTH: Final = 1 + len(Delta.__struct_fields__)
 _SEQUENCED: Final = (StateRecord, EventRecord)
 _UNSIGNED_ENDS: Final = {0xCC: 4, 0xCD: 5, 0xCE: 7}  # Where an id of one, two or four bytes ends, by its marker.
 _LONG_PARTS: Final = {  # The places in a record that may hold more than a request may, and have checks of their own.
@@ -158,9 +171,10 @@ def peek(data: bytes) -> tuple[int, object]:
 
 def decode_for_relaying(data: bytes) -> Record:
     """Checks even the parts that a follower has no use for, because the bytes go on to clients as they are."""
-    raw = as_record(_only_value(data))
+    raw = as_record(unpack_one(data) if len(data) <= _SHORT_BYTES else _only_value(data))
     record = _read_record(raw, binaries=raw[0] == kinds.RUN)
-    if len(data) > _SHORT_BYTES:
+    is_all_known = type(record) is Delta and len(raw) == _DELTA_LENGTH and KNOWN_FIELDS.issuperset(record.fields)
+    if len(data) > _SHORT_BYTES and not is_all_known:
         del raw[_LONG_PARTS.get(raw[0], slice(0))]
         check_depth(raw)
         next(requests(pack(raw)))

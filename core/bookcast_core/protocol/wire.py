@@ -250,7 +250,7 @@ def as_record(value: object) -> RawRecord:
 
 
 def describe(value: object) -> str:
-    """For an error message. It is short and quick however long or deeply nested the value is."""
+    """Quotes a value for an error message, briefly and quickly however long or deeply nested it is."""
     return f"{_BRIEF.repr(value):.60}"
 
 

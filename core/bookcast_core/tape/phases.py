@@ -33,7 +33,7 @@ class PhaseSplicer:
         """The reader had every phase of the old epoch up to `proved_ns`."""
         self._feed = feed
         self._mark = mark
-        self._had_until_ns = proved_ns - DELAY_NS  # if the new epoch is as far ahead as any standby
+        self._had_until_ns = proved_ns - DELAY_NS  # The new epoch may be this far ahead of the old.
         self._wait_until_ns = now_ns + DELAY_NS
 
     def place(self, phases: Sequence[LoggedPhase], head: int, now_ns: int) -> int | None:

@@ -13,13 +13,13 @@ REMEMBERED_DEFAULT: Final = 32_768
 
 
 class Repeats:
-    """One for all of a reader's instruments. It remembers at least the last `capacity` events."""
+    """All of a reader's instruments share one. It remembers at least the last `capacity` events."""
 
     __slots__ = ("_capacity", "_epochs", "_phases")
 
     def __init__(self, capacity: int = REMEMBERED_DEFAULT) -> None:
         self._capacity = capacity
-        self._epochs: tuple[dict[int, str], dict[int, str]] = {}, {}  # by an event's hash: the newer, and the older
+        self._epochs: tuple[dict[int, str], dict[int, str]] = {}, {}  # Two generations of epochs, by an event's hash.
         self._phases: dict[str, tuple[str, str]] = {}  # each instrument's last phase, with the epoch that told it
 
     def is_repeat(self, name: str, source: str, epoch: str, record: EventRecord) -> bool:
@@ -45,7 +45,7 @@ class Repeats:
         return repeat
 
     def forget(self, name: str, source: str, epoch: str, record: EventRecord) -> None:
-        """For an event that was asked about, and then was not delivered after all."""
+        """Undoes `is_repeat`, for an event that was not delivered after all."""
         identity = _identity(name, source, record)
         for epochs in self._epochs:
             if identity is not None and epochs.get(identity) == epoch:

@@ -67,7 +67,7 @@ class Resumption:
         self._warned = False
 
     def step(self, now_ns: int, *, can_search_on: bool = True) -> TapeStart | None:
-        """None while the reader must wait. One that cannot search on after a start gets none ahead of a trade."""
+        """None while the reader must wait. Unless it `can_search_on`, it also waits whenever the log has a trade."""
         log = self._log
         if self._splicer is None:
             return TapeStart(self._since_seq, UNJOINED if self._restarted else None, last_trade(log, self._since_seq))

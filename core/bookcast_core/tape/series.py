@@ -38,8 +38,8 @@ class Series:
         self.rules = rules
         self.base_ns = rules.base(interval_ns)
         self.final_ns = NEVER  # the end of the last final bar; nothing before it comes out again
-        self.handed_ns = NEVER  # the same, of those that the application has taken
-        self.provisional: Bar | None = None  # the newest; any older one is skipped
+        self.handed_ns = NEVER  # The end of the last final bar that the application has taken.
+        self.provisional: Bar | None = None  # Only the newest is shown, and any older one is skipped.
         self._instrument = instrument
         self._known_ns = NEVER  # the end of the last built bar
         self._pending: Bar | None = None

@@ -18,7 +18,7 @@ from bookcast_core.tape.events import find_trade, next_trade, trade_at
 _SAME_TIME_NS: Final = MS  # vendors round a venue's stamps differently
 UNEQUAL_NS: Final = SECOND  # how far two vendors' stamps of one trade may differ
 SKEW_NS: Final = 5 * SECOND  # how far a venue's clock may be ahead of a handler's
-_WAIT_NS: Final = 5 * SECOND  # for a trade that is unlikely to come
+_WAIT_NS: Final = 5 * SECOND  # A trade that is unlikely to come is waited for this long.
 DELAY_NS: Final = 45 * SECOND  # how far behind a standby is taken to be, when nothing in its trades shows it
 _NUMBERING_SPAN: Final = 1_000_000  # ids that are further apart come from different counters
 _FIRST_SCAN: Final = 256
@@ -51,8 +51,8 @@ class Splicer:
         self._needles = [pack(value) for value in (mark.id, mark.ts_event, self._next_id) if value is not None]
         self._scanned_after = self._scanned_to = log.head
         self._scan_size = _FIRST_SCAN
-        self._exact: TradeRecord | None = None  # the same id and time
-        self._namesake: TradeRecord | None = None  # the same id at another time
+        self._exact: TradeRecord | None = None  # A trade with the reader's last id and time.
+        self._namesake: TradeRecord | None = None  # A trade with that id, at another time.
         self._successor: TradeRecord | None = None
         self._foreign = False  # the new epoch is known to number its trades in its own way
         self._stamps_agree = False

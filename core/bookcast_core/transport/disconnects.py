@@ -21,9 +21,9 @@ log = logging.getLogger("bookcast.trunk")
 class DisconnectCounter:
     def __init__(self, router: Socket) -> None:
         self.total = 0
-        self.unheard = 0  # after a handshake, and before any request
+        self.unheard = 0  # Connections that ended after their handshake, and before any request.
         self._silent: set[int] = set()  # the descriptors of connections that have sent nothing yet
-        self._ended: set[int] = set()  # and of those that have ended so
+        self._ended: set[int] = set()  # The descriptors of connections that ended without sending anything.
         self._failed_handshakes = 0
         self._router = router
         self._monitor = open_socket(zmq.PAIR)
@@ -43,7 +43,7 @@ class DisconnectCounter:
         if self._ended and not is_readable(self._router):
             before, self.unheard = self.unheard, self.unheard + len(self._ended)
             self._ended.clear()
-            if self.unheard.bit_length() > before.bit_length():  # ever more rarely
+            if self.unheard.bit_length() > before.bit_length():  # This is logged ever more rarely.
                 log.warning(
                     "a connection ended before its first request (%d so far): it gave up, or was cut off for a"
                     " message of over %s bytes, which is far beyond --max-request-bytes",

@@ -34,11 +34,9 @@ from bookcast_core.transport.sockets import (
 _MORE: Final = int(zmq.DONTWAIT | zmq.SNDMORE)
 _CACHE_BYTES: Final = 512 << 10
 _REQUEST_BYTES_PER_TURN: Final = 512 << 10
-_REQUESTS_QUEUED: Final = 8  # for each peer; the rest wait in its own buffers
-_REQUEST_BYTES_READ: Final = (
-    16 << 20
-)  # a request up to this size is told that it is too large; ZeroMQ cuts off any more
-_REPLIES_QUEUED: Final = 4096  # above any session's window
+_REQUESTS_QUEUED: Final = 8  # A peer's further requests wait in its own buffers.
+_REQUEST_BYTES_READ: Final = 16 << 20  # A request up to this size is told that it is too large. ZeroMQ cuts off more.
+_REPLIES_QUEUED: Final = 4096  # This is more than any session's window lets out.
 # A connection that takes no bytes for so long is cut, which frees its queue.
 _STREAM_STALL_MS: Final = 10_000
 _REPLY_STALL_MS: Final = 150_000
@@ -147,7 +145,7 @@ class SocketListener:
                 peer += str(frame.get("User-Id")).encode()
             while frame.more:
                 frame = router.recv(DONTWAIT, False)
-                message = b""  # several frames are never the protocol, and neither is nothing
+                message = b""  # A message of several frames is malformed, and an empty one is refused as such.
             received.append((peer, message))
         self._disconnects.note(frames)
         return received
@@ -180,7 +178,7 @@ class SocketListener:
 
     def _open(self, kind: int, domain: str, message_bytes_max: int, queued_max: int, stall_ms: int) -> Socket:
         opened = open_socket(kind, self._bound)
-        opened.zap_domain = domain.encode()  # without one, any bytes at all pass for an old ZeroMQ peer
+        opened.zap_domain = domain.encode()  # Without a domain, any bytes at all pass for an old ZeroMQ peer.
         opened.maxmsgsize, opened.sndhwm, opened.backlog = message_bytes_max, queued_max, 8192
         opened.tcp_maxrt = stall_ms
         if self.authenticator:

@@ -27,8 +27,8 @@ class Link(Protocol):
 class Listener(Protocol):
     """A node's ROUTER, and its PUB."""
 
-    address: Address  # as others should dial it
-    stream_ports: tuple[int, int]  # where it is bound, and where it is advertised
+    address: Address  # The address that others should dial.
+    stream_ports: tuple[int, int]  # The stream's port as it is bound, and as it is advertised.
 
     @property
     def grants_version(self) -> int: ...
@@ -77,7 +77,7 @@ class Node(Protocol):
         ...
 
     def report(self, sessions: int) -> dict[str, Any]:
-        """Its state for operators, with so many of its worst sessions."""
+        """The node's state for operators, with the given number of its worst sessions."""
         ...
 
     def stop(self) -> None:

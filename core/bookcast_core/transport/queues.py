@@ -68,9 +68,9 @@ class ReplyQueues:
     """How much a ROUTER holds for each peer, to within 4 MiB."""
 
     def __init__(self) -> None:
-        self.refused = 0  # messages
+        self.refused = 0  # How many messages were refused.
         self._untracked: dict[bytes, int] = {}
-        self._tracked: dict[bytes, list[tuple[zmq.MessageTracker, int]]] = {}  # each with the bytes that it ends
+        self._tracked: dict[bytes, list[tuple[zmq.MessageTracker, int]]] = {}  # Each has the bytes queued up to it.
         self._prune_at = _PEERS_UNPRUNED
 
     def admit(self, peer: bytes, message: bytes) -> bytes | zmq.Frame | None:

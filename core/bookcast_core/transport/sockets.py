@@ -19,7 +19,7 @@ from bookcast_core.transport.address import Address
 DONTWAIT: Final = int(zmq.DONTWAIT)
 _POLLIN: Final = int(zmq.POLLIN)
 GOODBYE_LINGER_MS: Final = 100
-_READ_BYTES: Final = 16 << 20  # in one call of `receive`, but for its last message
+_READ_BYTES: Final = 16 << 20  # One call of `receive` stops after the message that passes this.
 _LOSSES: Final[dict[int, str]] = {zmq.EVENT_CLOSED: "is unreachable", zmq.EVENT_DISCONNECTED: "closed the connection"}
 _HANDSHAKE_FAILURES: Final = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -46,7 +46,7 @@ def process_context(pid: int) -> zmq.Context[Socket]:
 
 
 def open_socket(kind: int, address: Address | None = None, owned: list[Socket] | None = None) -> Socket:
-    """It is put in `owned` at once, so that an exception cannot leave it with nobody to close it."""
+    """The socket is put in `owned` at once, so that an exception cannot leave it with nobody to close it."""
     owned = [] if owned is None else owned
     owned.append(process_context(os.getpid()).socket(kind))
     opened = owned[-1]
@@ -67,7 +67,7 @@ class SocketLink:
         self._open: list[Socket] = []
         network.links[self] = None
         self._socket = open_socket(zmq.DEALER if topic is None else zmq.SUB, address, self._open)
-        self._socket.reconnect_ivl = 1 << 30  # never, in effect; -1 would discard unread messages at a disconnect
+        self._socket.reconnect_ivl = 1 << 30  # This means never. With -1, a disconnect would discard unread messages.
         self._socket.maxmsgsize = MESSAGE_BYTES_MAX
         if topic is not None:
             self._socket.subscribe(topic)
@@ -166,7 +166,7 @@ class SocketNetwork:
 
 
 def flush_and_close_all() -> None:
-    """For a process about to exit: lets goodbyes leave."""
+    """Lets the last messages leave before the process exits."""
     with suppress(zmq.ZMQError):
         process_context(os.getpid()).destroy(GOODBYE_LINGER_MS)
     process_context.cache_clear()

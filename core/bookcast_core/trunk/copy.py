@@ -5,6 +5,7 @@ several times as much as the update. So short runs wait, checked but still encod
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Final
 
 from bookcast_core.book.replica import OutOfStep, Replica
@@ -17,23 +18,21 @@ from bookcast_core.tape.events import LoggedPhase
 from bookcast_core.trunk.work import BYTES_PER_COST
 
 _FIELDS_MAX: Final = 256
-_LONG_RUN_LEVELS: Final = 40  # from here on, decoding it again would cost more than fetching the book
+_LONG_RUN_LEVELS: Final = 40  # Decoding a longer run twice would cost more than fetching its book.
 _ENTRY_BYTES: Final = 4096
 _PHASES_KEPT: Final = 16
-_LEVELS_PER_COST: Final = 6  # of a digest
+_LEVELS_PER_COST: Final = 6  # A digest visits this many levels for one unit of cost.
 
 
+@dataclass(eq=False, slots=True)
 class MirroredInstrument(Instrument[Replica]):
     """`book` and `states` are up to date whenever they are read."""
 
-    __slots__ = ("_entry", "_entry_stamp", "_folded_bytes", "_unfolded_runs", "has_history")
-
-    def __init__(self, book: Replica, states: Log, events: Log) -> None:
-        super().__init__(book, states, events)
-        self.has_history = False  # its event log has been given a start
-        self._entry = bytearray()  # the log's next: records that are folded, and then runs that are not
-        self._entry_stamp = 0  # of its first record
-        self._folded_bytes = self._unfolded_runs = 0
+    has_history: bool = False  # Its event log has been given a start.
+    _entry: bytearray = field(default_factory=bytearray)  # The log's next entry: applied records, then waiting runs.
+    _entry_stamp: int = 0  # The stamp of that entry's first record.
+    _folded_bytes: int = 0
+    _unfolded_runs: int = 0
 
     @property
     def book(self) -> Replica:
@@ -48,7 +47,7 @@ class MirroredInstrument(Instrument[Replica]):
         return self._states
 
     def cost_to_read(self, *, whole: bool) -> int:
-        """Of folding what waits and, if `whole`, of then visiting every level."""
+        """The cost of applying the runs that wait and, if `whole`, of then visiting every level."""
         folding = (len(self._entry) - self._folded_bytes) // BYTES_PER_COST
         return folding + self._book.levels.length_bound() // _LEVELS_PER_COST if whole else folding
 
@@ -98,7 +97,7 @@ class MirroredInstrument(Instrument[Replica]):
             self.log_entry()
 
     def keep(self, record: bytes, stamp: int) -> None:
-        """For the log: a record that the book has just taken."""
+        """Adds a record that the book has just taken to the log's next entry."""
         if not self._entry:
             self._entry_stamp = stamp
         self._entry += record
@@ -107,13 +106,13 @@ class MirroredInstrument(Instrument[Replica]):
             self.log_entry()
 
     def keep_digest(self, record: bytes) -> None:
-        """One that the book has just passed. It ends the entry, so that none waits long."""
+        """Adds a digest that the book has just passed. It ends the entry, so that no entry waits long."""
         if self._entry:
             self._entry += record
             self.log_entry()
 
     def discard_entry(self) -> None:
-        """After a bug, which folding the same runs would only meet again."""
+        """Drops the waiting runs after a bug, because applying them would only meet it again."""
         self._entry.clear()
         self._folded_bytes = self._unfolded_runs = 0
 

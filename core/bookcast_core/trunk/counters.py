@@ -11,7 +11,7 @@ log = logging.getLogger("bookcast.trunk")
 
 @dataclass(slots=True)
 class TrunkCounters:
-    batches: int = 0  # applied
+    batches: int = 0  # batches applied
     updates: int = 0  # state changes applied
     events: int = 0
     holes: int = 0  # times that batches went missing
@@ -25,7 +25,7 @@ class TrunkCounters:
 
     def note_malformed(self, what: str, error: Exception) -> None:
         self.malformed_upstream += 1
-        if self.malformed_upstream.bit_count() == 1:  # ever more rarely
+        if self.malformed_upstream.bit_count() == 1:  # This is logged ever more rarely.
             log.warning("%s is malformed: %.200s (%d so far)", what, error, self.malformed_upstream)
 
     def note_bug(self, doing: str) -> None:
@@ -36,7 +36,7 @@ class TrunkCounters:
 @dataclass(slots=True)
 class ServerCounters:
     pages_served: int = 0  # replies to FETCH and REPLAY
-    pages_put_off: int = 0  # those left empty, because the turn had done enough
+    pages_put_off: int = 0  # replies left empty, because the turn had done enough
     serving_errors: int = 0  # bugs of this node's own, while it served a request or an instrument
 
     def note_bug(self, doing: str) -> None:
@@ -45,6 +45,6 @@ class ServerCounters:
 
 
 def _log_bug(doing: str, count: int) -> None:
-    """With the traceback of the exception being handled. A bug that repeats is logged ever more rarely."""
+    """Logs the traceback of the exception being handled. A bug that repeats is logged ever more rarely."""
     if count <= _BUGS_ALL_LOGGED or count.bit_count() == 1:
         log.exception("internal error while %s (%d so far)", doing, count)

@@ -15,8 +15,8 @@ from bookcast_core.trunk.offer import LAGGING_NS, Offer
 from bookcast_core.trunk.upstream import SILENT_NS, Upstream
 from bookcast_core.trunk.work import TURN_COST, Job
 
-_DWELL_NS: Final = 5 * SECOND  # before leaving an upstream that answers, so that two poor ones do not alternate
-_OVERDUE_NS: Final = 750 * MS  # for which a standby must hear its source while the handler in use does not
+_DWELL_NS: Final = 5 * SECOND  # An upstream that answers is kept this long, so that two poor ones do not alternate.
+_OVERDUE_NS: Final = 750 * MS  # A standby must hear its source for this long while the handler in use does not.
 _BACKFILL_MARGIN_NS: Final = 10 * SECOND
 _REVIEW_NS: Final = 25 * MS
 _HOPS_MAX: Final = 32
@@ -30,11 +30,11 @@ class Slot:
     """A feed's place in this node, across epochs."""
 
     number: int
-    follower: Follower  # the one subscription
+    follower: Follower  # This holds the feed's one subscription.
     chosen_ns: int
-    serving: Follower | None = None  # the same, once its directory and books are loaded
+    serving: Follower | None = None  # A follower is served only once its directory and books are loaded.
     has_standby: bool = False
-    unrivalled_ns: int = 0  # when its source was last heard in time, or no standby's was
+    unrivalled_ns: int = 0  # The last time at which no standby was hearing the source better.
     troubled_ns: int = 0  # when its present or last fault began
 
     @property
@@ -78,7 +78,7 @@ class FeedSelector:
         self._log_bytes = log_bytes
         self._output = output
         self._oldest_needed_ns = oldest_needed_ns
-        self._followers: list[Follower] = []  # all that a slot follows or serves, or did at the last review
+        self._followers: list[Follower] = []  # Those in use now, or at the last review.
         self._dismantling: list[Job] = []
         self._started_ns = network.now_ns()
         self._review(self._started_ns)
@@ -94,7 +94,7 @@ class FeedSelector:
         self.busy, now_ns = busy, self._network.now_ns()
         if now_ns >= self._review_ns or any(upstream.news for upstream in self.upstreams):
             self._review(now_ns)
-        return now_ns if busy else wake_ns  # the next poll is soon enough for a review
+        return now_ns if busy else wake_ns  # A review can wait for the next poll.
 
     def close(self) -> None:
         for slot in self.slots.values():
@@ -123,7 +123,7 @@ class FeedSelector:
         return next(filter(None, map(self._unreached_by, self.upstreams)), None)
 
     def describe_hop(self, name: str) -> dict[str, Any]:
-        """For operators."""
+        """Says how the hop to the upstream is doing, for operators."""
         slot = self.slots[name]
         follower = slot.follower
         offer = follower.upstream.offers.get(name)

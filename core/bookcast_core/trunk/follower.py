@@ -32,7 +32,7 @@ from bookcast_core.trunk.work import PART_BYTES, Job, Steps
 _MESSAGES_AT_ONCE: Final = 16
 _READS_PER_ROUND: Final = 16
 _HELD_BYTES: Final = 64 << 20
-_HELD_OVERHEAD: Final = 2048  # which also bounds how many are sorted to rejoin the stream
+_HELD_OVERHEAD: Final = 2048  # This also bounds how many batches are sorted to rejoin the stream.
 _MESSAGE_BYTES_PER_COST: Final = 500
 _FREED_ENTRIES_PER_COST: Final = 32
 _STREAM_SILENT_NS: Final = 1500 * MS
@@ -201,7 +201,7 @@ class Follower:
                             self._on_beat(record, message, now_ns)
                     except Malformed as error:
                         self._refuse(error)
-                self._stream_heard_ns = self._network.now_ns()  # the time spent on them was no silence
+                self._stream_heard_ns = self._network.now_ns()  # Time spent on the messages is not silence.
                 if self.feed.arrival_age_ns < LAGGING_NS:
                     self._stream_patience_ns = _STREAM_SILENT_NS
             if len(messages) < _MESSAGES_AT_ONCE:

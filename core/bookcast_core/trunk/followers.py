@@ -19,12 +19,12 @@ class _Follower(NamedTuple):
     name: str
     following: dict[str, bool]  # by epoch: whether it has a standby ready
     heard_ns: int
-    address: str | None  # where it serves, if it does
+    address: str | None  # Where it serves its own followers, if it has any.
 
 
 @lru_cache(_FOLLOWERS_MAX)
 def _checked_address(text: str) -> str:
-    """Each follower says the same ten times a second."""
+    """This is cached, because each follower gives its address ten times a second."""
     try:
         return str(Address.parse(text))
     except ValueError as error:
@@ -47,7 +47,7 @@ class Followers:
                 del self._by_node[next(iter(self._by_node))]
 
     def names(self, now_ns: int) -> dict[str, str]:
-        """By address, of those heard lately, so that one that has died can still be shown as missing."""
+        """The names of recent followers, by address, so that one that has died can still be shown as missing."""
         recent = (each for each in self._by_node.values() if now_ns - each.heard_ns < _MISSED_FOR_NS)
         return {each.address: each.name for each in recent if each.address}
 

@@ -30,7 +30,7 @@ class Loader:
         self.progress = False  # the last reply moved something on
         self._mirror = mirror
         self._asked_at_seq = 0
-        self._aside: dict[MirroredInstrument, None] = {}  # the one tried longest ago first
+        self._aside: dict[MirroredInstrument, None] = {}  # The one that was tried longest ago comes first.
         self._retry_ns = 0
         self._states: States | None = None  # It comes just before its instrument's snapshot.
 
@@ -109,7 +109,7 @@ class Loader:
                 record = decode_for_relaying(data)
                 if not isinstance(record, EventRecord) or record.id != instrument.id:
                     raise Malformed("a history holds something else than the instrument's events")
-            except Malformed as error:  # it would be in every later history too
+            except Malformed as error:  # Fetching it again would not help, so it becomes a gap.
                 self._mirror.blame(instrument, error)
                 _announce_gap(instrument, tape.head + 1, stamp, _UNREADABLE)
             else:
@@ -146,7 +146,7 @@ def _announce_gap(instrument: MirroredInstrument, seq: int, stamp: int, reason: 
 
 
 def _backfill_states(instrument: MirroredInstrument, states: States, as_of_ns: int) -> Steps:
-    """So that a relay that has just started can still resume a client by a delta. The book is sound without them."""
+    """Logs recent states, so that a new relay can resume a client by a delta. The book is sound without them."""
     check, entries, after = Replica(instrument.id), [], states.after
     check.resume_at(after)
     check.barrier_seq = after

@@ -25,8 +25,8 @@ INTERNAL_ERROR: Final = "an internal error, which has been logged"
 
 _STEP_COST: Final = 200  # small records are paid for together, as a step costs a tenth as much as one of them
 _RUNS_PER_COST: Final = 2
-_RUN_BYTES_PER_COST: Final = 64  # less than other records cost, as runs are joined before they are folded
-_OPEN_COST: Final = 3  # of each instrument that has runs in a turn
+_RUN_BYTES_PER_COST: Final = 64  # Runs cost less than other records, as they are joined before they are applied.
+_OPEN_COST: Final = 3  # This is paid once for each instrument that has runs in a turn.
 _NEW_INSTRUMENT_COST: Final = 10
 _HELD_BYTES: Final = 32 << 20
 _HELD_OVERHEAD: Final = 128
@@ -48,15 +48,15 @@ class Mirror:
         self.changed: defaultdict[int, list[bytes]] = defaultdict(list)  # by id: state records and digests
         self.verified: dict[int, list[bytes]] = {}  # by id, with the digest if it came before any change
         self.happened: dict[MirroredInstrument, list[tuple[int, bytes]]] = {}  # events, with their kinds
-        self.shifted: dict[MirroredInstrument, None] = {}  # defined, withheld or joined
-        self.unjoined: dict[MirroredInstrument, None] = {}  # withheld, and not set aside
+        self.shifted: dict[MirroredInstrument, None] = {}  # These were newly defined, withheld or joined.
+        self.unjoined: dict[MirroredInstrument, None] = {}  # These are withheld, and still waited for.
         # The records that have come for each instrument while it is being fetched, with their stamps.
         self.held: dict[MirroredInstrument, list[tuple[bytes, int]]] = {}
         self._held_bytes = 0
         self._counters = counters
-        self._stamp = NEVER  # of the newest batch
+        self._stamp = NEVER  # The stamp of the newest batch.
         self._open_runs: defaultdict[int, list[bytes]] = defaultdict(list)
-        self._open_charged = 0  # how many of them have been paid for
+        self._open_charged = 0  # How many instruments with open runs have been paid for.
         self._heads = array("q")  # by id: the sequence that a run must follow, or SEQ_MAX while none can
 
     def forget_changes(self) -> None:
@@ -128,7 +128,7 @@ class Mirror:
         self.held, self._held_bytes = {instrument: [] for instrument in instruments}, 0
 
     def release(self, instrument: MirroredInstrument) -> None:
-        """It has joined the stream."""
+        """Serves an instrument again, now that it has joined the stream."""
         self._heads[instrument.id] = instrument.book.seq
         self.changed.pop(instrument.id, None)
         self.verified.pop(instrument.id, None)

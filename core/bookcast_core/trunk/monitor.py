@@ -20,7 +20,7 @@ _COUNTED_AT_ONCE: Final = 5000
 
 @dataclass(slots=True)
 class _Tally:
-    """Of a feed's first `seen` instruments."""
+    """Counts taken over a feed's first `seen` instruments."""
 
     seen: int = 0
     removed: int = 0

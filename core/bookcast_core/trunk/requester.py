@@ -15,7 +15,7 @@ class PageRequester:
         self.due_ns = 0
         self._request_id = 0
         self._connection = 0
-        self._asked_ns: int | None = None  # while a request is in flight
+        self._asked_ns: int | None = None  # When the request in flight was sent, if there is one.
         self._page_bytes = PAGE_BYTES
 
     def forget(self) -> None:

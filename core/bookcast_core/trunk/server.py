@@ -36,8 +36,8 @@ _REPORT_RETRY_MS: Final = 100
 @dataclass(slots=True)
 class _Turn:
     now_ns: int
-    room: int = PAGE_BYTES  # for all its pages together
-    served: set[tuple[bytes, str]] = field(default_factory=set)  # peers and epochs
+    room: int = PAGE_BYTES  # All the pages of one turn share this.
+    served: set[tuple[bytes, str]] = field(default_factory=set)  # Each peer gets one page of each epoch in a turn.
     reports: dict[int, bytes] = field(default_factory=dict)  # by the number of sessions asked for
 
 
@@ -155,7 +155,7 @@ class TrunkServer:
         return reports[sessions]
 
     def _room(self, peer: bytes, epoch: str, asked: int) -> int:
-        """For a page. With none it is empty, and the follower asks again. A follower has one request in flight."""
+        """The bytes that a page may have. With none it is empty, and the follower asks again."""
         turn = self._turn
         if turn.room <= 0 or (peer, epoch) in turn.served:
             self.counters.pages_put_off += 1

@@ -36,7 +36,7 @@ class Upstream:
     def __init__(self, network: Network, address: Address, counters: TrunkCounters) -> None:
         self.address = address
         self.offers: dict[str, Offer] = {}  # by feed name
-        self.unusable: list[str] = []  # why any others were left out
+        self.unusable: list[str] = []  # Why each of its other offers was left out.
         self.unreached: str | None = None  # its own word on why it may lack a feed
         self.role: str | None = None
         self.clocks: dict[str, ClockBound] = {}  # by epoch
@@ -44,7 +44,7 @@ class Upstream:
         self.has_answered = False
         self.stream_port = 0
         self.replies: dict[str, list[Reply]] = {}  # by epoch; only this turn's
-        self.news = False  # a status or a failure, this turn
+        self.news = False  # A status or a failure has come in this turn.
         self.above: dict[str, int] = {}
         self.connections = 0
         self.heard_ns = network.now_ns()

@@ -10,7 +10,7 @@ from typing import Final
 Steps = Generator[int, None, None]
 
 TURN_COST: Final = 16_000
-BYTES_PER_COST: Final = 40  # of records, to decode and fold
+BYTES_PER_COST: Final = 40  # One unit of cost decodes and applies this many bytes of records.
 PART_BYTES: Final = 64 << 10
 
 
