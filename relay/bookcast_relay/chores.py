@@ -13,7 +13,7 @@ from bookcast_core.freshness import MS
 STEP_COST: Final = 500
 
 _NS_PER_COST: Final = MS // 1000
-_COST_MARGIN: Final = 2  # so that where the clock runs, it is the clock that ends a budget
+_COST_MARGIN: Final = 2  # This is generous, so that a running clock ends a budget before the estimates do.
 
 Chore = Iterator[int]
 
@@ -30,7 +30,7 @@ class Budget:
         self._cost_left = _COST_MARGIN * length_ns // _NS_PER_COST
 
     def spend(self, cost: int) -> bool:
-        """False once it has run out."""
+        """Returns False once the budget has run out."""
         self._cost_left -= cost
         self.now_ns = self._clock()
         return self._cost_left > 0 and self.now_ns <= self._until_ns
@@ -56,7 +56,7 @@ class Chores:
         return bool(self._waiting)
 
     def start(self, chore: Chore) -> int:
-        """Its first step runs at once, and for most chores is all that there is. Returns that step's cost."""
+        """Runs the chore's first step, which is all that most need, and queues the rest. Returns that step's cost."""
         cost, more = advance(chore)
         if more:
             self._waiting.append(chore)

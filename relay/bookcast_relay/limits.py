@@ -12,7 +12,7 @@ def limit(default: int, meaning: str, least: int = 1) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    role: ClassVar[str] = "relay"  # what the node is called, in all that it says of itself
+    role: ClassVar[str] = "relay"  # Logs, reports and errors call the node by this word.
 
     sessions: int = limit(10_000, "Sessions at once.")
     joining: int = limit(2_000, "Sessions waiting for their first books; others are told when to try again.")

@@ -74,8 +74,8 @@ class Relay:
         self._request_bytes = limits.request_bytes
         self._delivery = self.sessions.delivery
         self._sweep = Sweep(self._delivery, self.sessions.directory)
-        self._received: deque[tuple[bytes, bytes]] = deque()  # the few that the last turn had no time for
-        self._behind_since_ns: int | None = None  # while more requests wait than a turn can read
+        self._received: deque[tuple[bytes, bytes]] = deque()  # The last turn had no time for these requests.
+        self._behind_since_ns: int | None = None  # This is set while more requests wait than a turn can read.
         self._announced: object = None
         self._has_directory = False
         self._tick_ns = self._drain_total = 0
@@ -124,7 +124,7 @@ class Relay:
         self._trunk.followers.request_drain(self._trunk.feeds, self._network.now_ns(), force=True)
 
     def _read_trunk(self) -> int:
-        """Returns when it is next due."""
+        """Reads the feeds and sweeps what they brought. Returns when they next need a turn."""
         delivery, wake_ns, slots = self._delivery, self.feeds.turn(), self.feeds.slots.values()
         for slot in slots:
             self._serve(slot)
@@ -134,7 +134,7 @@ class Relay:
         return wake_ns
 
     def _read_requests(self) -> bool:
-        """True if more may be waiting. A message's time is read after the message, as a clock bound needs."""
+        """Returns True if more may be waiting. The clock is read after each message, as `ClockBound` requires."""
         received = self._received
         if not received:
             received += self._listener.receive(_REQUESTS_AT_ONCE)
@@ -205,7 +205,7 @@ class Relay:
         self._trunk.monitor.tick(self._trunk.feeds.values(), totals, now_ns)
 
     def _use_spare_time(self, taken_ns: int) -> bool:
-        """A step of each kind of work, by turns, for a share of the time already taken. True if work is left."""
+        """Gives each kind of waiting work a step in turn, until the spare time is used. True if work is left."""
         sessions, delivery = self.sessions, self._delivery
         if not delivery.has_spare_work:
             return False
@@ -218,7 +218,7 @@ class Relay:
         return delivery.has_spare_work
 
     def _drain(self, since_ns: int, now_ns: int) -> bool:
-        """Sessions go at a steady pace, so that the other relays see no storm. True if it is behind that pace."""
+        """Closes sessions at a steady pace, so that other relays are not flooded. True if it is behind that pace."""
         sessions = self.sessions
         if sessions.refusal is None:
             log.info("draining %d sessions", len(sessions.by_peer))

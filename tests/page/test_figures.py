@@ -67,7 +67,7 @@ def test_on_a_phone_the_name_and_state_stay_in_view_and_the_depth_chart_answers_
     expect(page.locator("#depth-legend")).to_have_text("500 bid at 2,400.10 or better")
     page.tap("#tape-panel h2")
     expect(page.locator("#depth-legend")).to_contain_text("in the best")
-    page.evaluate("document.getElementById('desk').scrollTop = 1e6")
+    page.evaluate("document.getElementById('instrument-view').scrollTop = 1e6")
     feed.mark_stale("GOLD", reason="the desk has gone home")
     expect_state(page, "stale")
     for part in ("#name", "#state", "#reason", "footer a"):

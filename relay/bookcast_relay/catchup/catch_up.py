@@ -1,6 +1,6 @@
 """Brings one attachment from its cursors to the heads of the logs.
 
-A first snapshot, conflation, a resume and a change of epoch are all this.
+The same steps serve a first snapshot, conflation, a resume and a change of epoch.
 """
 
 from typing import Final
@@ -32,7 +32,7 @@ def first_dirty_ns(attachment: Attachment) -> int:
 
 
 def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
-    """What the client would restate, for an attachment that is out of the sweep."""
+    """The cursor that the client would send if it reconnected now. The attachment must be out of the sweep."""
     instrument, event_seq, resumed = attachment.channel.instrument, attachment.event_seq, attachment.resumed
     if resumed and attachment.splicer and attachment.synced and attachment.splicer.has_missed_nothing():
         resumed = resumed._replace(proved_ns=proved_ns)
@@ -40,10 +40,10 @@ def cursor_of(attachment: Attachment, proved_ns: int) -> Cursor | None:
         return resumed
     if attachment.splicer:
         return resumed and resumed._replace(phase=_last_phase(attachment, event_seq))
-    ahead = event_seq > instrument.events.head  # it has trades from another relay that never reached this one
+    ahead = event_seq > instrument.events.head  # The client has trades from another relay that this one lacks.
     mark = attachment.floor_trade if ahead else last_trade(instrument.events, event_seq)
     if mark is None and instrument.events.floor:
-        mark = TradeMark("", instrument.book.ts_event)  # forgotten: matches nothing, so the client hears of a gap
+        mark = TradeMark("", instrument.book.ts_event)  # This matches no trade, so the client is told of a gap.
     mark = mark or attachment.floor_trade
     epoch, phase = attachment.channel.feed.epoch, _last_phase(attachment, event_seq)
     return Cursor(epoch, None, False, event_seq, attachment.spec.trades, mark, proved_ns, phase)
@@ -86,7 +86,7 @@ class CatchUp:
             self._every_update(room)
             state_seq_max = None if self.done else attachment.state_seq
             while self._events(room, state_seq_max, now_ns) and state_seq_max is not None:
-                pass  # a page of updates takes all its events with it
+                pass  # A page of updates must be sent with all the events that fall among them.
         else:
             self._events(room, None, now_ns)
             if self.done and attachment.spec.books:
@@ -102,14 +102,14 @@ class CatchUp:
         attachment.opened, attachment.bars_sent = True, False
         self.records.append(pack([kinds.OPEN, instrument.id, instrument.name, attachment.spec.to_fields()]))
         if cursor := attachment.session.cursors.pop(attachment.channel.key):
-            attachment.resumed = cursor._replace(state_seq=None, whole=False)  # its book is about to change
+            attachment.resumed = cursor._replace(state_seq=None, whole=False)  # The client's book is about to change.
             attachment.floor_phase = cursor.phase
             if cursor.epoch == attachment.channel.feed.epoch:
                 attachment.floor_seq = cursor.state_seq or 0
                 attachment.state_seq = cursor.state_seq if cursor.whole and not attachment.spec.view_depth else None
 
     def _recent_bars(self) -> None:
-        """A long bar may have begun before the tape did, and another epoch may have closed one before the splice."""
+        """Sends recent final bars, as a long bar may predate the tape, and a new epoch may have closed one already."""
         attachment, instrument = self._attachment, self._instrument
         attachment.bars_sent = True
         rules = instrument.rules
@@ -151,8 +151,8 @@ class CatchUp:
             return
         instrument = self._instrument
         if attachment.phase_splicer and instrument.phases_floor and had < instrument.phases[0].seq:
-            had = instrument.phases_floor - 1  # its last phase is not among those kept, and others may have followed it
-        # Its last phase may be long ago, and the trades since then need not be read.
+            had = instrument.phases_floor - 1  # Its last phase is no longer kept, so later ones may be lost too.
+        # The client's last phase may be long ago, and the trades since then need not be read.
         event_seq = max(had, log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
         attachment.phase_splicer = None
         self._send_phases(had, max(event_seq, log.floor))
@@ -170,7 +170,7 @@ class CatchUp:
         return splicer.place(instrument.phases, instrument.events.head, now_ns)
 
     def _send_phases(self, after: int, through: int) -> None:
-        """From a stretch of events that is otherwise passed over, or that the log no longer has."""
+        """Sends the phases among events that are being skipped, or that the log no longer has."""
         if after < min(through, self._instrument.phases_floor):
             self._tell_place(after, PHASES_LOST, None)
         for each in self._instrument.phases:
@@ -183,13 +183,13 @@ class CatchUp:
         return any(each.seq <= (event_seq or 0) and each.mark == cursor.phase for each in self._instrument.phases)
 
     def _expect_repeated_phases(self, cursor: Cursor, now_ns: int) -> None:
-        """A trade places a tape, but the client may have had phases after that trade too."""
+        """A tape resumes after the client's last trade, but the client may have had some later phases already."""
         if cursor.phase and cursor.phase.ts_event is not None and not self._attachment.phase_splicer:
             feed = self._attachment.channel.feed
             self._attachment.phase_splicer = PhaseSplicer(feed, cursor.phase, cursor.proved_ns, now_ns)
 
     def _has_had_phase(self, splicer: PhaseSplicer, seq: int, now_ns: int) -> bool | None:
-        """None while that cannot be told, and the tape must wait."""
+        """Whether the client has had this phase. None means that the tape must wait until that can be told."""
         phases, log = self._instrument.phases, self._instrument.events
         if seq < phases[0].seq:
             return False
@@ -251,13 +251,13 @@ class CatchUp:
         self._counters.trade_gaps += gap is not None
 
     def _events(self, room: int, state_seq_max: int | None, now_ns: int) -> bool:
-        """True if it used a whole page of the log."""
+        """Adds the next page of events. True if it used the whole page."""
         attachment, log = self._attachment, self._instrument.events
         if attachment.event_seq is None or attachment.event_seq >= log.head:
             return False
         if attachment.event_seq < log.floor and not attachment.splicer:
             lapped_seq = attachment.event_seq
-            if not attachment.spec.trades:  # a gap in the trades will not reach its application
+            if not attachment.spec.trades:  # This client ignores gaps in trades, so it must not lose phases in one.
                 self._send_phases(lapped_seq, log.floor)
             self._start_tape(lapped_seq, None)
         page = log.read(attachment.event_seq, room)
@@ -313,7 +313,7 @@ class CatchUp:
 
     def _expire(self) -> None:
         self._counters.expired_cursors += 1
-        if not self._attachment.synced:  # a session that was only slow asked for no particular update
+        if not self._attachment.synced:  # Only a resuming client is told. For a slow one, this is conflation.
             self.records.append(pack(Expired(self._instrument.id)))
 
     def _every_update(self, room: int) -> None:

@@ -31,7 +31,7 @@ class _Slot:
     last: int
     levels: dict[int, int] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
-    net: "_Slot | None" = None  # this slot and the later ones, merged so far
+    net: "_Slot | None" = None  # This caches the merge of this slot with the later ones.
 
 
 class NetDeltas:
@@ -76,7 +76,7 @@ class NetDeltas:
         return self._encoded[after]
 
     def _cover(self, cursor: int) -> bool:
-        """Have slots from `cursor` to the head. False if merging them would cost more than a snapshot."""
+        """Merges slots from `cursor` to the head. False if that would cost more than a snapshot."""
         log, book, slots = self._instrument.states, self._instrument.book, self._slots
         del slots[:-_SLOTS_MAX]
         if slots and not (max(log.floor, book.barrier_seq) <= slots[-1].last and book.barrier_seq <= slots[0].after):

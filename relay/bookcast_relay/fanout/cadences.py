@@ -12,9 +12,9 @@ from bookcast_relay.chores import Chore, Chores, Series
 from bookcast_relay.fanout.proof import Proof, proved
 from bookcast_relay.session.state import Outboxes, SessionChannel, SessionView
 
-_JUMP_NS: Final = 300 * MS  # more than a trunk heartbeat
+_JUMP_NS: Final = 300 * MS  # This exceeds a trunk heartbeat, so only the end of a stall moves a proof so far.
 _REVIEW_NS: Final = 100 * MS
-_REVIEW_NS_PER_CADENCE: Final = 50_000  # so that reviews stay a small share of the time, however many there are
+_REVIEW_NS_PER_CADENCE: Final = 50_000  # This keeps reviews to a small share of the time, however many cadences exist.
 _DUE_PER_TURN: Final = 512
 _VIEW_COST: Final = 15
 
@@ -23,7 +23,7 @@ _VIEW_COST: Final = 15
 class _Cadence:
     interval_ns: int
     due_ns: int
-    covered: Proof  # the feeds' proofs when its views were last published, plus the interval
+    covered: Proof  # This holds the feeds' proofs as of the last publication, plus the interval.
     views: dict[SessionView, None] = field(default_factory=dict)
     in_round: bool = False
 
@@ -40,9 +40,9 @@ class _Round:
 
 class Cadences:
     def __init__(self, chores: Chores, on_fault: Callable[[SessionChannel, Exception], None]) -> None:
-        self.rounds: deque[_Round] = deque()  # served by turns, so that a large one holds up no other
+        self.rounds: deque[_Round] = deque()  # These are served in turn, so that a large one holds up no other.
         self._by_interval: dict[int, _Cadence] = {}
-        self._agenda: list[tuple[int, int]] = []  # a heap of due times and intervals, with some that have gone
+        self._agenda: list[tuple[int, int]] = []  # This heap of (due time, interval) may hold obsolete entries.
         self._reviews = Series(chores)
         self._on_fault = on_fault
         self._review_ns = 0
@@ -89,7 +89,7 @@ class Cadences:
         return min(self._agenda[0][0], latest_ns) if self._agenda else latest_ns
 
     def publish_one(self, to_send: Outboxes) -> int:
-        """Returns the cost."""
+        """Publishes a little of the next round. Returns the cost."""
         current, cost = self.rounds.popleft(), 1
         while current.views and cost < _VIEW_COST:
             view, cost = current.views.pop(), cost + 1
@@ -107,7 +107,7 @@ class Cadences:
         return cost
 
     def covered(self, intervals: Iterable[int]) -> Proof:
-        """A client takes a view to be at most its interval older than the header says. This is what it may say."""
+        """The newest proof that a header may give, as a client allows each view to lag it by its interval."""
         found = [cadence.covered for cadence in map(self._by_interval.get, intervals) if cadence]
         if len(found) == 1:
             return found[0]
@@ -115,7 +115,7 @@ class Cadences:
         return tuple(None if None in times else min(times) for times in columns) if found else self._proof
 
     def _review(self) -> Chore:
-        """A feed that comes back from a stall leaps ahead of views that are then far older than their interval."""
+        """Publishes views early when a feed recovers from a stall, which leaves them far older than their interval."""
         for cadence in list(self._by_interval.values()):
             if _has_leapt(self._proof, cadence.covered):
                 self._begin_round(cadence)

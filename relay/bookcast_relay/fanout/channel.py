@@ -152,14 +152,14 @@ class Channel(Generic[S, A]):
             deliver(self.listing.prefix + b"".join(phases), self.phases, to_send)
 
     def take_splicing(self) -> list[A]:
-        """Those who were not sent the events just swept. They must not be told that any later bar has closed."""
+        """Removes the attachments that were not sent the events just swept, so no bar closes ahead of its trades."""
         splicing, self.splicing = self.splicing, {}
         for session in splicing.values() if self.bars else ():
             self.bars.pop(session, None)
         return list(splicing)
 
     def take_phase_splicing(self, events: list[tuple[int, bytes]]) -> list[A]:
-        """Those who were not sent a phase among the events just swept."""
+        """Removes the attachments that are still splicing phases, if a phase was among the events just swept."""
         if all(kind != kinds.PHASE for kind, _ in events):
             return []
         splicing, self.phase_splicing = list(self.phase_splicing), {}

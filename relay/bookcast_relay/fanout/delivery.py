@@ -27,32 +27,32 @@ _REPLY_EVERY_NS: Final = 8 * SECOND
 _IDLE_BYTES: Final = 1024
 _HEADER_BYTES: Final = 32
 _SENDS_PER_CLOCK: Final = 8
-_BACKLOG_ATTACHMENTS: Final = 1024  # a backlog is sorted in one step
+_BACKLOG_ATTACHMENTS: Final = 1024  # This is capped because a backlog is sorted in one step.
 _COVERED_NS_PER_INTERVAL: Final = 20_000
 _QUEUE_COST: Final = 3
 _UNHURRIED_PER_STEP: Final = 64
 _SLACK_NS_MAX: Final = 500 * MS
 
-_Freshness = tuple[list[int | None]] | tuple[list[int | None], list[int]]  # the end of a header
+_Freshness = tuple[list[int | None]] | tuple[list[int | None], list[int]]  # These are the last fields of a header.
 
 
 class Delivery:
     def __init__(self, listener: Listener, counters: RelayCounters, silence_ns: int) -> None:
-        self.urgent: Outboxes = {}  # sent as soon as can be, longest waiting first
-        self.unhurried: Outboxes = {}  # timed views and heartbeats: spread over turns
-        self.needy: dict[Session, None] = {}  # in window, with requests or a backlog
-        self.resumed: dict[Session, None] = {}  # those among them whose windows have just opened again
-        self.ending: dict[Session, Close] = {}  # closed, and yet to be told
-        self.broken: dict[SessionChannel, str] = {}  # cut by a bug of ours, and yet to be fetched again
-        self.upkeep = Chores()  # the relay's own, apart from the sessions' so that those cannot crowd them out
+        self.urgent: Outboxes = {}  # These are sent as soon as possible, the longest waiting first.
+        self.unhurried: Outboxes = {}  # These hold timed views and heartbeats, which can be spread over turns.
+        self.needy: dict[Session, None] = {}  # These have room in their windows, and requests or a backlog to serve.
+        self.resumed: dict[Session, None] = {}  # These are needy too, and their windows have just reopened.
+        self.ending: dict[Session, Close] = {}  # These are closed, but have not yet been told why.
+        self.broken: dict[SessionChannel, str] = {}  # A bug of ours has hit these, so they must be fetched again.
+        self.upkeep = Chores()  # The relay's own chores are kept apart, so that sessions cannot crowd them out.
         self.chores = Chores()
         self.faults = Faults(counters)
         self.cadences = Cadences(self.upkeep, self.break_channel)
-        self.swept: Proof = ()  # up to when the feeds have been swept
-        self.proof: Proof = ()  # the same, held back while any attachment that has missed something is not yet queued
+        self.swept: Proof = ()  # The feeds have been swept up to these times.
+        self.proof: Proof = ()  # Headers give this. It lags `swept` until every recalled attachment is queued.
         self.slack_ns = 0
         self._recalls = Series(self.upkeep)
-        self._holds: deque[Proof] = deque()  # one for each recall
+        self._holds: deque[Proof] = deque()  # Each unfinished recall holds the proof back to its entry here.
         self._listener = listener
         self._counters = counters
         self._reply_every_ns = min(_REPLY_EVERY_NS, silence_ns // 4)
@@ -70,7 +70,7 @@ class Delivery:
         return now_ns if self.urgent or self.broken else self.cadences.next_due_ns(latest_ns)
 
     def note_delay(self, delay_ns: int) -> None:
-        """A turn's sockets are served after it, so its length delays acknowledgements several times over."""
+        """Lets windows allow for a long turn, which delays acknowledgements by several times its length."""
         self.slack_ns = min(max(4 * delay_ns, self.slack_ns * 7 // 8), _SLACK_NS_MAX)
 
     def end_sweep(self, swept: Proof, now_ns: int) -> None:
@@ -115,7 +115,7 @@ class Delivery:
             )
         freshness = _freshness(self.proof, now_ns)
         for count, session in enumerate(list(islice(due, share)), 1):
-            # What a paused session was swept before it had wholly left waits for its next catch-up.
+            # A paused session's outbox waits, and is sent with its next catch-up.
             if len(urgent.pop(session)) > 1 and not session.paused:
                 self.send(session, now_ns, freshness)
             elif session.closed:
@@ -133,7 +133,7 @@ class Delivery:
                 now_ns - session.sent_ns >= session.heartbeat_ns
                 and now_ns - session.heard_ns < self._reply_every_ns
                 and not (session.window.bytes or session.paused or session.backlogs)
-                and session.unread_since_ns is None  # only a reply can say that its application has caught up
+                and session.unread_since_ns is None  # Only a reply can say that its application has caught up.
             )
             if session.closed:
                 del session.outbox[1:]
@@ -173,7 +173,7 @@ class Delivery:
     def fail(self, session: Session, error: Exception) -> None:
         """End a session for what serving it has raised. It is sent nothing more but the reason."""
         if isinstance(error, Close):
-            close = Close(error.reason, str(error), error.retry_ms)  # free of the frames that the raised one holds
+            close = Close(error.reason, str(error), error.retry_ms)  # A copy does not keep the traceback alive.
         else:
             close = Close(CloseReason.INTERNAL_ERROR, self.faults.note(error, f"serving session {session.name!r}"))
         if not session.closed:
@@ -227,7 +227,7 @@ class Delivery:
         if not session.backlogs:
             session.feeds_behind = set()
         session.feeds_behind.add(attachment.channel.listing.number)
-        backlog = self._newest_backlog(session)  # first, so that its proof allows for the view that is being left
+        backlog = self._newest_backlog(session)  # This comes first, so that its proof allows for the view being left.
         if place is Place.SWEPT:
             attachment.note_place()
             self.leave(attachment)
@@ -266,7 +266,7 @@ class Delivery:
         self.cut(channel, log.cursor_at(max(len(log.items) - unsent_events, 0)) - (unsent_events > len(log.items)))
 
     def _hold(self, proof: Proof) -> None:
-        """Holds are in order of age, so the first is the one that counts."""
+        """Keeps headers from passing `proof`. Earlier holds are lowered to it, so only the first need be read."""
         holds = self._holds
         holds.append(proof)
         for index in range(len(holds) - 2, -1, -1):
@@ -287,7 +287,7 @@ class Delivery:
         self._holds.popleft()
 
     def _limit_by_views(self, session: Session, now_ns: int) -> Proof:
-        """An earlier answer is only more cautious, so a session with many intervals gets a new one less often."""
+        """Holds the proof back to the session's timed views. An older answer is safe, so a costly one is reused."""
         if not session.intervals:
             return self.proof
         if now_ns >= session.covered[0] or len(session.intervals) == 1:
@@ -304,7 +304,7 @@ class Delivery:
         return newest
 
     def _leave_sweep(self, session: Session, pause: int) -> Chore:
-        """Attachments that it has yet to reach are still swept, so they miss nothing."""
+        """Takes a paused session out of the sweep in steps. Attachments not yet reached are still swept."""
         for attachment in list(session.attachments.values()):
             if session.closed or not session.paused or session.pauses != pause:
                 return

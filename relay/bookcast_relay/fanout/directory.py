@@ -29,7 +29,7 @@ _DETACH_COST: Final = 3
 class Directory:
     def __init__(self, delivery: Delivery, limits: Limits) -> None:
         self.channels: dict[str, SessionChannel] = {}  # by canonical name
-        self.version = 0  # changes with `channels`
+        self.version = 0  # This rises whenever `channels` changes.
         self._names = NameIndex()
         self._shared: PatternIndex[Interest] = PatternIndex()
         self._with_own_globs: dict[Session, None] = {}
@@ -38,7 +38,7 @@ class Directory:
         self._limits = limits
 
     def subscribe(self, session: Session, number: int, pattern: str, demand: Demand) -> Interest:
-        """Its instruments hear of the change only from `match`."""
+        """Adds a subscription. It has no effect on instruments until `match` is run."""
         if len(session.subscriptions) >= self._limits.subscriptions:
             detail = f"a session may have {self._limits.subscriptions:,} patterns (--max-subscriptions)"
             raise Close(CloseReason.LIMIT_EXCEEDED, detail)
@@ -48,7 +48,7 @@ class Directory:
         return interest
 
     def unsubscribe(self, session: Session, number: int) -> Interest:
-        """Its instruments hear of the change only from `match`."""
+        """Removes a subscription. That has no effect on instruments until `match` is run."""
         interest, key = session.subscriptions.pop(number)
         interest.demands = put(interest.demands, key, None)
         return interest
@@ -128,7 +128,7 @@ class Directory:
         yield from self._delivery.queue_each(list(channel.attachments))
 
     def unlist(self, channel: SessionChannel) -> Chore:
-        """Its epoch is over. Its sessions keep their places, as if they had reconnected."""
+        """Removes a channel whose epoch is over. Its sessions keep their places, as if they had reconnected."""
         for attachment in list(channel.attachments):
             try:
                 self.retire(attachment)
@@ -210,7 +210,7 @@ class Directory:
             return
         self._delivery.queue(attachment)
         if new.trades != old.trades and (new.trades or attachment.is_splicing()):
-            # Its place is found again, from what it has had so far.
+            # The attachment's place in the tape is found again, from what it has had so far.
             cursor = cursor_of(attachment, attachment.channel.feed.proved_ns)
             attachment.resumed = cursor._replace(event_seq=None) if cursor and attachment.phase_splicer else cursor
             attachment.event_seq = None

@@ -12,15 +12,15 @@ from bookcast_core.freshness import MS
 from bookcast_relay.chores import Budget
 from bookcast_relay.fanout.delivery import Delivery
 
-_READING_TURNS_MAX: Final = 2  # in a row, while sessions wait
+_READING_TURNS_MAX: Final = 2  # The relay reads for at most this many turns in a row while sessions wait.
 _READING_NS_PER_SEND: Final = 10_000
 _TURNS_PER_ROUND: Final = 4
 _SENDS_MIN: Final = 34
 _SENDING_NS_MIN: Final = 10 * MS
-_TURN_NS: Final = 32 * MS  # sending stops here, which leaves room for a turn's chores
+_TURN_NS: Final = 32 * MS  # Sending stops this far into a turn, which leaves room for chores.
 _SPARE_NS_MIN: Final = MS
 _SPARE_NS_MAX: Final = 8 * MS
-_SPARE_NS_WHEN_LATE: Final = 5 * MS  # in a turn that has already taken `_LATE_NS`
+_SPARE_NS_WHEN_LATE: Final = 5 * MS  # Chores get only this much of a turn that has already taken `_LATE_NS`.
 _LATE_NS: Final = 15 * MS
 _FULL_NS: Final = 25 * MS
 
@@ -29,13 +29,13 @@ class Pace:
     def __init__(self, clock: Callable[[], int], sending_ns_max: int) -> None:
         self._clock = clock
         self._sending_ns_max = sending_ns_max
-        self._reading_turns = self._reading_ns = self._trunk_ns = 0  # since sessions were last sent to
-        self._sends_due = self._sending_ns = 0  # what is left of the present pass
+        self._reading_turns = self._reading_ns = self._trunk_ns = 0  # These count from the last pass of sends.
+        self._sends_due = self._sending_ns = 0  # These are what is left of the present pass.
         self._chores_put_off = False
 
     @property
     def is_sending(self) -> bool:
-        """A pass is half done, so the trunk waits."""
+        """Whether a pass of sends is half done. The trunk is not read until it ends."""
         return self._sends_due > 0
 
     def note_reading(self, reading_ns: int, trunk_ns: int, sessions: int, *, more: bool) -> None:
@@ -62,7 +62,7 @@ class Pace:
             self._sends_due = 0
 
     def spare_time(self, taken_ns: int, *, storm: bool) -> Budget | None:
-        """What is left for chores in a turn that has taken so long. They are never put off twice in a row."""
+        """The budget for chores in a turn that has already taken `taken_ns`. They never miss two turns in a row."""
         # One step can be a whole snapshot, which a turn that has just loaded another has no room for.
         self._chores_put_off = taken_ns > _FULL_NS and not self._chores_put_off
         if self._chores_put_off:

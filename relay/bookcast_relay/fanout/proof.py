@@ -23,7 +23,7 @@ def proof_of(feeds: Iterable[Feed[Any] | None]) -> Proof:
 
 
 def replaced(proof: Proof, number: int, feed: Feed[Any]) -> Proof:
-    """What was proved of a feed's old epoch says nothing of the new."""
+    """Puts in the proof of a feed's new epoch, because what was proved of the old one says nothing about it."""
     return (proof + (None,) * 2 * number)[: 2 * number] + proof_of([feed]) + proof[2 * number + 2 :]
 
 
@@ -33,13 +33,13 @@ def proved(proof: Proof) -> tuple[int | None, ...]:
 
 
 def older(proof: Proof, other: Proof) -> Proof:
-    """`other` may be from before some feeds appeared."""
+    """The earlier of each pair of times. `other` may be shorter, if it dates from before some feeds appeared."""
     pairs = zip(proof, other + (None,) * len(proof))
     return tuple([None if now is None or then is None else now if now < then else then for now, then in pairs])
 
 
 def held_back(proof: Proof, other: Proof, numbers: Container[int]) -> Proof:
-    """`older`, for the feeds of those numbers alone."""
+    """Like `older`, but it holds back only the feeds with those numbers."""
     times = enumerate(zip(proof, older(proof, other)))
     return tuple([then if index // 2 in numbers else now for index, (now, then) in times])
 

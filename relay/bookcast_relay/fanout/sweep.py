@@ -27,20 +27,20 @@ log = logging.getLogger("bookcast.relay")
 
 class Sweep:
     def __init__(self, delivery: Delivery, directory: Directory) -> None:
-        self.adopting = 0  # epochs whose instruments are still being listed
-        self.conflicts: dict[int, str] = {}  # by slot: the first instrument that another feed already had
+        self.adopting = 0  # Counts the epochs whose instruments are still being listed.
+        self.conflicts: dict[int, str] = {}  # For each slot, this names the first instrument that two feeds claim.
         self._listings: dict[int, SessionListing] = {}  # by slot
         self._bars_closed: dict[int, object] = {}  # by slot
-        self._changes = Series(delivery.upkeep)  # to the directory
+        self._changes = Series(delivery.upkeep)  # Changes to the directory run one at a time, in order.
         self._closings: dict[int, Series] = {}  # by slot
         self._delivery = delivery
         self._directory = directory
 
     def sweep(self, number: int, mirror: Mirror) -> None:
-        """`delivery.proof` is still last turn's here, which is right for whatever now leaves the sweep."""
+        """Sessions that leave the sweep here are current only to last turn's proof, so that is not yet advanced."""
         delivery, listing = self._delivery, self._listings[number]
         channels, to_send = listing.channels, delivery.urgent
-        # These are queued only once their channels' events are out, as that notes the heads of the logs as reached.
+        # Recalls wait until the events are swept, because queueing records a session as having reached the logs' heads.
         recalled = self._sweep_states(mirror, channels)
         for copy, events in mirror.happened.items():
             if channel := channels.get(copy.id):
@@ -69,7 +69,7 @@ class Sweep:
         if old:
             old.ended_ns = proved(self._delivery.proof)[number] or old.feed.proved_ns
         self._delivery.advance_proof(replaced(self._delivery.swept, number, listing.feed))
-        for each in self._listings.values() if several else ():  # a feed needs no prefix while it is the only one
+        for each in self._listings.values() if several else ():  # A relay with only one feed sends no prefix.
             each.prefix = pack(FromFeed(each.number))
         self._closings.setdefault(number, Series(self._delivery.upkeep))
         self.conflicts.pop(number, None)
@@ -142,7 +142,7 @@ class Sweep:
             yield _CLOSED_COST + len(channel.bars) // 16
 
     def _replace(self, old: SessionListing | None, new: SessionListing, copies: list[Instrument[Replica]]) -> Chore:
-        for copy in copies if old else ():  # sessions are waiting for these, so they go first
+        for copy in copies if old else ():  # Sessions are waiting for some instruments, so those are listed first.
             if self._directory.is_wanted(canonical(copy.name)):
                 yield from self._list(new, [copy])
             yield 1

@@ -19,7 +19,7 @@ from bookcast_relay.gateway.connection import GOODBYE_SECONDS
 from bookcast_relay.gateway.pending import PendingConnections
 from bookcast_relay.session.close import Close
 
-_ACCEPTS_PER_PASS: Final = 16  # a TLS handshake takes about a millisecond
+_ACCEPTS_PER_PASS: Final = 16  # This is small because a TLS handshake takes about a millisecond.
 _RETRY_SECONDS: Final = 0.1
 
 
@@ -48,7 +48,7 @@ class Acceptor:
                 for _ in range(_ACCEPTS_PER_PASS):
                     self._take((await loop.sock_accept(listening))[0])
                 await asyncio.sleep(0)
-            except OSError as error:  # most often there is no descriptor left
+            except OSError as error:  # The usual cause is that the process has no descriptor left.
                 self._refuse(Close(CloseReason.BUSY, f"a connection could not be accepted: {error.strerror}"))
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -63,14 +63,14 @@ class Acceptor:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, client, **self._tls_options)
         except OSError as error:
-            if self._pending.forget(protocol):  # otherwise it was dropped, and has been counted
+            if self._pending.forget(protocol):  # Otherwise we dropped it ourselves, and have already counted it.
                 if isinstance(error, ssl.SSLError):
                     self._refuse(Close(CloseReason.PROTOCOL_ERROR, f"the TLS handshake failed: {error.reason}"))
                 else:
                     self._refuse(Close(CloseReason.DISCONNECTED, "the connection was lost as it opened"))
-            error.__traceback__ = None  # it is in a cycle with asyncio's future, which holds the TLS buffers
+            error.__traceback__ = None  # This breaks a cycle with asyncio's future, which holds the TLS buffers.
 
     def _drop(self, client: socket.socket, close: Close) -> None:
-        with suppress(OSError):  # it has gone by itself
+        with suppress(OSError):  # The client may have gone already.
             client.shutdown(socket.SHUT_RDWR)
             self._refuse(close)

@@ -21,7 +21,7 @@ OUR_BUG: Final = "the gateway hit a bug of its own, and has logged it"
 
 _BURST_SECONDS: Final = 10
 _BYTES_PER_REQUEST: Final = 4096
-_RESTATED_BYTES_EACH: Final = 2048  # more than the longest name and trade id take
+_RESTATED_BYTES_EACH: Final = 2048  # This is more than the longest name and trade id take.
 _CLOSE_TEXT_BYTES_MAX: Final = 123
 _CODES: Final[dict[str, WSCloseCode]] = {
     CloseReason.CLIENT_CLOSED: WSCloseCode.OK,
@@ -41,8 +41,8 @@ class Traffic:
 
     requests: deque[tuple["Connection", bytes]] = field(default_factory=deque)
     frames: list[tuple["Connection", bytes]] = field(default_factory=list)
-    endings: dict["Connection", Close] = field(default_factory=dict)  # of which the relay has yet to hear
-    busy: dict["Connection", None] = field(default_factory=dict)  # whose forms have work left, in turn
+    endings: dict["Connection", Close] = field(default_factory=dict)  # The relay has yet to hear of these.
+    busy: dict["Connection", None] = field(default_factory=dict)  # These have forms with work left to do.
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -77,7 +77,7 @@ class Connection:
         self._traffic.requests.append((self, message))
 
     def to_client(self, frame: bytes) -> None:
-        self._allowance += 1  # for its acknowledgement
+        self._allowance += 1  # The client's acknowledgement of this frame is free.
         self._traffic.frames.append((self, frame))
 
     @property
@@ -108,7 +108,7 @@ class Connection:
         self.end(Close(CloseReason.DISCONNECTED, "the connection was lost"))
 
     def count_request(self, frame: bytes, now_ns: int) -> None:
-        """A client with many instruments must be able to say where it was, so that much is not counted."""
+        """Enforces the request rate. Large frames of subscriptions and cursors are free, up to `_restating_bytes`."""
         size = len(frame)
         if _BYTES_PER_REQUEST <= size <= self._restating_bytes and self.form and self.form.restates(frame):
             self._restating_bytes -= size
@@ -121,34 +121,34 @@ class Connection:
             raise Close(CloseReason.LIMIT_EXCEEDED, detail)
 
     def end(self, close: Close) -> None:
-        """The relay then closes the session, and so counts, logs and says the reason as it does its own."""
+        """Asks the relay to close the session, so that the reason is counted, logged and sent like any other."""
         if not self.ended:
             self.ended = True
             self._traffic.endings[self] = close
             self._traffic.arrived.set()
 
     async def write(self, frame: bytes) -> None:
-        """Never waits: a socket that is full fills a bounded buffer."""
+        """Writes without waiting. What a full socket cannot take goes into a buffer, which has a limit."""
         try:
-            if self._transport.is_closing():  # a TLS transport cannot even be asked its size then
+            if self._transport.is_closing():  # A closing TLS transport cannot even be asked for its buffer's size.
                 self.lose()
                 return
             most = self._limits.unread_bytes
             if self._transport.get_write_buffer_size() > most + self._largest_frame:
                 detail = f"{most:,} bytes wait (the gateway's --max-unread-bytes)"
                 self.end(Close(CloseReason.TOO_SLOW, f"the client acknowledges without reading: {detail}"))
-            self._largest_frame = max(self._largest_frame, len(frame))  # one message may be larger than the limit
+            self._largest_frame = max(self._largest_frame, len(frame))  # One message may be larger than the limit.
             await self.socket.send_frame(frame, self.opcode)
         except Exception as error:
             self.fail(error)
 
     async def hang_up(self) -> None:
-        """It waits for the client's own close, as a reset could overtake the reason."""
+        """Closes the WebSocket and waits for the client's reply, because a TCP reset could overtake the reason."""
         reason, detail = self.told or (CloseReason.CLIENT_CLOSED, "")
         text = f"{reason}: {detail}".encode()[:_CLOSE_TEXT_BYTES_MAX].decode(errors="ignore").encode()
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):
                 await self.socket.close(code=_CODES.get(reason, WSCloseCode.POLICY_VIOLATION), message=text)
         self._transport.abort()
-        if error := self.socket.exception():  # its frames hold the socket, in a cycle that only a full pass would free
+        if error := self.socket.exception():  # Its traceback holds the socket, in a cycle that is seldom collected.
             error.__traceback__ = error.__context__ = None

@@ -14,7 +14,7 @@ _TOO_LARGE: Final = close_record(CloseReason.LIMIT_EXCEEDED, f"a request may hav
 
 
 class Control(SocketListener):
-    """It serves no session and no follower, so it keeps no stream."""
+    """Accepts only operators' requests. It serves no session or follower, so it closes its stream socket."""
 
     def __init__(self, network: SocketNetwork, listen_config: ListenConfig) -> None:
         try:

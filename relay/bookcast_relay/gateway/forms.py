@@ -29,7 +29,7 @@ class Form(Protocol):
         ...
 
     def work(self, now_ns: int) -> None:
-        """One short step."""
+        """Takes one short step of that work."""
         ...
 
     def restates(self, frame: bytes) -> bool:
@@ -50,7 +50,7 @@ class Form(Protocol):
 
 
 class BinaryForm:
-    """The session protocol as it is."""
+    """Passes the session protocol through unchanged."""
 
     busy = False
 
@@ -72,7 +72,7 @@ class BinaryForm:
         raise Malformed("a session must begin with a hello")
 
     def on_frame(self, frame: bytes, now_ns: int) -> None:
-        # Only for a clearer word: however such a request is spelt, no WebSocket's grant allows it.
+        # This check only gives a clearer error. A WebSocket's grant never allows a trunk request, however encoded.
         if frame[1:2] in _TRUNK_KINDS:
             raise Close(CloseReason.UNAUTHORIZED, "a WebSocket carries sessions only, and no request of the trunk")
         self._ends.to_relay(frame)

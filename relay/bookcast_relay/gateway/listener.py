@@ -26,9 +26,9 @@ NO_TOKEN: Final = "this gateway needs a token: ask its operator for one"
 BAD_TOKEN: Final = "the token is not in the grants, or has been revoked"
 
 _WEB: Final = b"w"
-_CONTROL: Final = b"c"  # a ZeroMQ peer chooses its own id, and must not be able to pass for a WebSocket
+_CONTROL: Final = b"c"  # A ZeroMQ peer chooses its own id, so this prefix stops it posing as a WebSocket.
 _CLOSE: Final = pack([kinds.CLOSE, "", "", 0])[:2]
-_SMALL_BYTES: Final = 128  # an acknowledgement is smaller, and the relay needs one from each session in a turn
+_SMALL_BYTES: Final = 128  # Smaller messages are not counted, so that every session can acknowledge in one turn.
 _BYTES_PER_TURN: Final = 64 << 10
 
 
@@ -53,10 +53,10 @@ class WebListener:
             return self._control.grant(peer[1:])
         connection = self.connections.get(peer)
         grant = self._by_hash(connection.token_hash) if connection else None
-        return grant and replace(grant, follow=False, admin=False)  # which shuts it out of the trunk
+        return grant and replace(grant, follow=False, admin=False)  # No WebSocket may use the trunk.
 
     def admit(self, token: str | None) -> Grant:
-        """Raises `Close` if it opens nothing."""
+        """Returns the token's grant, or raises `Close` if it has none."""
         if grant := self._by_hash(hash_token(token or "")):
             return grant
         if self._control.authenticator:
@@ -88,7 +88,7 @@ class WebListener:
         return True
 
     def publish(self, message: bytes) -> None:
-        """Nothing follows a gateway."""
+        """Does nothing, because no node can follow a gateway."""
 
     def connect(self, socket: web.WebSocketResponse, transport: asyncio.Transport) -> Connection:
         peer = b"%b%d" % (_WEB, next(self._numbers))
@@ -128,7 +128,7 @@ class WebListener:
             return
         goodbye = convert(unpack_one(record), CloseRecord)
         reason, detail = goodbye.reason, goodbye.detail
-        connection.end(Close(CloseReason(reason), detail))  # a refused request of the trunk leaves the session open
+        connection.end(Close(CloseReason(reason), detail))  # Refusing a trunk request leaves the session open.
         connection.told = reason, detail
         if connection.form:
             connection.run(connection.form.on_close, record)

@@ -29,7 +29,7 @@ class Origins:
             own = parse_origin(f"{scheme}://{host}")
         except ValueError:
             return "the Host header is not a host"
-        # A hostile site can point its own name here, and is then of the same origin. It has no token, though.
+        # A hostile site can point its own name at this address to become the same origin, but it has no token.
         if not (self._secured or own.host in self._names or _is_numeric(own.host)):
             return f"this gateway has no tokens, and does not answer to the name {own.host}: see --allow-origin"
         if origin is None or self._is_allowed(origin, own):

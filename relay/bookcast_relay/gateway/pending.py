@@ -32,7 +32,7 @@ class PendingConnections:
             self._end(next(iter(self._waiting)), Close(CloseReason.BUSY, detail, 250))
 
     def forget(self, protocol: web.RequestHandler) -> bool:
-        """True if it was a stranger until now."""
+        """Returns True if the connection was still pending."""
         return self._waiting.pop(protocol, None) is not None
 
     def expire(self) -> None:

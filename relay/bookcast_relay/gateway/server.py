@@ -35,9 +35,9 @@ from bookcast_relay.node import Relay
 from bookcast_relay.session.close import Close
 
 _TICK_NS: Final = 100 * MS
-_SENDING_NS: Final = 4 * MS  # writing those messages and reading their acknowledgements takes four times as long again
-_SPELL_NS: Final = 15 * MS  # well inside what a window allows for the delay of an acknowledgement
-_CHORES_NS: Final = 5 * MS  # after each turn of the relay's: for closing, and as much again for translating
+_SENDING_NS: Final = 4 * MS  # Writing the messages and reading their acknowledgements takes four times as long again.
+_SPELL_NS: Final = 15 * MS  # This is well within the delay that a window allows an acknowledgement.
+_CHORES_NS: Final = 5 * MS  # After each turn of the relay, closing connections and translating each get this long.
 _CLOSES_PER_COLLECTION: Final = 50_000
 _BACKLOG: Final = 4096
 _GONE: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED)
@@ -49,7 +49,7 @@ log = logging.getLogger("bookcast.gateway")
 class WebConfig:
     """What a gateway has beyond a node's `ListenConfig`."""
 
-    control: Address | None = None  # None for the next port up
+    control: Address | None = None  # None means the port above the WebSocket's.
     tls_cert: Path | None = None
     tls_key: Path | None = None
     origins: Sequence[URL] = ()
@@ -125,7 +125,7 @@ class Gateway:
         await runner.cleanup()
 
     def reload_tls(self) -> None:
-        """For connections from now on. Raises `BadFile`, and keeps the old certificate, if the new one is bad."""
+        """Loads the certificate for new connections. If it is bad, this raises `BadFile` and keeps the old one."""
         if self._tls and self._web.tls_cert and _load_tls(self._web):
             self._tls.load_cert_chain(self._web.tls_cert, self._web.tls_key)
 
@@ -157,7 +157,7 @@ class Gateway:
             timer.cancel()
 
     def _public(self) -> Address:
-        """A host that could be any machine's gives way to the one that the gateway advertises."""
+        """The address for clients. A wildcard or loopback host is replaced with the host that is advertised."""
         host = ipaddress.ip_address(self._host)
         vague = host.is_unspecified or host.is_loopback
         return self.bound._replace(host=self.control.address.host) if vague else self.bound
@@ -174,7 +174,7 @@ class Gateway:
         self.relay.sessions.close(b"", close, now_ns())
 
     def _on_stray_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """Of a task or a transport. The rest of its context is left out, as it may quote a token."""
+        """Logs an error of a task or a transport. The rest of its context is left out, as it may quote a token."""
         log.error("%s", context["message"], exc_info=context.get("exception"))
         self._refuse(Close(CloseReason.INTERNAL_ERROR, OUR_BUG))
 
@@ -190,7 +190,7 @@ class Gateway:
                 connection.run(connection.form.tick, tick_ns)
 
     async def _write(self) -> None:
-        """It never gives way to the event loop."""
+        """Closes ended connections, runs the forms' work and writes their frames. It never yields to the event loop."""
         sessions, traffic = self.relay.sessions, self._listener.traffic
         until_ns = now_ns() + _CHORES_NS
         while traffic.endings and now_ns() < until_ns:
@@ -213,11 +213,11 @@ class Gateway:
 
     def _release_if_done(self, connection: Connection) -> None:
         if connection.peer not in self._listener.connections and connection not in self._listener.traffic.busy:
-            connection.form, self._closes = None, self._closes + 1  # so that its session is freed at once
+            connection.form, self._closes = None, self._closes + 1  # Dropping the form frees its session at once.
             connection.released.set()
 
     def _watch(self, sockets: list[Socket]) -> None:
-        """Before the event loop runs again, and can give a closed socket's descriptor to a client."""
+        """Call this before the event loop runs again, as that may give a closed socket's descriptor to a client."""
         if sockets != [*self._watched]:
             loop = asyncio.get_running_loop()
             for descriptor in self._watched.values():
@@ -228,7 +228,7 @@ class Gateway:
 
 
 class _Discreet(logging.Logger):
-    """What aiohttp would log of a client's bad request quotes it, and it may hold a token."""
+    """Replaces aiohttp's logger, which would quote a client's bad request, and with it perhaps a token."""
 
     def __init__(self, refuse: Callable[[Close], None]) -> None:
         super().__init__("http")
@@ -250,7 +250,7 @@ def _load_tls(web_config: WebConfig) -> ssl.SSLContext | None:
         return None
     files = [path for path in (web_config.tls_cert, web_config.tls_key) if path]
     for path in files:
-        read_text(path)  # OpenSSL does not say which file it cannot read
+        read_text(path)  # OpenSSL would not say which file it cannot read.
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(web_config.tls_cert, web_config.tls_key, password="")

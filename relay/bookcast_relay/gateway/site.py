@@ -28,7 +28,7 @@ STATIC: Final = Path(__file__).with_name("static")
 
 _SURVEY_NS: Final = SECOND
 _READ_AHEAD_BYTES: Final = 16 << 10
-_FRAME_COST_BYTES: Final = 512  # the least that a frame counts for, as a small one is work too
+_FRAME_COST_BYTES: Final = 512  # A frame counts for at least this much, since even a small one takes work.
 _TYPES: Final = {
     ".html": "text/html; charset=utf-8",
     ".js": "text/javascript; charset=utf-8",
@@ -103,14 +103,14 @@ class Site:
         origin = request.headers.get(hdrs.ORIGIN)
         if refusal := self._origins.refusal(request.scheme, request.headers.get(hdrs.HOST, "localhost"), origin):
             self.origins_refused += 1
-            if self.origins_refused.bit_count() == 1:  # ever more rarely
+            if self.origins_refused.bit_count() == 1:  # Logging only at powers of two keeps a flood out of the log.
                 log.warning("refused a request: %s (%d so far)", refusal, self.origins_refused)
             return _error(403, refusal)
         try:
             response = await handler(request)
         except Close as refused:
             response = _error(401, str(refused), {hdrs.WWW_AUTHENTICATE: "Bearer"})
-        if origin and not response.prepared:  # so that a page elsewhere can import the client
+        if origin and not response.prepared:  # This lets a page on another allowed site import the client.
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
         return response
 
@@ -141,10 +141,10 @@ class Site:
     async def _stream(self, request: web.Request) -> web.StreamResponse:
         socket = _Socket(
             timeout=GOODBYE_SECONDS,
-            autoping=False,  # pings count towards the rate
-            compress=False,  # it would run per session
+            autoping=False,  # We answer pings ourselves, so that they count towards the request rate.
+            compress=False,  # Compression would run once for each session.
             max_msg_size=self._limits.request_bytes + 1,
-            writer_limit=sys.maxsize,  # a write must never wait
+            writer_limit=sys.maxsize,  # A write must never wait.
         )
         transport = request.transport
         if transport is None or not socket.can_prepare(request):
@@ -188,7 +188,7 @@ class Site:
                 if opcode is WSMsgType.PING:
                     await socket.pong(frame)
                 read_bytes += max(len(frame), _FRAME_COST_BYTES)
-                if read_bytes > _READ_AHEAD_BYTES:  # the rest waits in the socket, and holds the client back
+                if read_bytes > _READ_AHEAD_BYTES:  # The rest waits in the socket, which holds the client back.
                     read_bytes = 0
                     await asyncio.sleep(0)
                     while connection.has_backlog:
@@ -202,7 +202,7 @@ class Site:
 
 
 def _abort(protocol: web.RequestHandler, _: Close) -> None:
-    """A browser keeps its connection after its last request, so this is routine and is not counted."""
+    """Drops an idle HTTP connection. Browsers keep theirs open, so this is routine and is not counted."""
     if protocol.transport:
         protocol.transport.abort()
 

@@ -5,11 +5,11 @@ from typing import Final
 
 from bookcast_core.tape.resume import Cursor
 
-_CURSOR_BYTES: Final = 400  # apart from its texts
+_CURSOR_BYTES: Final = 400  # A cursor takes about this much memory, apart from its strings.
 
 
 class Cursors:
-    """They are kept by canonical name, and `bytes` is the memory that they hold."""
+    """Holds cursors by canonical name. `bytes` is the memory that they take."""
 
     __slots__ = ("_by_key", "bytes")
 

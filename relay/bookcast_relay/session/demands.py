@@ -7,7 +7,7 @@ from bookcast_core.protocol.subscription import SubscriptionSpec, merge
 
 class Demand(NamedTuple):
     spec: SubscriptionSpec
-    since_ns: int  # when the application asked, however long it then took to connect
+    since_ns: int  # The application asked at this time, however long it then took to connect.
 
     def plus(self, other: "Demand") -> "Demand":
         """A tape starts when trades were first asked for, whatever was asked for before that."""
@@ -20,7 +20,7 @@ class Demands(NamedTuple):
 
     key: int
     own: Demand
-    total: Demand  # of this node and all below it
+    total: Demand  # This is the sum of this node's demand and all those below it.
     left: "Demands | None" = None
     right: "Demands | None" = None
 
@@ -37,7 +37,7 @@ def put(node: Demands | None, key: int, demand: Demand | None, level: int = 0) -
             child = left or right
             if child is None:
                 return None
-            key = node_key = child.key  # a child's key leads here too, so it moves up and is removed below
+            key = node_key = child.key  # A child's key is valid here too, so it moves up and is removed below.
             own = child.own
         if key >> level & 1:
             right = put(right, key, demand, level + 1)

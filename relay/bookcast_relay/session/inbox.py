@@ -25,7 +25,7 @@ HEARTBEAT_NS: Final = 650 * MS
 _HEARTBEAT_NS_MIN: Final = 50 * MS
 _NAME_CHARACTERS_MAX: Final = 100
 _AFTER_CHARACTERS_MAX: Final = 1000
-_REQUEST_BYTES: Final = 400  # This is apart from its texts.
+_REQUEST_BYTES: Final = 400  # A request takes about this much memory, apart from its strings.
 
 
 class QueuedRequest(NamedTuple):

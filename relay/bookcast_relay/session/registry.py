@@ -26,11 +26,11 @@ from bookcast_relay.session.service import Service
 from bookcast_relay.session.state import Session
 from bookcast_relay.session.window import Window
 
-_PROBE_NS: Final = 5 * SECOND  # how a relay learns that a paused session's peer has gone
+_PROBE_NS: Final = 5 * SECOND  # A paused session is sent something this often, which reveals a lost peer.
 _STORM_SESSIONS: Final = 8
 _RECENT_CLOSES: Final = 256
 _SHORT_MESSAGE_BYTES: Final = 64
-_MESSAGE_BYTES: Final = 64  # what a waiting message takes beyond its length
+_MESSAGE_BYTES: Final = 64  # A waiting message takes this much memory beyond its length.
 _RECORD_COST: Final = 6
 _REQUEST_COST: Final = 25
 _ADMIT_COST: Final = 30
@@ -54,12 +54,12 @@ class Sessions:
         self.service = Service(self.delivery, self.directory, self.counters, clock)
         self.by_peer: dict[bytes, Session] = {}
         self.recent_closes: deque[ClosedSession] = deque(maxlen=_RECENT_CLOSES)
-        self.refusal: Close | None = None  # given to everyone who calls, while it is set
-        self._news: dict[int | None, bytes] = {}  # the FEED records that a newcomer needs
+        self.refusal: Close | None = None  # While this is set, every new session is refused with it.
+        self._news: dict[int | None, bytes] = {}  # These are the FEED records that a new session is sent first.
         self._latencies = latencies
         self._grants_version = listener.grants_version
         self._joining: dict[Session, None] = {}
-        self._goodbyes: dict[bytes, bytes] = {}  # repeated to a peer that missed its own
+        self._goodbyes: dict[bytes, bytes] = {}  # These are sent again to a closed peer that goes on talking.
         self._resumed_next = False
         self._ticks = Series(self.delivery.upkeep)
         self._listener = listener
@@ -110,7 +110,7 @@ class Sessions:
         return self.close(peer, error, now_ns)
 
     def announce(self, slot_number: int | None, description: dict[str, Any] | None) -> None:
-        """Tell everyone of a feed, or with no number, of why there is none."""
+        """Tells every session about a feed. With no slot number, the description says why there is no feed."""
         if description is None:
             self._news.pop(slot_number, None)
             return
@@ -121,7 +121,7 @@ class Sessions:
                 self.delivery.post(session, record)
 
     def set_ready(self, ready: bool) -> None:
-        """Whether the directory is whole. Subscriptions are confirmed only while it is."""
+        """Notes whether the directory is complete. Subscriptions are confirmed only while it is."""
         if ready and not self.service.ready:
             for session in self.by_peer.values():
                 if session.unconfirmed:
@@ -152,7 +152,7 @@ class Sessions:
             self._ticks.add(self._tick(now_ns))
 
     def enforce_grants(self) -> None:
-        """A session whose instruments have changed reconnects, and is matched afresh."""
+        """Closes each session whose entitlements have changed, so that it reconnects and is matched afresh."""
         if self._grants_version != self._listener.grants_version:
             self._grants_version = self._listener.grants_version
             self.delivery.upkeep.start(self._visit(list(self.by_peer.values()), self._check_grant))
@@ -169,7 +169,7 @@ class Sessions:
         """End a session, or refuse a peer that has none. Returns the cost."""
         delivery, session = self.delivery, self.by_peer.pop(peer, None)
         if session:
-            close = delivery.ending.pop(session, close)  # the first reason is the true one
+            close = delivery.ending.pop(session, close)  # The first reason is the true one.
         reason, detail, closes = close.reason, str(close)[:300], self.counters.closes
         closes[reason] = closes.get(reason, 0) + 1
         try:
@@ -182,7 +182,7 @@ class Sessions:
         except Exception as error:
             delivery.faults.note(error, "saying goodbye")
         if session is None:
-            if closes[reason].bit_count() == 1:  # ever more rarely
+            if closes[reason].bit_count() == 1:  # Logging only at powers of two keeps a flood out of the log.
                 log.warning("refused a peer (%s): %s (%d so far)", reason, detail, closes[reason])
             return _CLOSE_COST
         session.closed = session.paused = True
@@ -196,7 +196,7 @@ class Sessions:
         return _CLOSE_COST + delivery.start(session, self._free(session))
 
     def _next_needy(self) -> Session:
-        """Every other step is for one that was paused, so that a late acknowledgement puts nobody behind a crowd."""
+        """Resumed sessions get every other step, so that one late acknowledgement does not put them behind a crowd."""
         needy, resumed = self.delivery.needy, self.delivery.resumed
         self._resumed_next = not self._resumed_next
         if self._resumed_next and resumed:
@@ -206,7 +206,7 @@ class Sessions:
         return next(iter(needy))
 
     def _free(self, session: Session) -> Chore:
-        """Freeing 100,000 of anything at once would be a stall of its own."""
+        """Frees a closed session in steps, because freeing 100,000 objects at once would stall the relay."""
         session.task = None
         yield from self.directory.forget(session)
         for key in session.cursors.keys():  # noqa: SIM118
@@ -244,7 +244,7 @@ class Sessions:
         self.counters.sessions_opened += 1
         self._joining[session] = self.delivery.needy[session] = None
         session.outbox += self._news.values()
-        self.delivery.send(session, now_ns)  # alone, so that its acknowledgement measures the bare round trip
+        self.delivery.send(session, now_ns)  # This goes alone, so its acknowledgement measures the bare round trip.
         return session
 
     def _hold(self, session: Session, message: bytes, now_ns: int) -> None:

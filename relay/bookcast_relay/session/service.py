@@ -33,8 +33,8 @@ class Service:
     def __init__(
         self, delivery: Delivery, directory: Directory, counters: RelayCounters, clock: Callable[[], int]
     ) -> None:
-        self.ready = False  # the directory is whole, so a name that is not in it can be called unknown
-        self.splices: deque[tuple[int, Attachment]] = deque()  # by deadline
+        self.ready = False  # Once the directory is complete, a name that is not in it can be called unknown.
+        self.splices: deque[tuple[int, Attachment]] = deque()  # Each attachment is looked at again at its time.
         self._delivery = delivery
         self._directory = directory
         self._counters = counters
@@ -50,7 +50,7 @@ class Service:
             session.task = session.task or self._serve(session)
             cost, more = advance(session.task)
             session.task = session.task if more else None
-        if not (session.undecoded or self.has_requests(session)):  # so that restated subscriptions merge first
+        if not (session.undecoded or self.has_requests(session)):  # Restated subscriptions must all be merged first.
             cost += self._catch_up(session, now_ns)
         elif len(session.outbox) > 1:
             self._delivery.send(session, now_ns)
@@ -99,14 +99,14 @@ class Service:
         changed.clear()
 
     def _confirm(self, session: Session, version: int) -> Chore:
-        """A count of matches from before that version of the directory is made again."""
+        """Tells the client how many instruments each new pattern matches. Counts older than `version` are redone."""
         for number in list(session.unconfirmed) if self.ready else ():
             interest = session.subscriptions[number].interest
             if interest.counted_version < version:
                 yield from self._directory.match(interest)
             if not self.ready:
                 return
-            # Said of the pattern alone, so that it tells nothing of what the directory holds.
+            # This depends only on the pattern and the grant, so it reveals nothing of the directory.
             beyond = None if interest.matches or session.grant.allows(interest.pattern) else session.grant.instruments
             session.outbox.append(pack([kinds.SUBSCRIBED, number, interest.matches, beyond]))
             del session.unconfirmed[number]
@@ -143,7 +143,7 @@ class Service:
                 session.outbox.append(channel.listing.prefix + b"".join(page.records))
                 room -= len(session.outbox[-1])
             if not page.done:
-                waiting.rotate(-1)  # one long tape must not hold up the other instruments
+                waiting.rotate(-1)  # One long tape must not hold up the other instruments.
                 cost += _PAGE_NS // 2000
                 break
             waiting.popleft()
@@ -174,7 +174,7 @@ class Service:
         try:
             page = CatchUp(attachment, room, now_ns, self._counters)
         except Exception:
-            channel.deltas = NetDeltas(channel.instrument)  # other sessions share them, and they may be half merged
+            channel.deltas = NetDeltas(channel.instrument)  # Other sessions share these, and they may be half merged.
             raise
         if attachment.splice_due_ns and attachment.splice_due_ns != splice_due_ns:
             self.splices.append((attachment.splice_due_ns, attachment))
@@ -188,7 +188,7 @@ def _take(session: Session) -> QueuedRequest:
 
 
 def _next_queued(session: Session) -> Attachment | None:
-    """None if there is none, or if clearing away spent backlogs has been enough work for one page."""
+    """The next attachment to catch up. None if there is none, or if clearing spent backlogs took a page's work."""
     backlogs = session.backlogs
     for _ in range(_SPENT_BACKLOGS_PER_PAGE):
         if not backlogs:

@@ -27,26 +27,26 @@ Outboxes = dict["Session", list[bytes]]
 
 @dataclass(eq=False, slots=True)
 class Interest:
-    """All of a session's subscriptions to one pattern. Many cost its instruments no more than one."""
+    """All of a session's subscriptions to one pattern, merged so that many cost an instrument no more than one."""
 
     session: "Session"
-    pattern: str  # canonical
-    key: int  # among an attachment's demands
-    demands: Demands | None = None  # of its subscriptions
-    applied: Demand | None = None  # what its instruments were last given
+    pattern: str  # This is in canonical form.
+    key: int  # This identifies the interest in each attachment's `demands`.
+    demands: Demands | None = None  # This has an entry for each of its subscriptions.
+    applied: Demand | None = None  # Its instruments were last given this demand.
     matches: int = 0
-    counted_version: int = -1  # of the directory, when `matches` was counted
+    counted_version: int = -1  # The directory had this version when `matches` was counted.
 
 
 class Subscription(NamedTuple):
     interest: Interest
-    key: int  # among its interest's demands
+    key: int  # This identifies the subscription in its interest's `demands`.
 
 
 class Place(Enum):
-    SWEPT = auto()  # gets each sweep; its cursors are the heads of the logs, and are not kept up
-    QUEUED = auto()  # waits for its turn to catch up
-    PARKED = auto()  # waits for the relay's own copy to be sound, or to reach the client's
+    SWEPT = auto()  # It gets each sweep. Its cursors are not updated, since they are at the heads of the logs.
+    QUEUED = auto()  # It is waiting for its turn to catch up.
+    PARKED = auto()  # It is waiting for the relay's own book to be sound, or to be as new as the client's.
     GONE = auto()
 
 
@@ -140,7 +140,7 @@ class Attachment:
         self.state_seq, self.synced = None, False
 
     def is_splicing(self) -> bool:
-        """Its events are then sent only by catch-ups, which look at each."""
+        """While this is true, the attachment gets events only from catch-ups, which examine each one."""
         return bool(self.splicer or self.phase_splicer)
 
     def stop_splicing(self) -> None:
@@ -157,7 +157,7 @@ class Attachment:
 class Backlog:
     """Attachments that left the sweep together, and are current up to `proof`."""
 
-    turn: Proof  # the relay's own proof then, which is a new object each turn
+    turn: Proof  # This was the relay's proof then. It is a new object each turn, so it identifies the turn.
     proof: Proof
     attachments: deque[Attachment]
     ordered: bool = False

@@ -6,7 +6,7 @@ from typing import Final
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol.wire import Malformed
 
-QUEUEING_NS: Final = 160 * MS  # allowed above the session's own shortest round trip
+QUEUEING_NS: Final = 160 * MS  # A message may wait this much longer than the session's shortest round trip.
 
 _MESSAGES_MAX: Final = 2048
 _BYTES_MIN: Final = 4096
@@ -20,10 +20,10 @@ class Window:
     def __init__(self, bytes_max: int) -> None:
         self.seq = 0
         self.bytes = 0
-        self.late_acks = 0  # in a row
+        self.late_acks = 0  # Counts the acknowledgements in a row that were late.
         self.limit = self._bytes_max = bytes_max
         self.round_trip_ns = SECOND
-        self._flights: deque[tuple[int, int, int]] = deque()  # time sent, size, and bytes in flight with it
+        self._flights: deque[tuple[int, int, int]] = deque()  # Each is (time sent, size, bytes then in flight).
 
     def send(self, size: int, now_ns: int, slack_ns: int) -> bool:
         """Count a message. False if the window is shut behind it. `slack_ns` is delay of the relay's own making."""
@@ -38,7 +38,7 @@ class Window:
         )
 
     def pass_over(self) -> None:
-        """Count a message as acknowledged already. Only while none is in flight."""
+        """Counts a message that needs no acknowledgement. Call it only while none is in flight."""
         self.seq += 1
 
     def acknowledge(self, seq: int, away_ns: int, now_ns: int, slack_ns: int) -> None:

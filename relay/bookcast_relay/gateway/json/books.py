@@ -16,9 +16,9 @@ from bookcast_core.tape.cursor import Origin
 from bookcast_relay.gateway.json.steps import Steps, for_each
 from bookcast_relay.gateway.json.translation import Piece, encode, stale_summary, summary
 
-STALE_NS: Final = 1500 * MS  # with a heartbeat's delay, still within the promised 2 s
+STALE_NS: Final = 1500 * MS  # Even with a heartbeat's delay, this is within the promised 2 s.
 
-_REVIVED_BYTES: Final = 2 << 20  # of books that are current again, in one message; the rest follow in the next
+_REVIVED_BYTES: Final = 2 << 20  # One message carries this much of books that are current again. The rest follow.
 _UPDATES_PER_STEP: Final = 64
 _JOINING: Final = "gateway: waiting for a snapshot"
 _NEW_EPOCH: Final = "gateway: the feed's new epoch does not have this instrument, or not yet"
@@ -33,11 +33,11 @@ class Source:
 
     name: str
     origin: Origin
-    barred: bool  # a replay or a simulation, where there was a live feed
+    barred: bool  # It is a replay or a simulation, and so cannot stand in for the live feed that the script had.
     fault: str | None = None
     proved_ns: int = NEVER
-    heard_ns: int = NEVER  # the venue's last sign of life
-    expired: str | None = None  # why its books are stale, while they are
+    heard_ns: int = NEVER  # This is the venue's last sign of life.
+    expired: str | None = None  # While its books are stale, this says why.
 
 
 @dataclass(slots=True)
@@ -51,7 +51,7 @@ class _Ladder:
     reset: bool = True
     is_posted: bool = False  # Its newest update has gone to the script as one of its own.
     changes: list[bytes] = field(default_factory=list)
-    fault: str | None = None  # why it is of no use until the next snapshot
+    fault: str | None = None  # This says why the book is unusable until the next snapshot.
 
 
 @dataclass(slots=True)
@@ -62,7 +62,7 @@ class _Watch:
     every_update: bool = False
     muted: bool = False  # The script wants only bars, for which the relay has to send a book.
     withheld: str | None = _JOINING
-    said: str | None = None  # the reason that the gateway last gave for its being stale
+    said: str | None = None  # The script was last told that the book is stale for this reason.
     ladder: _Ladder | None = None
 
 
@@ -76,15 +76,15 @@ class Update:
 
 
 class Books:
-    """Each dictionary is by canonical name."""
+    """One script's books. Each dictionary is keyed by canonical name."""
 
     def __init__(self, note_failure: Callable[[str], str]) -> None:
-        self.proved_ns = FAR_FUTURE  # of the oldest book that the script has been told is current
+        self.proved_ns = FAR_FUTURE  # This is the oldest proof among books that the script believes are current.
         self.sources: dict[int, Source] = {}
-        self.due: dict[str, bytes] = {}  # views that have changed
-        self._views: dict[str, bytes] = {}  # the newest, for when a stale book is current again
+        self.due: dict[str, bytes] = {}  # These views have changed since the last message.
+        self._views: dict[str, bytes] = {}  # The newest views are kept, to be sent when stale books recover.
         self._watches: dict[str, _Watch] = {}
-        self._sound: set[str] = set()  # whose views can go as they come
+        self._sound: set[str] = set()  # These books are current, so their views can be sent without being judged.
         self._to_judge: dict[str, None] = {}
         self._note_failure = note_failure
         self._room = 0
@@ -199,7 +199,7 @@ class Books:
         while self._to_judge:
             keys, self._to_judge = self._to_judge, {}
             yield from for_each(keys, lambda key: self._judge(key, events, later))
-            self._review(clock(), behind)  # a proof may have run out meanwhile
+            self._review(clock(), behind)  # A proof may have expired meanwhile.
         self._to_judge = later
 
     def condemn(self, events: list[bytes], reason: str) -> Steps:
@@ -269,6 +269,6 @@ def _stale(watch: _Watch, reason: str) -> bytes:
     return b'{"type":"%b","instrument":%b,%b' % (kind, encode(watch.name), _stale_tail(reason, watch.full))
 
 
-@lru_cache(64)  # all of a session's books may turn stale at once, for one reason
+@lru_cache(64)  # All of a session's books may turn stale at once, for one reason.
 def _stale_tail(reason: str, full: bool) -> bytes:
     return encode(stale_summary(reason) | ({"reset": False, "changes": []} if full else {"bids": [], "asks": []}))[1:]

@@ -26,9 +26,9 @@ from bookcast_relay.gateway.json.steps import Steps
 from bookcast_relay.gateway.json.translation import Translator, encode, notice
 
 _HEARTBEAT_NS: Final = 250 * MS
-_GATHER_NS: Final = 200 * MS  # for which a reader that is ready may be kept waiting for the rest of a catch-up
+_GATHER_NS: Final = 200 * MS  # A script that is ready may be kept waiting this long for the rest of a catch-up.
 _SILENCE_NS_MAX: Final = 400 * MS
-_AWAY_NS: Final = 1 << 59  # so that a script which takes its time is not thought to have a thin link
+_AWAY_NS: Final = 1 << 59  # Claiming to have been away keeps the relay from taking a slow script for a slow link.
 _UNACKNOWLEDGED: Final = "client: it has not acknowledged the last message, so it has been sent nothing newer"
 _TRANSLATING: Final = "gateway: it is still putting a large message into JSON for this session"
 
@@ -45,17 +45,17 @@ class JsonForm:
         self._ask = partial(_ask, ends)
         self._session = JsonSession(translator, self._ask, wall_clock)
         self._jobs: deque[Steps] = deque()
-        self._now_ns = 0  # of the step that is being taken
+        self._now_ns = 0  # This is the time of the step that is being taken.
         self._greeted = False
-        self._seq = 0  # of the last message to the script
+        self._seq = 0  # This numbers the last message to the script.
         self._sent_ns = 0
-        self._ready_ns: int | None = 0  # when the script acknowledged it
-        self._writing = False  # the next is being put together
+        self._ready_ns: int | None = 0  # This is when the script acknowledged that message, or None until it does.
+        self._writing = False  # The next message is being put together.
         self._warned = False
         self._relay_seq = 0
-        self._held = False  # the relay has said something since
-        self._held_ns: int | None = None  # since when something for the script has waited, here or in the relay
-        self._behind = False  # the relay has more
+        self._held = False  # The relay has sent something that the script has not been sent.
+        self._held_ns: int | None = None  # Data for the script has waited since then, here or in the relay.
+        self._behind = False  # The relay has more to send.
 
     @property
     def busy(self) -> bool:
@@ -67,7 +67,7 @@ class JsonForm:
             for _ in jobs[0] if jobs else ():
                 return
         except Exception:
-            jobs.clear()  # what they would say could be built on half a message
+            jobs.clear()  # Later jobs could build on a message that was only half applied.
             raise
         if jobs:
             jobs.popleft()
@@ -142,7 +142,7 @@ class JsonForm:
             yield from self._flush()
 
     def _acknowledge(self, now_ns: int) -> None:
-        """What is held goes in the very next message, so the relay's window bounds it.
+        """Acknowledges to the relay. All that is held goes in the script's next message, so the window bounds it.
 
         The script has yet to read it, though, so the relay is told how long it has waited.
         """
@@ -192,7 +192,7 @@ class JsonForm:
             source.name: None if source.heard_ns == NEVER else (self._now_ns - source.heard_ns) // MS * MS / SECOND
             for source in self._session.books.sources.values()
         }
-        pieces = events or [b""]  # the envelope goes on the first and the last, so that the rest are copied once
+        pieces = events or [b""]  # The envelope joins the first and last pieces, so the rest are copied only once.
         pieces[0] = b'{"seq":%d,"events":[%b' % (self._seq, pieces[0])
         pieces[-1] += b'],"ages":%b,"resume":{%b}}' % (encode(ages), b",".join(resume))
         self._ends.to_client(b",".join(pieces))

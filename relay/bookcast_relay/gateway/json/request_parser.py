@@ -22,7 +22,7 @@ class Request(NamedTuple):
     ack: int | None = None
     token: str | None = None
     name: str | None = None
-    resume: tuple[str, ...] = ()  # for `resume_entries.decode`
+    resume: tuple[str, ...] = ()  # Each is read later, by `resume_entries.decode`.
     unsubscribe: tuple[str, ...] = ()
     subscribe: tuple[str, ...] = ()
     spec: SubscriptionSpec = SubscriptionSpec()
@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 def bare_ack(frame: bytes) -> int | None:
-    """Nearly every request is one, so it is spared `parse`."""
+    """Reads a request that is only an acknowledgement. Nearly all are, so they skip the cost of `parse`."""
     match = _BARE_ACK.fullmatch(frame)
     return int(match[1]) if match else None
 
@@ -71,7 +71,7 @@ def _parse(frame: bytes) -> Request:
 
 
 def _whole(value: object) -> int | None:
-    """Some languages write every number with a point."""
+    """Accepts 5.0 as 5, because some languages write every number with a point."""
     if type(value) is float and value.is_integer():
         return int(value)
     return value if type(value) is int else None

@@ -22,8 +22,8 @@ class Tape(msgspec.Struct, frozen=True, array_like=True, tag=0):
     key: str
     epoch: str
     event_seq: int
-    trade: tuple[str, int] | None  # the last one's id and `ts_event`
-    details: tuple[int, int, int, int, int] | None = None  # how much later it was received, its price and its size
+    trade: tuple[str, int] | None  # This is the last trade's id and `ts_event`.
+    details: tuple[int, int, int, int, int] | None = None  # This is its `ts_recv - ts_event`, its price and its size.
 
     @classmethod
     def at(cls, key: str, epoch: str, event_seq: int, mark: TradeMark | None) -> "Tape":
@@ -108,13 +108,13 @@ def label(kind: type[Entry], key: str) -> str:
     return _LABELS[kind] + key
 
 
-@lru_cache(4096)  # the sessions that keep up are all at the same place
+@lru_cache(4096)  # Sessions that keep up are all at the same place, so they share entries.
 def encode(entry: Entry) -> str:
     return base64.b64encode(pack(entry)).decode()
 
 
 def texts(resume: object) -> tuple[str, ...]:
-    if resume == []:  # how some languages write an empty object
+    if resume == []:  # Some languages write an empty object this way.
         return ()
     try:
         return tuple(text for text in msgspec.convert(resume, dict[str, str | None]).values() if text is not None)

@@ -109,7 +109,7 @@ class JsonSession:
         self._interleaver.flush(self.events)
 
     def clear(self) -> Steps:
-        """Freeing a large session at once would hold up the others."""
+        """Frees the session in steps, because freeing a large one at once would hold up the others."""
         yield from for_each(list(self._tapes.followed), self._forget)
         yield from for_each(list(self.resume.restored), self.resume.restored.pop)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Final, TypeVar
 
-STEP_BYTES: Final = 4096  # of records to translate
+STEP_BYTES: Final = 4096  # One step translates about this many bytes of records.
 
 _STEP_ITEMS: Final = 128
 

@@ -29,7 +29,7 @@ class _Followed:
 
 
 class Tapes:
-    """Each dictionary is by canonical name."""
+    """One script's tapes. Each dictionary is keyed by canonical name."""
 
     def __init__(self, post: Post, resume: Resume) -> None:
         self.followed: dict[str, _Followed] = {}

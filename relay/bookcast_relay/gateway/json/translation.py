@@ -36,7 +36,7 @@ UNTRANSLATABLE: Final = "gateway: the feed sent a record of this instrument that
 
 _GENERATION_BYTES: Final = 32 << 20
 _BYTES_PER_ENTRY: Final = 1024
-_BYTES_PER_BYTE: Final = 16  # decoded and translated
+_BYTES_PER_BYTE: Final = 16  # A byte from the wire takes about this much memory once decoded and translated.
 _LEVELS_PER_PART: Final = STEP_BYTES // 8
 
 encode: Final = msgspec.json.Encoder().encode
@@ -45,7 +45,7 @@ log = logging.getLogger("bookcast.gateway")
 
 
 def decimal(number: Number | None) -> str | None:
-    """Exact, and never with an exponent."""
+    """Writes a number exactly, and never with an exponent."""
     return None if number is None else f"{to_decimal(number):f}"
 
 
@@ -88,7 +88,7 @@ def notice(text: str) -> bytes:
     return encode({"type": "notice", "text": text})
 
 
-@lru_cache(1 << 16)  # most levels of a view were in the last one
+@lru_cache(1 << 16)  # Most levels of a view were also in the one before.
 def _level(scale: Scale, key: int, size: int) -> bytes:
     return '["{:f}","{:f}"]'.format(*scale.level(key, size)).encode()
 
@@ -104,7 +104,7 @@ def _view(name: str, view: ViewRecord) -> bytes:
 
 
 def _event(name: str, event: EventRecord) -> bytes:
-    """Empty for the kinds that each session puts together for itself."""
+    """An event's JSON. It is empty for gaps and bars, which each session writes for itself."""
     details: dict[str, Any]
     if isinstance(event, TradeRecord):
         kind, details = "trade", {"id": event.trade_id, "price": decimal(event.price), "size": decimal(event.size)}
@@ -125,11 +125,11 @@ class Piece:
 
     record: Record
     feed: int
-    size: int  # in bytes, on the wire
-    key: str = ""  # the instrument's canonical name, if it is about one
+    size: int  # This is the record's length on the wire.
+    key: str = ""  # This is the instrument's canonical name, if the record is about one.
     json: bytes = b""
-    scale: Scale | None = None  # by which `parts` were written, for a record that has none of its own
-    parts: list[bytes] | None = None  # of its levels, as far as any session has got
+    scale: Scale | None = None  # `parts` were written with this scale.
+    parts: list[bytes] | None = None  # These are its levels in JSON, as far as any session has needed them.
     _updates: "list[Piece] | None" = None
 
     def updates(self) -> "list[Piece]":
@@ -161,11 +161,11 @@ def _change(scale: Scale, key: int, size: int) -> bytes:
 
 @dataclass(eq=False)
 class _Epoch:
-    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # by id: as spelt, and canonical
+    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # Each id has its name as spelt, and canonical.
 
 
 class Translations(dict[bytes, tuple[Any, Any]]):
-    """By chunk, for the sessions whose feeds are at the same epochs, so that ids mean the same to them all.
+    """Caches chunks for the sessions whose feeds are at the same epochs, so that ids mean the same to them all.
 
     A chunk that is one view gives its instrument's key and its piece, which is all that a session needs of it. Any
     other gives None and its pieces. Those of a long chunk are translated only as they are asked for.
@@ -199,7 +199,7 @@ class Translations(dict[bytes, tuple[Any, Any]]):
         return None, pieces
 
     def _split(self, chunk: bytes) -> Iterator[Piece]:
-        """A catch-up is one session's own chunk, but it is made of records that others have had."""
+        """Caches each record too, because a catch-up is one session's own chunk, but is made of shared records."""
         feed = 0
         for data in frames(chunk):
             if (piece := self._pieces.get((feed, data))) is None:
@@ -245,6 +245,6 @@ class Translator:
     def note_failure(self, name: str) -> str:
         """Call it while handling the exception. Returns the reason to give for the instrument."""
         self.failures += 1
-        if self.failures.bit_count() == 1:  # ever more rarely
+        if self.failures.bit_count() == 1:  # Logging only at powers of two keeps a flood out of the log.
             log.exception("a record of %r cannot be put into JSON (%d so far)", name, self.failures)
         return UNTRANSLATABLE

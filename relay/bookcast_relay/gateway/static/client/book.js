@@ -71,9 +71,9 @@ export class Book {
     /** Traded since the epoch began. */
     this.volume = picture.fields.volume ?? new Decimal(0n);
     this.lastLive = lastLive;
-    /** Not for applications. */
+    /** This is internal: applications must not use it. */
     this._picture = picture;
-    // Kept out of JSON, spreads and logs.
+    // This keeps the picture out of JSON, spreads and logs.
     Object.defineProperty(this, "_picture", { enumerable: false });
   }
 
@@ -99,7 +99,7 @@ export class Book {
     return clock() - proof.provedNs + intervalNs;
   }
 
-  /** Best first. Empty if the book is stale. */
+  /** The levels come best first. There are none if the book is stale. */
   get bids() {
     return (this.#levels[BID] ??= this.#top(BID, this._picture.depth));
   }

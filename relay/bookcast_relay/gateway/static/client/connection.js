@@ -49,12 +49,12 @@ const NO_REPLY = 4;
 const INCURABLE = ["unauthorized", "version_mismatch", "wrong_role", "limit_exceeded"];
 
 export class Connection {
-  /** Of attempts so far. */
+  /** Counts the connection attempts so far. */
   number = 0;
   established = false;
   /** The gateway has more for us than it has sent. */
   behind = false;
-  /** Of the newest message, at the earliest. */
+  /** The newest message was sent no earlier than this. */
   sentNs = 0;
   heardNs = 0;
   /** @type {string | null} */
@@ -68,7 +68,7 @@ export class Connection {
   #ackedSeq = 0;
   #unackedBytes = 0;
   #ackedNs = -Infinity;
-  /** As far as the gateway knows. */
+  /** The gateway was last told that the application is lagging. */
   #lagging = false;
   #openedNs = 0;
   #deadlineNs = -Infinity;
@@ -76,7 +76,7 @@ export class Connection {
   #silences = 0;
   #slowOpenings = 0;
   #forgiven = false;
-  /** The next to try is first. @type {{address: string, notBeforeNs: number, refusal?: string, reported?: string}[]} */
+  /** The gateway to try next comes first. @type {{address: string, notBeforeNs: number, refusal?: string, reported?: string}[]} */
   #peers;
   #network;
   #introduction;
@@ -87,7 +87,7 @@ export class Connection {
   constructor(network, addresses, introduction, mailbox, owner) {
     this.#peers = addresses
       .map((address) => ({ address, notBeforeNs: -Infinity, lot: network.random() }))
-      .sort((one, other) => one.lot - other.lot); // so that a crowd spreads itself
+      .sort((one, other) => one.lot - other.lot); // A random order spreads clients over the gateways.
     this.#network = network;
     this.#introduction = { ...introduction, heartbeat_ns: wireTime(mailbox.maxAgeNs * 0.375) };
     this.#mailbox = mailbox;
@@ -98,7 +98,7 @@ export class Connection {
     return this.#peers[0].address;
   }
 
-  /** Dropped if there is no session: `restate` makes up for it. @param {WireRecord[]} records */
+  /** With no session the records are dropped, since `restate` tells the next one all it needs. @param {WireRecord[]} records */
   send(records) {
     if (!this.#link || !this.#greeted) return;
     /** @type {number[]} */
@@ -124,7 +124,7 @@ export class Connection {
     return Math.min(this.acknowledge(nowNs, awayNs), this.#deadlineNs);
   }
 
-  /** Sends one if it is due. Returns when the next will be. @param {number} nowNs @param {number} awayNs */
+  /** Sends an acknowledgement if one is due. Returns when the next will be. @param {number} nowNs @param {number} awayNs */
   acknowledge(nowNs, awayNs) {
     if (!this.established) return Infinity;
     const unreadNs = this.#owner.unreadNs(nowNs);
@@ -156,7 +156,7 @@ export class Connection {
 
   /** @param {number} nowNs */
   #greet(nowNs) {
-    const firstRound = this.#failures < this.#peers.length - 1; // another gateway is worth trying sooner
+    const firstRound = this.#failures < this.#peers.length - 1; // An untried gateway is worth trying sooner.
     [this.#greeted, this.#openedNs, this.#slowOpenings] = [true, nowNs, 0];
     this.#deadlineNs = nowNs + (firstRound ? GREETING_NS : this.#patienceNs());
     this.send([[Kind.HELLO, VERSION, wireTime(nowNs), this.#introduction], ...this.#owner.restate(nowNs)]);
@@ -228,7 +228,7 @@ export class Connection {
     const [peer] = this.#peers;
     if (INCURABLE.includes(reason)) {
       [peer.refusal, retryMs] = [`${peer.address}: ${detail}`, 1000];
-      // One gateway may just be set up wrongly, so it takes all of them, unless the fault is plainly ours.
+      // One gateway may just be set up wrongly, so we give up only when all refuse, or the fault is plainly ours.
       const refusals = this.#peers.flatMap((each) => each.refusal ?? []);
       if (reason === "limit_exceeded" || refusals.length === this.#peers.length)
         this.refusal = new Refused(refusals.join("; "), reason);

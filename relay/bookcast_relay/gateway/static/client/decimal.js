@@ -32,7 +32,7 @@ export class Decimal {
     return new Decimal(this.mantissa * other.mantissa, this.exponent + other.exponent);
   }
 
-  /** -1, 0 or 1. @param {Decimal} other */
+  /** Returns -1, 0 or 1 as this is less than, equal to or greater than `other`. @param {Decimal} other */
   compare(other) {
     return Math.sign(Number(this.subtract(other).mantissa));
   }
@@ -56,7 +56,7 @@ export class Decimal {
     return Number(`${this.mantissa}e${this.exponent}`);
   }
 
-  /** Otherwise `a < b` would compare text. @returns {never} */
+  /** It throws, because `a < b` would otherwise compare the numbers as text. @returns {never} */
   valueOf() {
     throw new TypeError("a Decimal is exact: use compare, add, subtract, multiply or toNumber");
   }

@@ -42,7 +42,7 @@ export class Engine {
       throw new RangeError(`maxAge must be from 0.01 to 86400 seconds, not ${maxAge}`);
     }
     this.#clock = () => network.nowNs();
-    // A little early, so that the news is with the application by the time that the bound is reached.
+    // Books turn stale a little early, so that the application knows by the time that `maxAge` is reached.
     this.#mailbox = new Mailbox(Math.round(maxAge * 0.9 * SECOND));
     this.#connection = new Connection(network, [...new Set(addresses)], introduction, this.#mailbox, {
       restate: (nowNs) => this.#restate(nowNs),
@@ -63,7 +63,7 @@ export class Engine {
     this.step();
   }
 
-  /** Returns what cancels it. @param {string[]} texts @param {SubscribeOptions} options */
+  /** Returns a function that cancels the subscription. @param {string[]} texts @param {SubscribeOptions} options */
   subscribe(texts, options) {
     this.#checkOpen();
     const nowNs = this.#clock();
@@ -97,7 +97,7 @@ export class Engine {
     return nowNs < Math.min(this.#readNs + READ_EVERY_NS, this.wakeNs) ? this.#mailbox.take(nowNs) : null;
   }
 
-  /** Null once the client is closed. @returns {Operation<Event | null>} */
+  /** Waits for the next event. It gives null once the client is closed. @returns {Operation<Event | null>} */
   *nextEvent() {
     while (!this.closed) {
       this.#readUnlessBacklogged();
@@ -165,7 +165,7 @@ export class Engine {
     this.#readNs = this.#watchedNs = this.#review();
   }
 
-  /** The connection was being watched from the last step until then. @param {number} untilNs */
+  /** Notes that the application was waiting for data until `untilNs`, and so was not away. @param {number} untilNs */
   waited(untilNs) {
     this.#watchedNs = Math.max(this.#watchedNs, Math.min(this.#clock(), untilNs));
   }
@@ -256,7 +256,7 @@ export class Engine {
     return `gateway ${address}: its feed is lagging`;
   }
 
-  /** What ended a stream may be long mended, so the present connection has the say, once it has spoken.
+  /** Says why an ended stream is stale. Its own cause may be long mended, so the present connection's comes first.
    * @param {Stream} stream @param {string} cause */
   #blameEnded(stream, cause) {
     const [{ streams, noFeed, unreached }, gateway] = [this.#receiver, `gateway ${this.#connection.address}`];
@@ -264,7 +264,7 @@ export class Engine {
     const successor = [...streams.values()].find(({ name }) => name === stream.name);
     if (!successor) return unreached || `${gateway} has no feed named ${stream.name}`;
     if (successor.fault || !stream.severed) return successor.fault || cause;
-    // Its book is on the way, so another reason would only be noise.
+    // The book is on its way, so a new reason would only be noise.
     if (this.#patterns.unconfirmed.size || this.#connection.behind) return stream.expired ?? cause;
     return `${gateway} does not offer this instrument to this client`;
   }

@@ -121,7 +121,7 @@ export class Client {
     }
   }
 
-  /** Until a socket stirs, or something is due. A timer that fires late counts as the application being away.
+  /** Waits for socket activity or a deadline. A timer that fires late counts as the application being away.
    * @param {number} untilNs @returns {Promise<void>} */
   #wait(untilNs) {
     const dueNs = Math.min(untilNs, this.#engine.wakeNs);

@@ -15,11 +15,11 @@ const PHASES_LOST = "the relay no longer has some phases";
 const EVENTS_MAX = 500_000;
 
 export class Mailbox {
-  /** Of whatever is being posted. */
+  /** Entries that are posted now are stamped with this time. */
   arrivalNs = 0;
   /** @type {Entry[]} */
   #incoming = [];
-  /** Newest first, because `shift` is slow on a long array. @type {Entry[]} */
+  /** These are kept newest first, because `shift` is slow on a long array. @type {Entry[]} */
   #outgoing = [];
 
   /** @param {number} maxAgeNs */
@@ -65,7 +65,7 @@ export class Mailbox {
     return null;
   }
 
-  /** They were built on a book that has turned out to be wrong. @param {Tracked} tracked */
+  /** Drops an instrument's waiting updates, because the book that they were built on was wrong. @param {Tracked} tracked */
   dropUpdates(tracked) {
     if (!tracked.updatesWaiting) return;
     tracked.updatesWaiting = 0;
@@ -77,7 +77,7 @@ export class Mailbox {
     return this.#entries().find((entry) => entry.tracked === tracked && entry.eventSeq)?.eventSeq;
   }
 
-  /** Only an application that reads books and never the stream gets here. It is told what it has lost. */
+  /** Empties a full mailbox and reports the loss. Only an application that never reads the stream fills it. */
   shedIfFull() {
     if (this.length <= EVENTS_MAX) return;
     const reason = `the application left more than ${EVENTS_MAX.toLocaleString("en")} events unread`;
@@ -94,7 +94,7 @@ export class Mailbox {
     }
   }
 
-  /** Returns what it held. */
+  /** Empties the mailbox, and returns what it held. */
   clear() {
     const entries = this.#entries();
     [this.#incoming, this.#outgoing] = [[], []];
@@ -111,7 +111,7 @@ export class Mailbox {
     if (!event) {
       tracked.queued = false;
       if (!tracked.updatesWaiting) return books ? tracked.show(tracked.book()) : null;
-      this.bookIsDue(tracked); // the newest book must not overtake them
+      this.bookIsDue(tracked); // The newest book must not overtake the updates that are waiting.
       return null;
     }
     switch (event.type) {

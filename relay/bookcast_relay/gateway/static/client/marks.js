@@ -29,9 +29,9 @@ export function writePhaseMark(last, shown) {
   return last ? [name, wireInteger(last.tsEvent), wireInteger(last.tsRecv)] : [name, null, null];
 }
 
-/** Whether two handlers may, given the last trade received and the one after which the tape carries on.
+/** Whether two handlers may stamp trades differently, given our last trade and the one that the tape resumes after.
  * @param {TradeMark} last @param {TradeMark | null} mark @param {boolean} newEpoch */
 export function mayStampDifferently(last, mark, newEpoch) {
   if (mark?.id === last.id) return mark.tsEvent !== last.tsEvent;
-  return newEpoch && last.tsEvent === last.tsRecv; // the venue gave no time, so each handler takes its own
+  return newEpoch && last.tsEvent === last.tsRecv; // The venue gave no time, so each handler uses its own.
 }

@@ -6,7 +6,7 @@ import { MS } from "./wire.js";
 
 const DEFAULT_ADDRESS = "127.0.0.1:7500";
 const LOOPBACK = /^(localhost|127(\.\d+){3}|\[::1\])$/;
-// Less than this may be the rounding of the two clocks.
+// A smaller gain may be only the rounding of the two clocks, and not sleep.
 const SLEEP_MS_MIN = 100;
 
 /**
@@ -47,7 +47,7 @@ export class SocketNetwork {
     () => Date.now(),
   );
   random = Math.random;
-  /** By the name that messages give each. @type {Map<string, URL>} */
+  /** Each URL is keyed by the name that notices and errors give its gateway. @type {Map<string, URL>} */
   urls;
   #onActivity;
 
@@ -66,7 +66,7 @@ export class SocketNetwork {
   /** @param {string} address */
   dial(address) {
     const socket = new WebSocket(/** @type {URL} */ (this.urls.get(address)));
-    /** Bounded by the gateway's window, which only an acknowledgement opens. @type {unknown[]} */
+    /** The gateway's window bounds this, since only an acknowledgement opens that. @type {unknown[]} */
     const inbox = [];
     /** @type {Link} */
     const link = {

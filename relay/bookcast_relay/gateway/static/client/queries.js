@@ -21,9 +21,9 @@ const HISTORY_BARS_MAX = 1500;
 
 export class Queries {
   #nextId = 0;
-  /** Undefined until answered. @type {Map<number, Record<string, any> | null | undefined>} */
+  /** A query's answer is undefined until it comes. @type {Map<number, Record<string, any> | null | undefined>} */
   #answers = new Map();
-  /** Where a history ended, for a subscription that follows it. @type {Map<string, {name: string, cursor: object, readNs: number}>} */
+  /** Each marks where a history of trades ended, so that a subscription can carry on from there. @type {Map<string, {name: string, cursor: object, readNs: number}>} */
   #bookmarks = new Map();
   #clock;
   #connection;
@@ -87,7 +87,7 @@ export class Queries {
     }
   }
 
-  /** No name comes after the last character there is, so the page is empty. @returns {Operation<string>} */
+  /** Asks for the names after the last possible character, so that the answer has a version and no items. @returns {Operation<string>} */
   *directoryVersion() {
     const { version } = yield* this.#ask(Kind.LIST, "*", "\u{10ffff}");
     return `${this.#connection.number}.${version}`;
@@ -138,7 +138,7 @@ export class Queries {
     let bars = [];
     for (const event of [...history.addPage(answer), ...history.close(answer.closed)]) {
       if (event.type === "bar") bars.push(event);
-      else bars = []; // like trades, they stop at a hole
+      else bars = []; // Like a history of trades, this one starts after the last hole.
     }
     const live = this.#receiver.tracked.get(canonical(history.instrument))?.series.get(intervalNs);
     if (live) bars = bars.filter((bar) => bar.start < live.handedNs);
@@ -159,7 +159,7 @@ export class Queries {
     this.#bookmarks.set(key, { name, cursor, readNs: this.#clock() });
   }
 
-  /** A subscription to its trades exists, and the gateway has not yet said where they start. @param {string} key */
+  /** Whether the instrument's trades are subscribed to, but the gateway has not yet said where they start. @param {string} key */
   #isLoading(key) {
     const unplaced = this.#patterns.askedFor(key)?.trades && !this.#receiver.tracked.get(key)?.tapeHasTrades;
     return unplaced && (this.#patterns.unconfirmed.size > 0 || this.#connection.behind);

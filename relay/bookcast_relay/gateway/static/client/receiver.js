@@ -15,18 +15,18 @@ import { Kind, Malformed, SECOND, integer, list, map, optional, small, text } fr
 /** @type {number[]} */
 const ABOUT_INSTRUMENT = [Kind.DIGEST, Kind.SYNC, Kind.TAPE, Kind.EXPIRED, Kind.CLOSED, Kind.RECENT];
 
-// So many new sessions, in so long, may be spent on instruments' malformed records.
+// Malformed records may cost at most CURES_MAX new sessions in CURES_NS.
 const CURES_MAX = 4;
 const CURES_NS = 60 * SECOND;
 
 export class Receiver {
   /** By folded name. @type {Map<string, Tracked>} */
   tracked = new Map();
-  /** Of this connection, by the gateway's number for the feed. @type {Map<number, Stream>} */
+  /** These are the present connection's streams, by the gateway's number for the feed. @type {Map<number, Stream>} */
   streams = new Map();
-  /** Ended, but still vouching for books that have not moved on. @type {Stream[]} */
+  /** These have ended, but still vouch for books that no newer stream has taken over. @type {Stream[]} */
   oldStreams = [];
-  /** So some old ones may be out of use. */
+  /** A stream has ended or a book has changed streams, so some of `oldStreams` may be out of use. */
   streamsMoved = false;
   /** Every feed met, by name. @type {Map<string, {epoch: string, source: string, endedAt: bigint | null}>} */
   feeds = new Map();
@@ -39,7 +39,7 @@ export class Receiver {
   #changed = new Set();
   /** With everyUpdate, one message's books and other events. @type {Map<Tracked, {books: Placed[], others: Placed[]}>} */
   #ordered = new Map();
-  /** When the last few were. @type {number[]} */
+  /** These are the times of the last few reconnections for malformed records. @type {number[]} */
   #curedNs = Array(CURES_MAX).fill(-Infinity);
   #mailbox;
   #clock;
@@ -58,7 +58,7 @@ export class Receiver {
   /** @param {string} cause */
   endStreams(cause) {
     for (const stream of this.streams.values()) this.#end(stream, cause);
-    // The older ones too have been waiting for this connection.
+    // The older streams were waiting for this connection too, so they get the same cause.
     for (const stream of this.streams.size || this.noFeed ? this.oldStreams : [])
       [stream.ended, stream.severed] = [cause, true];
     [this.streams, this.noFeed, this.unreached] = [new Map(), null, null];
@@ -99,7 +99,7 @@ export class Receiver {
     } finally {
       this.#postBooks();
     }
-    // Only now, so that the proof of this message never covers a picture that it replaced.
+    // Proofs advance only now, so that this message's proof never covers a picture that the message replaced.
     for (const [number, { proof }] of this.streams) {
       const provedNs = sentNs - Math.max(optional(small, ages[number]) ?? Infinity, 0);
       if (provedNs > proof.provedNs)
@@ -118,7 +118,7 @@ export class Receiver {
       else if (kind === Kind.TAPE) this.tape.place(tracked, record, stream.epoch);
       else if (kind === Kind.CLOSED) this.tape.closeBars(tracked, record);
       else if (kind === Kind.RECENT && this.tape.startBars(tracked, record)) this.#changed.add(tracked);
-      // Digests pace the tries for a snapshot that can be read.
+      // A book that could not be read asks for a snapshot at each digest, which limits how often it tries.
       else if (kind === Kind.DIGEST && tracked.flaw) this.#send([Kind.RESYNC, name]);
       else if (kind === Kind.DIGEST && tracked.bookEpoch === stream.epoch) tracked.replica.verify(record);
       else if (kind === Kind.EXPIRED) {
@@ -170,7 +170,7 @@ export class Receiver {
     this.#discardBook(tracked);
   }
 
-  /** A record may be half applied to it. @param {Tracked} tracked */
+  /** Stops trusting the book, because a bad record may be half applied to it. @param {Tracked} tracked */
   #discardBook(tracked) {
     tracked.replica.joined = false;
     this.#touch(tracked);
@@ -231,7 +231,7 @@ export class Receiver {
       for (const { entry } of books.slice(next)) this.#mailbox.post(entry);
     }
     for (const tracked of changed) this.#mailbox.bookIsDue(tracked);
-    // Apart, so that a malformed bar cannot keep a book from being due.
+    // Bars have a loop of their own, so that a malformed one cannot keep a book from being delivered.
     for (const tracked of changed) this.tape.previewBars(tracked);
   }
 
@@ -247,7 +247,7 @@ export class Receiver {
     if (!spec.books) tracked.replica.joined = false;
     if (!spec.trades) this.tape.stopTrades(tracked);
     if (tracked.stream === stream) {
-      // Until it is in step again, this stream's proof does not cover it.
+      // Until the book is in step again, this stream's proof does not cover it.
       tracked.touch();
       const still = (tracked.stream = new Stream(stream.name, stream.epoch, stream.source));
       [still.proof, still.expired] = [{ ...stream.proof }, stream.expired];

@@ -22,7 +22,7 @@ export class Repeats {
     const identity = identityOf(event, source);
     if (identity === null) return false;
     if (event.type === "phase" && event.tsEvent === event.tsRecv) {
-      // Each handler has put its own stamp on it.
+      // The venue gave no time, so each handler has stamped the phase itself, and only its name can be compared.
       const last = this.#phases.get(event.instrument);
       if (last?.phase === event.phase && last.epoch !== epoch) return true;
     }

@@ -44,9 +44,9 @@ export function readBuilt(tail) {
 export class Series {
   /** The end of the last final bar; nothing before it comes out again. */
   finalNs = NEVER;
-  /** The same, of those that the application has taken. */
+  /** The end of the last final bar that the application has taken. */
   handedNs = NEVER;
-  /** The newest; any older one is skipped. @type {Bar | null} */
+  /** The newest provisional bar. Any older one that is still in the mailbox is skipped. @type {Bar | null} */
   provisional = null;
   /** The end of the last built bar. */
   #knownNs = NEVER;
@@ -66,14 +66,14 @@ export class Series {
     this.baseNs = rules.intervals.filter((built) => intervalNs % built === 0n).reduce(larger, 0n);
   }
 
-  /** Why there can be none. */
+  /** Says why the handler's bars cannot make this interval. */
   get refusal() {
     const built = this.rules.intervals.map((ns) => `${Number(ns) / SECOND} s`).join(" or ");
     const cause = built ? `that is no multiple of ${built}` : "its handler builds none";
     return `${this.instrument} has no bars of ${Number(this.intervalNs) / SECOND} s: ${cause}`;
   }
 
-  /** A trade has come in time, so its bar must. @param {bigint} tsEvent */
+  /** Notes a trade that was not late, so that it is a gap if its bar never comes. @param {bigint} tsEvent */
   expect(tsEvent) {
     if (!this.baseNs) return;
     const endNs = this.#start(tsEvent, this.baseNs) + this.baseNs;
@@ -85,7 +85,7 @@ export class Series {
     return built.interval === this.baseNs ? [...this.#settle(built.start), ...this.#take(built)] : [];
   }
 
-  /** Take what a gateway remembers. @param {unknown} page */
+  /** Takes a page of the gateway's recent final bars. @param {unknown} page */
   addPage(page) {
     const { items, gap } = map(page);
     const events = list(items).flatMap((bytes) => this.add(readBuilt(unpackList(bytes).slice(7))));

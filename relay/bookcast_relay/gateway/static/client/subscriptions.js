@@ -86,10 +86,10 @@ export class Patterns {
   byId = new Map();
   /** @type {Set<number>} */
   unconfirmed = new Set();
-  /** Those whose events all have to be read. @type {Set<number>} */
+  /** The ids of the patterns that ask for trades, bars or every update, none of which can be skipped. @type {Set<number>} */
   unconflated = new Set();
   #nextId = 0;
-  /** Each is under the least used of its grams, so that a name need not try them all. @type {Map<string, Set<Pattern>>} */
+  /** Each pattern is filed under its rarest gram, so that a name need not be tried against them all. @type {Map<string, Set<Pattern>>} */
   #index = new Map();
 
   /** @param {string[]} texts @param {SubscriptionSpec} spec @param {number} nowNs */

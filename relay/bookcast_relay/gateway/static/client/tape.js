@@ -62,7 +62,7 @@ export class Tape {
         if (tracked.phase?.epoch === stream.epoch && seq <= tracked.phase.seq) return;
         tracked.phase = { epoch: stream.epoch, seq, event };
       }
-      // The book as a phase began comes first.
+      // The application gets the book as it stood when the phase began, and then the phase.
       if (event.type === "phase" && tracked.spec.books && !tracked.spec.everyUpdate) this.#mailbox.post({ tracked });
       this.#post({ tracked, event }, stateSeq);
     }
@@ -81,14 +81,14 @@ export class Tape {
       for (const series of tracked.series.values()) series.restamp(mark?.tsEvent);
     }
     if (newEpoch) tracked.tapeLeftSeq = 0n;
-    else if (seq < tracked.tapeLeftSeq) [seq, mark] = [tracked.tapeLeftSeq, null]; // the application has had those
+    else if (seq < tracked.tapeLeftSeq) [seq, mark] = [tracked.tapeLeftSeq, null]; // The application has had the trades up to there.
     if (newEpoch || movesOn || !tracked.tapeHasTrades) {
       [tracked.eventEpoch, tracked.eventSeq, tracked.trade] = [epoch, seq, mark ?? last];
     }
     tracked.tapeHasTrades = tracked.spec.trades;
   }
 
-  /** The gateway sends no more of them. Only an application that has asked for trades again is shown the gap.
+  /** The gateway has stopped sending trades. Only an application that has asked for them again is shown the gap.
    * @param {Tracked} tracked */
   stopTrades(tracked) {
     if (!tracked.tapeHasTrades) return;
@@ -101,7 +101,7 @@ export class Tape {
     this.#postGap(tracked, 0n, tradeGap(tracked.name, tracked.trade?.id ?? null, beforeId, reason));
   }
 
-  /** True if a series has begun. @param {Tracked} tracked @param {WireRecord} record a RECENT */
+  /** Returns true if the record begins a new series. @param {Tracked} tracked @param {WireRecord} record a RECENT */
   startBars(tracked, record) {
     const [series, page] = [new Series(tracked.name, integer(record[2]), readRules(record[3])), record[4]];
     if (!tracked.asked.bars.includes(series.intervalNs)) return false;
@@ -119,7 +119,7 @@ export class Tape {
     } else if (mark && this.#clock() - mark.readNs <= BOOKMARK_NS) {
       series.finalNs = series.handedNs = mark.endNs;
     } else {
-      series.addPage(page); // those that it completes are from before the subscription
+      series.addPage(page); // The bars that this completes are from before the subscription.
       series.handedNs = series.finalNs;
       return true;
     }

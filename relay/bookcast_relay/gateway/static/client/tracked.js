@@ -26,11 +26,11 @@ export class Stream {
   fault = null;
   /** @type {string | null} */
   ended = null;
-  /** It was a lost connection that ended it. */
+  /** A lost connection ended this stream. */
   severed = false;
-  /** A replay or a simulation, where there was a live feed. */
+  /** This is a replay or a simulation, and so cannot stand in for the live feed that the client had. */
   barred = false;
-  /** Its gateway went silent: stale now, whatever its age. */
+  /** Its gateway went silent, so its books are stale now, whatever their age. */
   condemned = false;
   /** Why its books are stale, while they are. @type {string | null} */
   expired = null;
@@ -48,13 +48,13 @@ export class Tracked {
   replica = new Replica();
   /** @type {string | null} */
   bookEpoch = null;
-  /** Whose proof covers the book. @type {Stream | null} */
+  /** This stream's proof covers the book. @type {Stream | null} */
   stream = null;
   /** @type {string | null} */
   withheld = null;
   /** What is wrong with a record that keeps the book from being built. @type {string | null} */
   flaw = null;
-  /** Of the malformed records that it has had. @type {number[]} */
+  /** The kinds of this instrument's malformed records that have already cost a new session. @type {number[]} */
   badKinds = [];
   /** @type {string | null} */
   eventEpoch = null;
@@ -64,9 +64,9 @@ export class Tracked {
   tapeLeftSeq = 0n;
   /** @type {TradeMark | null} */
   trade = null;
-  /** A gap has been posted since that trade. */
+  /** A gap has been posted since the last trade. */
   inGap = false;
-  /** The last one. @type {{epoch: string, seq: bigint, event: Phase} | null} */
+  /** The last phase that was posted. @type {{epoch: string, seq: bigint, event: Phase} | null} */
   phase = null;
   /** By interval. @type {Map<bigint, Series>} */
   series = new Map();
@@ -80,9 +80,9 @@ export class Tracked {
   #lastLive = null;
   /** @type {Book | null} */
   #picture = null;
-  /** Of the view that the replica holds; null for a full book. @type {number | null} */
+  /** The depth of the view that the replica holds, or null for a full book. @type {number | null} */
   #heldDepth = null;
-  /** By epoch. @type {Map<string | null, bigint>} */
+  /** The highest sequence that the book reached in each epoch that it has left. @type {Map<string | null, bigint>} */
   #leftAt = new Map();
   #clock;
 
@@ -100,7 +100,7 @@ export class Tracked {
     this.series = new Map([...this.series].filter(([intervalNs]) => asked.bars.includes(intervalNs)));
   }
 
-  /** The book has changed, or what vouches for it has. */
+  /** Call this when the book or its stream changes. The old picture keeps the proof that it had. */
   touch() {
     const currency = this.#picture?._picture.currency;
     if (currency) currency.proof = { ...currency.proof };
@@ -195,7 +195,7 @@ export class Tracked {
     return this.judge(this.picture(), expired);
   }
 
-  /** Null if the application knows all this already. @param {Book} book */
+  /** Notes that the application is being shown `book`. Returns null if it holds nothing new. @param {Book} book */
   show(book) {
     const shown = this.#shown;
     this.#shown = book;
@@ -205,7 +205,7 @@ export class Tracked {
     }
     if (shown.epoch === book.epoch && shown.state !== "stale" && book.state !== "stale") {
       if (shown.seq === book.seq && levelCount(shown) === levelCount(book)) {
-        shown._picture.currency = book._picture.currency; // the application's copy stays proved
+        shown._picture.currency = book._picture.currency; // The application's copy must go on being proved current.
         this.#shown = shown;
         return null;
       }
