@@ -19,7 +19,7 @@ from bookcast_relay.fanout.pace import Pace
 from bookcast_relay.fanout.proof import proof_of
 from bookcast_relay.fanout.sweep import Sweep
 from bookcast_relay.limits import Limits
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import Close, over_limit
 from bookcast_relay.session.registry import Sessions
 from bookcast_relay.session.reporting import report_sessions
 
@@ -156,8 +156,7 @@ class Relay:
         """Returns the cost."""
         try:
             if len(message) > self._request_bytes:
-                detail = f"a message may have {self._request_bytes:,} bytes (--max-request-bytes)"
-                raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+                raise over_limit(f"a message may have {self._request_bytes:,} bytes (--max-request-bytes)")
             records = read_requests(message)
             first = next(records)
             if not isinstance(first, TrunkRequest):

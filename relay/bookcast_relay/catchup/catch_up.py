@@ -144,18 +144,17 @@ class CatchUp:
         return self._instrument.events.cursor_since(since_ns - attachment.channel.feed.clock_offset_ns)
 
     def _resume_phases(self, cursor: Cursor, now_ns: int) -> None:
-        attachment, log, feed = self._attachment, self._instrument.events, self._attachment.channel.feed
+        attachment, instrument, feed = self._attachment, self._instrument, self._attachment.channel.feed
         if (had := self._place_among_phases(cursor, now_ns)) is None:
-            if attachment.phase_splicer and attachment.phase_splicer.waits_for_time(self._instrument.phases):
+            if attachment.phase_splicer and attachment.phase_splicer.waits_for_time(instrument.phases):
                 self._look_again(now_ns)
             return
-        instrument = self._instrument
         if attachment.phase_splicer and instrument.phases_floor and had < instrument.phases[0].seq:
             had = instrument.phases_floor - 1  # Its last phase is no longer kept, so later ones may be lost too.
         # The client's last phase may be long ago, and the trades since then need not be read.
-        event_seq = max(had, log.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
+        event_seq = max(had, instrument.events.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
         attachment.phase_splicer = None
-        self._send_phases(had, max(event_seq, log.floor))
+        self._send_phases(had, max(event_seq, instrument.events.floor))
         self._start_tape(event_seq, None)
 
     def _place_among_phases(self, cursor: Cursor, now_ns: int) -> int | None:
@@ -303,18 +302,15 @@ class CatchUp:
             return
         else:
             if cursor < log.floor and not depth:
-                self._expire()
+                self._counters.expired_cursors += 1
+                if not attachment.synced:  # Only a resuming client is told. For a slow one, this is conflation.
+                    self.records.append(pack(Expired(self._instrument.id)))
             self.records.append(book.snapshot(depth) if depth else attachment.channel.deltas.after(cursor))
             if book.seq - cursor > 1:
                 self._counters.conflations += 1
                 self._counters.conflated_updates += book.seq - cursor
                 attachment.session.conflated_updates += book.seq - cursor
         attachment.state_seq = book.seq
-
-    def _expire(self) -> None:
-        self._counters.expired_cursors += 1
-        if not self._attachment.synced:  # Only a resuming client is told. For a slow one, this is conflation.
-            self.records.append(pack(Expired(self._instrument.id)))
 
     def _every_update(self, room: int) -> None:
         attachment, instrument = self._attachment, self._instrument
@@ -324,9 +320,7 @@ class CatchUp:
             attachment.state_seq = page.seq
             self.done = page.seq == instrument.states.head
         elif isinstance(page, Lost) and attachment.synced:
-            detail = (
-                f"every_update fell behind the relay's log, and {page.missed} updates of {instrument.name} are gone"
-            )
-            raise Close(CloseReason.TOO_SLOW, detail)
+            gone = f"{page.missed} updates of {instrument.name} are gone"
+            raise Close(CloseReason.TOO_SLOW, f"every_update fell behind the relay's log, and {gone}")
         elif page or attachment.state_seq is None:
             self._state()

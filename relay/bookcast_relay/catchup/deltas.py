@@ -34,15 +34,13 @@ class _Slot:
     net: "_Slot | None" = None  # This caches the merge of this slot with the later ones.
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class NetDeltas:
-    __slots__ = ("_encoded", "_encoded_seq", "_instrument", "_slots", "_used")
-
-    def __init__(self, instrument: Instrument[Replica]) -> None:
-        self._instrument = instrument
-        self._slots: list[_Slot] = []
-        self._encoded: dict[int, bytes] = {}  # by the sequence that the delta starts after
-        self._encoded_seq = -1
-        self._used = False
+    _instrument: Instrument[Replica]
+    _slots: list[_Slot] = field(default_factory=list)
+    _encoded: dict[int, bytes] = field(default_factory=dict)  # by the sequence that the delta starts after
+    _encoded_seq: int = -1
+    _used: bool = False
 
     def release_if_unused(self) -> None:
         """Frees what was merged, unless it was asked for since the last call."""
@@ -83,13 +81,11 @@ class NetDeltas:
             slots.clear()
         if slots and cursor > slots[-1].last and log.index_after(cursor) - log.index_after(slots[-1].last) > 256:
             slots.clear()
-        start = log.index_after(cursor)
+        start, earlier = log.index_after(cursor), range(0)
         if not slots or cursor < slots[0].after:
             start = bisect_left(log.stamps, log.stamps[start] // _SLOT_NS * _SLOT_NS, hi=start)
             start = max(start, log.index_after(book.barrier_seq))
             earlier = range(start, log.index_after(slots[0].after) if slots else start)
-        else:
-            earlier = range(0)
         later = range(log.index_after(slots[-1].last) if slots else start, len(log.items))
         if not self._affordable(earlier, later):
             return False

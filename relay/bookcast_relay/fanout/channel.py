@@ -3,6 +3,7 @@
 A channel knows sessions (`S`) and their attachments (`A`) only as keys. Each attachment joins and leaves by itself.
 """
 
+from dataclasses import dataclass, field
 from typing import Final, Generic, TypeVar
 
 from bookcast_core.book.replica import Replica
@@ -26,19 +27,17 @@ def deliver(chunk: bytes, outboxes: OutboxesOf[S], to_send: OutboxesOf[S]) -> No
     to_send |= outboxes
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class View(Generic[S, A]):
     """Computed once for all who want the same depth and interval: a top sent whole, or a net delta per interval."""
 
-    __slots__ = ("channel", "content", "depth", "interval_ns", "members", "restate", "seq")
-
-    def __init__(self, channel: "Channel[S, A]", depth: int | None, interval_ns: int) -> None:
-        self.channel = channel
-        self.depth = depth
-        self.interval_ns = interval_ns
-        self.members: OutboxesOf[S] = {}
-        self.seq = channel.instrument.book.seq
-        self.content: object = None  # what every member has, if they all have the same
-        self.restate = False  # a digest is due
+    channel: "Channel[S, A]"
+    depth: int | None
+    interval_ns: int
+    seq: int
+    members: OutboxesOf[S] = field(default_factory=dict)
+    content: object = None  # Every member has this top. It is None if they may differ.
+    restate: bool = False  # A digest is due, so the view is sent even if it has not changed.
 
     def publish(self, to_send: OutboxesOf[S]) -> None:
         channel = self.channel
@@ -57,76 +56,57 @@ class View(Generic[S, A]):
         self.seq, self.content, self.restate = book.seq, content, False
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Listing(Generic[S, A]):
     """The channels of one epoch of one feed."""
 
-    __slots__ = ("channels", "ended_ns", "feed", "number", "prefix", "with_bars")
-
-    def __init__(self, number: int, feed: Feed[Replica]) -> None:
-        self.number = number  # the feed's, in this relay
-        self.feed = feed
-        self.prefix = b""  # says which feed the records are from, where there can be several
-        self.channels: dict[int, Channel[S, A]] = {}  # by id
-        self.with_bars: dict[Channel[S, A], None] = {}  # those that may have sessions to tell when bars close
-        self.ended_ns: int | None = None  # once another epoch has taken over: up to when this one was swept
+    number: int  # This is the relay's own number for the feed.
+    feed: Feed[Replica]
+    prefix: bytes = b""  # It says which feed the records are from, if the relay has several.
+    channels: "dict[int, Channel[S, A]]" = field(default_factory=dict)  # by id
+    with_bars: "dict[Channel[S, A], None]" = field(default_factory=dict)  # These may have sessions that want bars.
+    ended_ns: int | None = None  # Once another epoch has taken over, this one had been swept up to then.
 
 
+@dataclass(eq=False, slots=True)
 class SweepSpan:
     """A stretch for which a channel's sweep has been unbroken."""
 
-    __slots__ = ("last_event_seq",)
-
-    def __init__(self) -> None:
-        self.last_event_seq: int | None = None  # once it is over: the last event that its sessions were sent
+    last_event_seq: int | None = None  # Once the span is over, this is the last event that its sessions were sent.
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Channel(Generic[S, A]):
-    __slots__ = (
-        "ahead",
-        "attachments",
-        "bars",
-        "deltas",
-        "feed",
-        "instrument",
-        "key",
-        "listing",
-        "matched",
-        "phase_splicing",
-        "phases",
-        "span",
-        "splicing",
-        "stream",
-        "trades",
-        "views",
-    )
+    listing: Listing[S, A]
+    instrument: Instrument[Replica]
+    feed: Feed[Replica] = field(init=False)
+    key: str = field(init=False)
+    deltas: NetDeltas = field(init=False)
+    matched: bool = False  # Nobody is caught up until all earlier subscriptions have been tried on the new name.
+    attachments: dict[A, None] = field(default_factory=dict)
+    ahead: dict[A, None] = field(default_factory=dict)  # These wait until the relay's book is as new as theirs.
+    span: SweepSpan = field(default_factory=SweepSpan)
+    stream: OutboxesOf[S] = field(default_factory=dict)  # These get every state record.
+    trades: OutboxesOf[S] = field(default_factory=dict)  # These get every event.
+    phases: OutboxesOf[S] = field(default_factory=dict)  # These get only the phases among the events.
+    bars: OutboxesOf[S] = field(default_factory=dict)  # These get every event, and are told when bars have closed.
+    views: dict[tuple[int | None, int], View[S, A]] = field(default_factory=dict)
+    splicing: dict[A, S] = field(default_factory=dict)  # These are still looking for their place in the tape.
+    phase_splicing: dict[A, None] = field(default_factory=dict)  # These want no trades, and seek their last phase.
 
-    def __init__(self, listing: Listing[S, A], instrument: Instrument[Replica]) -> None:
-        self.listing = listing
-        self.feed = listing.feed
-        self.instrument = instrument
-        self.key = canonical(instrument.name)
-        self.deltas = NetDeltas(instrument)
-        self.matched = False  # against the subscriptions from before its listing; until then nobody is caught up
-        self.attachments: dict[A, None] = {}
-        self.ahead: dict[A, None] = {}  # parked until the book reaches theirs
-        self._begin_span()
-
-    def _begin_span(self) -> None:
-        self.span = SweepSpan()
-        self.stream: OutboxesOf[S] = {}  # every state record
-        self.trades: OutboxesOf[S] = {}  # every event
-        self.phases: OutboxesOf[S] = {}  # only phase changes
-        self.bars: OutboxesOf[S] = {}  # those of `trades` who are also told when bars have closed
-        self.views: dict[tuple[int | None, int], View[S, A]] = {}
-        self.splicing: dict[A, S] = {}  # swept, but still looking for their place in the tape
-        self.phase_splicing: dict[A, None] = {}  # or, with no trades, among the phases
+    def __post_init__(self) -> None:
+        self.feed = self.listing.feed
+        self.key = canonical(self.instrument.name)
+        self.deltas = NetDeltas(self.instrument)
 
     def cut(self, last_event_seq: int) -> None:
         """Stop sweeping everyone at once. Each learns where it had got to when it leaves, however much later."""
         self.span.last_event_seq = last_event_seq
         for view in self.views.values():
             view.members = {}
-        self._begin_span()
+        self.span = SweepSpan()
+        for members in self.stream, self.trades, self.phases, self.bars, self.views, self.splicing, self.phase_splicing:
+            members.clear()
 
     def note_digest(self) -> None:
         self.deltas.release_if_unused()
@@ -175,7 +155,7 @@ class Channel(Generic[S, A]):
         """The view for a newcomer who has the book as it is now."""
         view = self.views.get((depth, interval_ns))
         if view is None:
-            view = self.views[depth, interval_ns] = View(self, depth, interval_ns)
+            view = self.views[depth, interval_ns] = View(self, depth, interval_ns, self.instrument.book.seq)
         elif view.seq != self.instrument.book.seq:
             view.content = None  # The newcomer's top differs, so even a return to the old one must be sent.
         return view

@@ -297,8 +297,8 @@ class Delivery:
 
     def _newest_backlog(self, session: Session) -> Backlog:
         backlogs = session.backlogs
-        newest = backlogs[-1] if backlogs else None
-        if newest is None or newest.turn is not self.proof or newest.ordered or _is_full(newest):
+        newest = backlogs[-1] if backlogs and len(backlogs[-1].attachments) < _BACKLOG_ATTACHMENTS else None
+        if newest is None or newest.turn is not self.proof or newest.ordered:
             newest = Backlog(self.proof, self._limit_by_views(session, session.sent_ns), deque())
             backlogs.append(newest)
         return newest
@@ -313,10 +313,6 @@ class Delivery:
                 yield _QUEUE_COST
             else:
                 yield 1
-
-
-def _is_full(backlog: Backlog) -> bool:
-    return len(backlog.attachments) >= _BACKLOG_ATTACHMENTS
 
 
 def _freshness(proof: Proof, now_ns: int) -> _Freshness:

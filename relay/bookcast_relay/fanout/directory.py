@@ -7,14 +7,13 @@ from typing import Final
 
 from bookcast_core.protocol.globs import is_glob
 from bookcast_core.protocol.patterns import NameIndex, PatternIndex
-from bookcast_core.protocol.wire import CloseReason
 from bookcast_relay.catchup.catch_up import cursor_of
 from bookcast_relay.chores import Chore
 from bookcast_relay.fanout.channel import Channel
 from bookcast_relay.fanout.delivery import Delivery
 from bookcast_relay.fanout.proof import proved
 from bookcast_relay.limits import Limits
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import over_limit
 from bookcast_relay.session.demands import Demand, Demands, put
 from bookcast_relay.session.state import Attachment, Interest, Place, Session, SessionChannel, Subscription
 
@@ -40,8 +39,7 @@ class Directory:
     def subscribe(self, session: Session, number: int, pattern: str, demand: Demand) -> Interest:
         """Adds a subscription. It has no effect on instruments until `match` is run."""
         if len(session.subscriptions) >= self._limits.subscriptions:
-            detail = f"a session may have {self._limits.subscriptions:,} patterns (--max-subscriptions)"
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            raise over_limit(f"a session may have {self._limits.subscriptions:,} patterns (--max-subscriptions)")
         interest, key = session.interests.get(pattern) or self._open_interest(session, pattern), next(self._keys)
         interest.demands = _checked(put(interest.demands, key, demand))
         session.subscriptions[number] = Subscription(interest, key)
@@ -194,9 +192,8 @@ class Directory:
 
     def _attach(self, session: Session, channel: SessionChannel, demands: Demands) -> None:
         if len(session.attachments) >= self._limits.instruments:
-            detail = f"a session may follow {self._limits.instruments:,} instruments (--max-instruments)"
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
-        attachment = session.attachments[channel.key] = Attachment(session, channel, demands)
+            raise over_limit(f"a session may follow {self._limits.instruments:,} instruments (--max-instruments)")
+        attachment = session.attachments[channel.key] = Attachment(session, channel, demands, demands.total.spec)
         channel.attachments[attachment] = None
         self._delivery.queue(attachment)
 
@@ -242,6 +239,5 @@ def _selecting(index: PatternIndex[Interest], key: str) -> Generator[int, None, 
 
 def _checked(demands: Demands | None) -> Demands | None:
     if demands and len(demands.total.spec.bars) > _BAR_INTERVALS_MAX:
-        detail = f"a session may have bars of {_BAR_INTERVALS_MAX} intervals for one instrument"
-        raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+        raise over_limit(f"a session may have bars of {_BAR_INTERVALS_MAX} intervals for one instrument")
     return demands

@@ -47,9 +47,8 @@ class Pace:
         self._reading_ns += reading_ns
         self._trunk_ns += trunk_ns
         if not more or self._reading_turns >= _READING_TURNS_MAX:
-            self._sends_due = max(
-                -(-sessions // _TURNS_PER_ROUND), _SENDS_MIN, self._reading_ns // _READING_NS_PER_SEND
-            )
+            share = -(-sessions // _TURNS_PER_ROUND)
+            self._sends_due = max(share, _SENDS_MIN, self._reading_ns // _READING_NS_PER_SEND)
             self._sending_ns = min(max(2 * self._trunk_ns, _SENDING_NS_MIN), 2 * self._sending_ns_max)
             self._reading_turns = self._reading_ns = self._trunk_ns = 0
 

@@ -161,9 +161,8 @@ class Sweep:
                 channel = Channel(listing, copy)
                 owner = self._directory.channels.get(channel.key)
                 if owner and owner.listing.ended_ns is None:
-                    cause = (
-                        f"feeds {owner.feed.name} and {channel.feed.name} both claim {copy.name}; the first keeps it"
-                    )
+                    feeds = f"{owner.feed.name} and {channel.feed.name}"
+                    cause = f"feeds {feeds} both claim {copy.name}; the first keeps it"
                     if self.conflicts.setdefault(listing.number, cause) is cause:
                         log.error("%s", cause)
                 else:

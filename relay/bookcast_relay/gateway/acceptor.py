@@ -9,6 +9,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final
 
@@ -23,22 +24,18 @@ _ACCEPTS_PER_PASS: Final = 16  # This is small because a TLS handshake takes abo
 _RETRY_SECONDS: Final = 0.1
 
 
+@dataclass(eq=False, repr=False)
 class Acceptor:
-    def __init__(
-        self,
-        new_protocol: Callable[[], web.RequestHandler],
-        tls: ssl.SSLContext | None,
-        pending: PendingConnections,
-        refuse: Callable[[Close], None],
-    ) -> None:
-        """`refuse` counts and logs the end of a connection that never became a session."""
-        self._new_protocol = new_protocol
-        self._pending = pending
-        self._refuse = refuse
+    _new_protocol: Callable[[], web.RequestHandler]
+    _tls: ssl.SSLContext | None
+    _pending: PendingConnections
+    _refuse: Callable[[Close], None]  # It counts and logs the end of a connection that never became a session.
+
+    def __post_init__(self) -> None:
         self._openings: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
         # `PendingConnections` ends a slow handshake, so asyncio's own limit must be the later one.
-        timeouts = {"ssl_handshake_timeout": 2 * pending.seconds, "ssl_shutdown_timeout": GOODBYE_SECONDS}
-        self._tls_options: dict[str, Any] = {"ssl": tls, **timeouts} if tls else {}
+        timeouts = {"ssl_handshake_timeout": 2 * self._pending.seconds, "ssl_shutdown_timeout": GOODBYE_SECONDS}
+        self._tls_options: dict[str, Any] = {"ssl": self._tls, **timeouts} if self._tls else {}
 
     async def run(self, listening: socket.socket) -> None:
         loop = asyncio.get_running_loop()

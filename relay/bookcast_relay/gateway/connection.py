@@ -14,7 +14,7 @@ from bookcast_core.freshness import SECOND
 from bookcast_core.protocol.wire import CloseReason, Malformed
 from bookcast_relay.gateway.forms import Form
 from bookcast_relay.gateway.limits import GatewayLimits
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import Close, over_limit
 
 GOODBYE_SECONDS: Final = 2
 OUR_BUG: Final = "the gateway hit a bug of its own, and has logged it"
@@ -46,31 +46,26 @@ class Traffic:
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+@dataclass(eq=False, repr=False)
 class Connection:
-    def __init__(
-        self,
-        peer: bytes,
-        socket: web.WebSocketResponse,
-        transport: asyncio.Transport,
-        traffic: Traffic,
-        limits: GatewayLimits,
-    ) -> None:
-        self.peer = peer
-        self.socket = socket
-        self.form: Form | None = None  # until its first frame
-        self.opcode = WSMsgType.BINARY
-        self.token_hash = ""
-        self.ended = False  # nothing more that it says counts
-        self.told: tuple[str, str] | None = None  # the reason that it was given, and its detail
-        self.unserved = 0  # its requests that the relay has yet to take
-        self.released = asyncio.Event()  # the relay has forgotten it, and its last frame is written
-        self._transport = transport
-        self._traffic = traffic
-        self._limits = limits
-        self._allowance = 0.0
-        self._allowed_ns = -_BURST_SECONDS * SECOND
-        self._restating_bytes = (limits.instruments + limits.subscriptions) * _RESTATED_BYTES_EACH
-        self._largest_frame = 0
+    peer: bytes
+    socket: web.WebSocketResponse
+    _transport: asyncio.Transport
+    _traffic: Traffic
+    _limits: GatewayLimits
+    form: Form | None = None  # The first frame chooses it.
+    opcode: WSMsgType = WSMsgType.BINARY
+    token_hash: str = ""
+    ended: bool = False  # Anything more that the client says is ignored.
+    told: tuple[str, str] | None = None  # The client was given this reason and detail for the close.
+    unserved: int = 0  # The relay has yet to take this many of its requests.
+    released: asyncio.Event = field(default_factory=asyncio.Event)  # It is set once no frame is left to make.
+    _allowance: float = 0.0
+    _allowed_ns: int = -_BURST_SECONDS * SECOND
+    _largest_frame: int = 0
+
+    def __post_init__(self) -> None:
+        self._restating_bytes = (self._limits.instruments + self._limits.subscriptions) * _RESTATED_BYTES_EACH
 
     def to_relay(self, message: bytes) -> None:
         self.unserved += 1
@@ -117,8 +112,7 @@ class Connection:
         earned = self._allowance + (now_ns - self._allowed_ns) * rate / SECOND
         self._allowance, self._allowed_ns = min(earned, rate * _BURST_SECONDS) - 1 - size // _BYTES_PER_REQUEST, now_ns
         if self._allowance < 0:
-            detail = f"a client may send {rate:,} messages a second (the gateway's --max-request-rate)"
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            raise over_limit(f"a client may send {rate:,} messages a second (the gateway's --max-request-rate)")
 
     def end(self, close: Close) -> None:
         """Asks the relay to close the session, so that the reason is counted, logged and sent like any other."""

@@ -26,27 +26,21 @@ class Form(Protocol):
     @property
     def busy(self) -> bool:
         """Whether `work` has something to do."""
-        ...
 
     def work(self, now_ns: int) -> None:
         """Takes one short step of that work."""
-        ...
 
     def restates(self, frame: bytes) -> bool:
         """Whether a frame looks like subscriptions, or the client's places in instruments."""
-        ...
 
     def greet(self, frame: bytes, now_ns: int) -> str | None:
         """Returns the token in the first frame, which then goes to `on_frame` like any other."""
-        ...
 
     def on_frame(self, frame: bytes, now_ns: int) -> None: ...
 
     def on_message(self, parts: Sequence[bytes], now_ns: int) -> None: ...
 
     def on_close(self, record: bytes) -> None: ...
-
-    def tick(self, now_ns: int) -> None: ...
 
 
 class BinaryForm:
@@ -82,6 +76,3 @@ class BinaryForm:
 
     def on_close(self, record: bytes) -> None:
         self._ends.to_client(record)
-
-    def tick(self, now_ns: int) -> None:
-        pass

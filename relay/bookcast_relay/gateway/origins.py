@@ -2,18 +2,17 @@
 
 import ipaddress
 from collections.abc import Iterable
+from contextlib import suppress
 
 from yarl import URL
 
 
 def parse_origin(text: str) -> URL:
     """As a browser would send it, whatever its letter case or final slash."""
-    try:
+    with suppress(ValueError):
         url = URL(text.strip())
         if url.scheme in ("http", "https") and url.host and "*" not in url.host and url.path_qs in ("", "/"):
             return URL.build(scheme=url.scheme, host=url.host, port=url.port)
-    except ValueError:
-        pass
     raise ValueError(f"{text!r:.100} is not an origin: write it as https://desk.example.com or http://localhost:3000")
 
 
@@ -32,15 +31,10 @@ class Origins:
         # A hostile site can point its own name at this address to become the same origin, but it has no token.
         if not (self._secured or own.host in self._names or _is_numeric(own.host)):
             return f"this gateway has no tokens, and does not answer to the name {own.host}: see --allow-origin"
-        if origin is None or self._is_allowed(origin, own):
-            return None
+        with suppress(ValueError):  # An origin that cannot be parsed is refused.
+            if origin is None or parse_origin(origin) in (own, *self._allowed):
+                return None
         return f"pages from {origin:.100} may not use this gateway: see --allow-origin"
-
-    def _is_allowed(self, origin: str, own: URL) -> bool:
-        try:
-            return parse_origin(origin) in (own, *self._allowed)
-        except ValueError:
-            return False
 
 
 def _is_numeric(host: str | None) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Final
 
-from aiohttp import WSMsgType, web
+from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
@@ -26,6 +26,7 @@ from bookcast_core.transport.sockets import Socket, SocketNetwork, now_ns
 from bookcast_relay.gateway.acceptor import Acceptor
 from bookcast_relay.gateway.connection import OUR_BUG, Connection
 from bookcast_relay.gateway.control import Control
+from bookcast_relay.gateway.json.form import JsonForm
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
@@ -186,7 +187,7 @@ class Gateway:
             self._closes = 0
             gc.collect()
         for connection in self._listener.connections.values():
-            if connection.opcode is WSMsgType.TEXT and connection.form and not connection.ended:  # only JSON has timers
+            if isinstance(connection.form, JsonForm) and not connection.ended:  # The binary form has no timers.
                 connection.run(connection.form.tick, tick_ns)
 
     async def _write(self) -> None:

@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
@@ -22,7 +23,7 @@ from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
 from bookcast_relay.gateway.pending import PendingConnections
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import Close, over_limit
 
 STATIC: Final = Path(__file__).with_name("static")
 
@@ -34,10 +35,7 @@ _TYPES: Final = {
     ".js": "text/javascript; charset=utf-8",
     ".mjs": "text/javascript; charset=utf-8",
     ".css": "text/css; charset=utf-8",
-    ".json": "application/json",
     ".svg": "image/svg+xml",
-    ".png": "image/png",
-    ".woff2": "font/woff2",
 }
 _HEADERS: Final = {
     "Content-Security-Policy": (
@@ -60,37 +58,27 @@ class _Socket(web.WebSocketResponse):
         return code != WSCloseCode.MESSAGE_TOO_BIG and await super().close(code=code, message=message, drain=drain)
 
 
+@dataclass(eq=False, repr=False)
 class Site:
-    def __init__(
-        self,
-        listener: WebListener,
-        pending: PendingConnections,
-        origins: Origins,
-        survey: Survey,
-        limits: GatewayLimits,
-    ) -> None:
-        """`survey` may block, and is called on another thread."""
-        self.origins_refused = 0
-        self._listener = listener
-        self._pending = pending
-        self._origins = origins
-        self._survey = survey
-        self._limits = limits
+    _listener: WebListener
+    _pending: PendingConnections
+    _origins: Origins
+    _survey: Survey  # It may block, so it is called on another thread.
+    _limits: GatewayLimits
+    origins_refused: int = 0
+
+    def __post_init__(self) -> None:
         self._files = {path.relative_to(STATIC).as_posix(): path for path in STATIC.rglob("*") if path.is_file()}
         self._tree: asyncio.Future[str] | None = None
         self._tree_ns = 0
         self._streams: set[asyncio.Task[None]] = set()
         self.application = web.Application(middlewares=[self._guard])
         self.application.on_response_prepare.append(_add_headers)
-        self.application.add_routes(
-            [
-                web.get("/", self._file),
-                web.get("/static/{name:.+}", self._file),
-                web.get("/stream", self._stream),
-                web.get("/access", self._show_access),
-                web.get("/tree", self._show_tree),
-            ]
-        )
+        self.application.router.add_get("/", self._file)
+        self.application.router.add_get("/static/{name:.+}", self._file)
+        self.application.router.add_get("/stream", self._stream)
+        self.application.router.add_get("/access", self._show_access)
+        self.application.router.add_get("/tree", self._show_tree)
 
     async def finish(self) -> None:
         """Wait for the goodbyes to be said."""
@@ -197,8 +185,8 @@ class Site:
     def _refusal(self, error: WebSocketError) -> Close:
         if error.code != WSCloseCode.MESSAGE_TOO_BIG:
             return Close(CloseReason.PROTOCOL_ERROR, f"a WebSocket frame is malformed: {error}")
-        detail = f"a message may have {self._limits.request_bytes:,} bytes (the gateway's --max-request-bytes)"
-        return Close(CloseReason.LIMIT_EXCEEDED, detail)
+        most = self._limits.request_bytes
+        return over_limit(f"a message may have {most:,} bytes (the gateway's --max-request-bytes)")
 
 
 def _abort(protocol: web.RequestHandler, _: Close) -> None:

@@ -8,3 +8,7 @@ class Close(Exception):
         super().__init__(detail)
         self.reason = reason
         self.retry_ms = retry_ms
+
+
+def over_limit(detail: str) -> Close:
+    return Close(CloseReason.LIMIT_EXCEEDED, detail)

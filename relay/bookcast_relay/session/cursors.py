@@ -1,6 +1,7 @@
 """The cursors that a session has restated and not yet used."""
 
 import sys
+from dataclasses import dataclass, field
 from typing import Final
 
 from bookcast_core.tape.resume import Cursor
@@ -8,14 +9,12 @@ from bookcast_core.tape.resume import Cursor
 _CURSOR_BYTES: Final = 400  # A cursor takes about this much memory, apart from its strings.
 
 
+@dataclass(eq=False, slots=True)
 class Cursors:
     """Holds cursors by canonical name. `bytes` is the memory that they take."""
 
-    __slots__ = ("_by_key", "bytes")
-
-    def __init__(self) -> None:
-        self._by_key: dict[str, Cursor] = {}
-        self.bytes = 0
+    _by_key: dict[str, Cursor] = field(default_factory=dict)
+    bytes: int = 0
 
     def __len__(self) -> int:
         return len(self._by_key)

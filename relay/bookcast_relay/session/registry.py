@@ -20,7 +20,7 @@ from bookcast_relay.fanout.delivery import Delivery
 from bookcast_relay.fanout.directory import Directory
 from bookcast_relay.fanout.proof import proved
 from bookcast_relay.limits import Limits
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import Close, over_limit
 from bookcast_relay.session.inbox import QueuedRequest, bounded, bounded_hello
 from bookcast_relay.session.service import Service
 from bookcast_relay.session.state import Session
@@ -29,6 +29,7 @@ from bookcast_relay.session.window import Window
 _PROBE_NS: Final = 5 * SECOND  # A paused session is sent something this often, which reveals a lost peer.
 _STORM_SESSIONS: Final = 8
 _RECENT_CLOSES: Final = 256
+_ROUTINE_CLOSES: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED, CloseReason.DRAINING)
 _SHORT_MESSAGE_BYTES: Final = 64
 _MESSAGE_BYTES: Final = 64  # A waiting message takes this much memory beyond its length.
 _RECORD_COST: Final = 6
@@ -73,9 +74,8 @@ class Sessions:
     def oldest_needed_ns(self) -> int:
         """How far back the session that is furthest behind needs a new epoch's events."""
         proofs = (session.backlogs[0].proof for session in self.by_peer.values() if session.backlogs)
-        return min(
-            (time_ns for proof in proofs for time_ns in proved(proof) if time_ns is not None), default=FAR_FUTURE
-        )
+        times = (time_ns for proof in proofs for time_ns in proved(proof) if time_ns is not None)
+        return min(times, default=FAR_FUTURE)
 
     def on_message(self, peer: bytes, message: bytes, first: Record, rest: Iterator[Record], now_ns: int) -> int:
         """Takes a message whose first record has been decoded. Returns the cost. `refuse` takes what it raises."""
@@ -189,10 +189,8 @@ class Sessions:
         for waiting in (delivery.needy, self._joining):
             waiting.pop(session, None)
         self.recent_closes.append(ClosedSession(session.name, reason, detail, now_ns))
-        routine = reason in (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED, CloseReason.DRAINING)
-        log.log(
-            logging.DEBUG if routine else logging.WARNING, "closed session %r (%s): %s", session.name, reason, detail
-        )
+        level = logging.DEBUG if reason in _ROUTINE_CLOSES else logging.WARNING
+        log.log(level, "closed session %r (%s): %s", session.name, reason, detail)
         return _CLOSE_COST + delivery.start(session, self._free(session))
 
     def _next_needy(self) -> Session:
@@ -299,11 +297,9 @@ class Sessions:
         if isinstance(request, Restate):
             session.cursors.put(request.name, Cursor.restated(request.cursor, queued.received_ns))
             if len(session.cursors) > limits.instruments:
-                detail = f"a session may resume {limits.instruments:,} instruments (--max-instruments)"
-                raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+                raise over_limit(f"a session may resume {limits.instruments:,} instruments (--max-instruments)")
         elif len(session.inbox) >= limits.requests:
-            detail = f"a session may have {limits.requests:,} requests waiting (--max-requests)"
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            raise over_limit(f"a session may have {limits.requests:,} requests waiting (--max-requests)")
         else:
             session.inbox.append(queued)
             session.inbox_bytes += queued.size
@@ -312,8 +308,7 @@ class Sessions:
 
     def _check_bytes(self, session: Session) -> None:
         if session.inbox_bytes + session.cursors.bytes > (most := self._limits.queued_bytes):
-            detail = f"a session may have {most:,} bytes of requests and cursors waiting (--max-queued-bytes)"
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            raise over_limit(f"a session may have {most:,} bytes of requests and cursors waiting (--max-queued-bytes)")
 
     def _visit(self, sessions: list[Session], visit: Callable[[Session], None]) -> Chore:
         for session in sessions:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Final
 
 from bookcast_core.freshness import MS
@@ -29,16 +30,14 @@ _REQUEST_COST: Final = 20
 _BYTES_PER_COST: Final = 100
 
 
+@dataclass(eq=False, repr=False)
 class Service:
-    def __init__(
-        self, delivery: Delivery, directory: Directory, counters: RelayCounters, clock: Callable[[], int]
-    ) -> None:
-        self.ready = False  # Once the directory is complete, a name that is not in it can be called unknown.
-        self.splices: deque[tuple[int, Attachment]] = deque()  # Each attachment is looked at again at its time.
-        self._delivery = delivery
-        self._directory = directory
-        self._counters = counters
-        self._clock = clock
+    _delivery: Delivery
+    _directory: Directory
+    _counters: RelayCounters
+    _clock: Callable[[], int]
+    ready: bool = False  # Once the directory is complete, a name that is not in it can be called unknown.
+    splices: deque[tuple[int, Attachment]] = field(default_factory=deque)  # Each is looked at again at its time.
 
     def has_requests(self, session: Session) -> bool:
         return bool(session.task or session.inbox or session.arrivals or (session.unconfirmed and self.ready))

@@ -1,7 +1,7 @@
 """A session is a set of cursors into shared logs."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from bookcast_core.auth.grants import Grant
 from bookcast_core.freshness import ClockBound
 from bookcast_core.protocol.patterns import PatternIndex
 from bookcast_core.protocol.records import PhaseMark, TradeMark
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.tape.phases import PhaseSplicer
 from bookcast_core.tape.resume import Cursor, Resumption
 from bookcast_relay.chores import Chore
@@ -50,51 +51,29 @@ class Place(Enum):
     GONE = auto()
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Attachment:
-    """One session's interest in one instrument."""
+    """One session's interest in one instrument. The `floor_` fields are what the client had when it resumed."""
 
-    __slots__ = (
-        "bars_sent",
-        "channel",
-        "demands",
-        "event_seq",
-        "floor_phase",
-        "floor_seq",
-        "floor_trade",
-        "opened",
-        "phase_splicer",
-        "place",
-        "resumed",
-        "session",
-        "span",
-        "spec",
-        "splice_due_ns",
-        "splicer",
-        "state_seq",
-        "synced",
-        "view",
-    )
-
-    def __init__(self, session: "Session", channel: SessionChannel, demands: Demands) -> None:
-        self.session = session
-        self.channel = channel
-        self.demands = demands  # of the interests that select it
-        self.spec = demands.total.spec
-        self.place = Place.PARKED
-        self.span: SweepSpan | None = None  # of its channel, while it is swept
-        self.view: SessionView | None = None  # while it is swept with one
-        self.opened = False  # the client has been told the id and the spec
-        self.bars_sent = False  # and the bars from before its place in the events
-        self.synced = False  # and that the header's freshness now applies to it
-        self.state_seq: int | None = None
-        self.event_seq: int | None = None
-        self.resumed: Cursor | None = None  # kept until its place in the events is found
-        self.splicer: Resumption | None = None  # It is looking for its last trade in this epoch.
-        self.phase_splicer: PhaseSplicer | None = None  # It is looking for its last phase.
-        self.splice_due_ns: int | None = None  # when to look again, if no event comes first
-        self.floor_seq = 0  # what the client had from another relay
-        self.floor_trade: TradeMark | None = None
-        self.floor_phase: PhaseMark | None = None
+    session: "Session"
+    channel: SessionChannel
+    demands: Demands  # This has an entry for each interest that selects the instrument.
+    spec: SubscriptionSpec
+    place: Place = Place.PARKED
+    span: SweepSpan | None = None  # This is its channel's span, while it is swept.
+    view: SessionView | None = None  # This is set while it is swept with a view.
+    opened: bool = False  # The client has been told the instrument's id and the spec.
+    bars_sent: bool = False  # The client has been sent the bars from before its place in the events.
+    synced: bool = False  # The client has been told that each header's freshness applies to this book.
+    state_seq: int | None = None
+    event_seq: int | None = None
+    resumed: Cursor | None = None  # The client's cursor is kept until its place in the events is found.
+    splicer: Resumption | None = None  # This searches a new epoch for the client's last trade.
+    phase_splicer: PhaseSplicer | None = None  # This searches a new epoch for the client's last phase.
+    splice_due_ns: int | None = None  # The search is tried again then, if no event comes first.
+    floor_seq: int = 0
+    floor_trade: TradeMark | None = None
+    floor_phase: PhaseMark | None = None
 
     def join_sweep(self) -> None:
         """Call it when the attachment has caught up with the heads of the logs."""
@@ -163,74 +142,38 @@ class Backlog:
     ordered: bool = False
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Session:
-    __slots__ = (
-        "arrivals",
-        "attachments",
-        "backlogs",
-        "clock",
-        "closed",
-        "conflated_updates",
-        "covered",
-        "cursors",
-        "feeds_behind",
-        "grant",
-        "heard_ns",
-        "heartbeat_ns",
-        "inbox",
-        "inbox_bytes",
-        "interests",
-        "intervals",
-        "name",
-        "opened_ns",
-        "outbox",
-        "own_globs",
-        "paused",
-        "pauses",
-        "peer",
-        "resyncs",
-        "sdk",
-        "sent_ns",
-        "shared_globs",
-        "subscriptions",
-        "task",
-        "unconfirmed",
-        "undecoded",
-        "unread_since_ns",
-        "window",
-    )
-
-    def __init__(
-        self, peer: bytes, grant: Grant, name: str, sdk: str, heartbeat_ns: int, clock: ClockBound, window: Window
-    ) -> None:
-        self.peer = peer
-        self.grant = grant
-        self.name = name
-        self.sdk = sdk
-        self.heartbeat_ns = heartbeat_ns
-        self.clock = clock
-        self.window = window
-        self.opened_ns = self.heard_ns = self.sent_ns = 0
-        self.unread_since_ns: int | None = None  # when the oldest event that its application has yet to take arrived
-        self.outbox: list[bytes] = [b""]  # the first place is the header's
-        self.undecoded: deque[bytes] = deque()  # messages, of which the first is being read
-        self.inbox: deque[QueuedRequest] = deque()
-        self.inbox_bytes = 0  # What `undecoded` and `inbox` hold together.
-        self.task: Chore | None = None  # serving its requests; it is not caught up until that is done
-        self.paused = False
-        self.pauses = 0
-        self.closed = False  # it is then paused too, and may stay in the sweep for a few turns
-        self.intervals: dict[int, int] = {}  # how many timed views of each it is swept with
-        self.covered: tuple[int, Proof] = 0, ()  # when to look again at how current those views are, and the answer
-        self.subscriptions: dict[int, Subscription] = {}
-        self.interests: dict[str, Interest] = {}  # by pattern
-        self.shared_globs = 0  # how many of those are in the directory's index
-        self.own_globs: PatternIndex[Interest] | None = None  # the rest
-        self.arrivals: dict[str, None] = {}  # listings that have yet to be matched against its own globs
-        self.unconfirmed: dict[int, None] = {}  # subscriptions, by number
-        self.attachments: dict[str, Attachment] = {}  # by canonical name
-        self.cursors = Cursors()
-        self.backlogs: deque[Backlog] = deque()
-        self.feeds_behind: set[int] = set()  # by number: all that those backlogs can hold instruments of
-        self.conflated_updates = 0
-        self.resyncs = 0
+    peer: bytes
+    grant: Grant
+    name: str
+    sdk: str
+    heartbeat_ns: int
+    clock: ClockBound
+    window: Window
+    opened_ns: int = 0
+    heard_ns: int = 0
+    sent_ns: int = 0
+    unread_since_ns: int | None = None  # The oldest event that its application has yet to take arrived then.
+    outbox: list[bytes] = field(default_factory=lambda: [b""])  # The first place is kept for the header.
+    undecoded: deque[bytes] = field(default_factory=deque)  # The first of these messages is being read.
+    inbox: deque[QueuedRequest] = field(default_factory=deque)
+    inbox_bytes: int = 0  # This counts `undecoded` and `inbox` together.
+    task: Chore | None = None  # This serves its requests. The session is not caught up until it ends.
+    paused: bool = False
+    pauses: int = 0
+    closed: bool = False  # A closed session is paused too, and may stay in the sweep for a few turns.
+    intervals: dict[int, int] = field(default_factory=dict)  # This counts its timed views, by interval.
+    covered: tuple[int, Proof] = 0, ()  # This caches those views' proof, after the time when it must be redone.
+    subscriptions: dict[int, Subscription] = field(default_factory=dict)
+    interests: dict[str, Interest] = field(default_factory=dict)  # by pattern
+    shared_globs: int = 0  # This many of its globs are in the directory's shared index.
+    own_globs: PatternIndex[Interest] | None = None  # Its other globs are here.
+    arrivals: dict[str, None] = field(default_factory=dict)  # These new names have yet to be tried on `own_globs`.
+    unconfirmed: dict[int, None] = field(default_factory=dict)  # These subscriptions have had no SUBSCRIBED yet.
+    attachments: dict[str, Attachment] = field(default_factory=dict)  # by canonical name
+    cursors: Cursors = field(default_factory=Cursors)
+    backlogs: deque[Backlog] = field(default_factory=deque)
+    feeds_behind: set[int] = field(default_factory=set)  # The backlogs hold instruments of only these feeds.
+    conflated_updates: int = 0
+    resyncs: int = 0

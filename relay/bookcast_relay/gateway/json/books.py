@@ -11,6 +11,7 @@ from bookcast_core.book.replica import STALE
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
 from bookcast_core.protocol.records import FieldsRecord, LevelsRecord, SnapshotRecord, StateRecord
+from bookcast_core.protocol.requests import Resync
 from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.tape.cursor import Origin
 from bookcast_relay.gateway.json.steps import Steps, for_each
@@ -129,8 +130,8 @@ class Books:
             watch.withheld, self._to_judge[key] = withheld and f"gateway: {withheld}", None
             watch.ladder = None if withheld else watch.ladder
 
-    def apply(self, piece: Piece, resync: Callable[[str], None], post: Callable[[str, int, Update], None]) -> Steps:
-        """Takes a state record of a full book. `resync` is called with its name if updates are missing."""
+    def apply(self, piece: Piece, ask: Callable[[Resync], None], post: Callable[[str, int, Update], None]) -> Steps:
+        """Takes a state record of a full book. If updates are missing, it asks the relay for a snapshot."""
         if (watch := self._watches.get(piece.key)) is None:
             return
         for number, each in enumerate(piece.updates() if watch.every_update else (piece,), 1):
@@ -142,7 +143,7 @@ class Books:
                 return
             elif (verdict := ladder.joiner.offer(record.seq - record.count, record.seq, None)) is Verdict.GAP:
                 self.sync(piece.key, f"updates {ladder.place[0] + 1} to {record.seq - record.count} are missing")
-                resync(watch.name)
+                ask(Resync(watch.name))
                 return
             elif verdict is not Verdict.APPLY:
                 continue

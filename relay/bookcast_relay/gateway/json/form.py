@@ -6,7 +6,6 @@ the last has been acknowledged, from what is true at that moment.
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Final
 
 import msgspec
@@ -14,14 +13,14 @@ import msgspec
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.records import CloseRecord, Record
+from bookcast_core.protocol.records import CloseRecord
 from bookcast_core.protocol.replies import DataHeader
 from bookcast_core.protocol.requests import Ack
-from bookcast_core.protocol.wire import BEHIND, VERSION, Malformed, RawRecord, convert, pack, unpack_one
+from bookcast_core.protocol.wire import BEHIND, VERSION, Malformed, convert, pack, unpack_one
 from bookcast_relay.gateway.forms import FormEndpoints
 from bookcast_relay.gateway.json import request_parser
 from bookcast_relay.gateway.json.books import STALE_NS
-from bookcast_relay.gateway.json.session import JsonSession
+from bookcast_relay.gateway.json.session import Ask, JsonSession
 from bookcast_relay.gateway.json.steps import Steps
 from bookcast_relay.gateway.json.translation import Translator, encode, notice
 
@@ -33,16 +32,12 @@ _UNACKNOWLEDGED: Final = "client: it has not acknowledged the last message, so i
 _TRANSLATING: Final = "gateway: it is still putting a large message into JSON for this session"
 
 
-def _ask(ends: FormEndpoints, record: Record | RawRecord) -> None:
-    ends.to_relay(pack(record))
-
-
 class JsonForm:
     """Requests, the relay's messages and writing to the script are jobs, which are done in order and in steps."""
 
     def __init__(self, ends: FormEndpoints, translator: Translator, wall_clock: Callable[[], int]) -> None:
         self._ends = ends
-        self._ask = partial(_ask, ends)
+        self._ask: Ask = lambda record: ends.to_relay(pack(record))
         self._session = JsonSession(translator, self._ask, wall_clock)
         self._jobs: deque[Steps] = deque()
         self._now_ns = 0  # This is the time of the step that is being taken.

@@ -7,9 +7,9 @@ from typing import Any, Final, TypeVar
 import msgspec
 
 from bookcast_core.protocol.records import TradeMark
-from bookcast_core.protocol.wire import CloseReason, Malformed, pack, requests
+from bookcast_core.protocol.wire import Malformed, pack, requests
 from bookcast_relay.gateway.json.steps import Steps, for_each
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import over_limit
 
 _ENTRIES_MAX: Final = 200_000
 _BYTES_MAX: Final = 128 << 20
@@ -62,14 +62,14 @@ class BarsEnd(msgspec.Struct, frozen=True, array_like=True, tag=3):
 Entry = Tape | Since | Live | BarsEnd
 E = TypeVar("E", bound=Entry)
 
-_LABELS: Final = {Tape: "", Since: "pattern ", Live: "feed ", BarsEnd: "bars "}
+_LABELS: Final[dict[type, str]] = {Tape: "", Since: "pattern ", Live: "feed ", BarsEnd: "bars "}
 
 
 class Resume:
     """The entries that a script has handed back, and those that it has yet to be sent."""
 
     def __init__(self) -> None:
-        self.changed: dict[str, Entry | None] = {}  # By label. None tells the script to drop one.
+        self.changed: dict[str, Entry | None] = {}  # A tape's label is its instrument's canonical name.
         self.restored: dict[tuple[type, str], Any] = {}
         self._bytes = 0
 
@@ -78,16 +78,16 @@ class Resume:
         self.restored[type(entry), entry.key] = entry
         self._bytes += len(text)
         if len(self.restored) > _ENTRIES_MAX or self._bytes > _BYTES_MAX:
-            detail = f'"resume" may have {_ENTRIES_MAX:,} entries, of {_BYTES_MAX:,} bytes in all'
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            raise over_limit(f'"resume" may have {_ENTRIES_MAX:,} entries, of {_BYTES_MAX:,} bytes in all')
         return entry
 
     def take(self, kind: type[E], key: str) -> E | None:
         entry: E | None = self.restored.pop((kind, key), None)
         return entry
 
-    def note(self, entry: Entry) -> None:
-        self.changed[label(type(entry), entry.key)] = entry
+    def put(self, kind: type[E], key: str, entry: E | None) -> None:
+        """The script gets the entry with its next message. None tells it to drop the one that it has."""
+        self.changed[_LABELS[kind] + key] = entry
 
     def take_changes(self, members: list[bytes]) -> Steps:
         """Adds the members of the next message's `resume`."""
@@ -102,10 +102,6 @@ class Resume:
 
 def series_key(key: str, interval_ns: int) -> str:
     return f"{interval_ns} {key}"
-
-
-def label(kind: type[Entry], key: str) -> str:
-    return _LABELS[kind] + key
 
 
 @lru_cache(4096)  # Sessions that keep up are all at the same place, so they share entries.

@@ -51,7 +51,7 @@ class Tapes:
         if record.spec.bars:
             self.with_bars[key] = None
         if not record.spec.trades:
-            self._resume.changed[key] = None
+            self._resume.put(Tape, key, None)
 
     def forget(self, key: str) -> None:
         del self.followed[key]
@@ -99,4 +99,5 @@ class Tapes:
                 self._post(key, state_seq, translation.gap(followed.tape.name, each))
 
     def _note_bars(self, key: str, interval_ns: int, end_ns: int) -> None:
-        self._resume.note(BarsEnd(resume_entries.series_key(key, interval_ns), end_ns))
+        series = resume_entries.series_key(key, interval_ns)
+        self._resume.put(BarsEnd, series, BarsEnd(series, end_ns))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from decimal import Decimal
 from functools import lru_cache
 from itertools import repeat
@@ -13,19 +13,7 @@ import msgspec
 
 from bookcast_core.book.numbers import Number, Scale, to_decimal
 from bookcast_core.book.replica import LIVE, PARTIAL, STALE
-from bookcast_core.protocol.records import (
-    BarsClosed,
-    BreakRecord,
-    EventRecord,
-    GapRecord,
-    InstrumentRecord,
-    LevelsRecord,
-    PhaseRecord,
-    Record,
-    Run,
-    TradeRecord,
-    ViewRecord,
-)
+from bookcast_core.protocol import records
 from bookcast_core.protocol.replies import REPLIES, FromFeed, Open
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import frames, unpack_one
@@ -74,7 +62,7 @@ def book(name: str, about: dict[str, Any], bids: Iterable[bytes] = (), asks: Ite
     return b'%b,"bids":[%b],"asks":[%b]}' % (head[:-1], b",".join(bids), b",".join(asks))
 
 
-def gap(name: str, record: GapRecord) -> bytes:
+def gap(name: str, record: records.GapRecord) -> bytes:
     between = {"after_id": record.after_id, "before_id": record.before_id}
     return encode({"type": "gap", "instrument": name, **between, "reason": record.reason})
 
@@ -93,7 +81,7 @@ def _level(scale: Scale, key: int, size: int) -> bytes:
     return '["{:f}","{:f}"]'.format(*scale.level(key, size)).encode()
 
 
-def _view(name: str, view: ViewRecord) -> bytes:
+def _view(name: str, view: records.ViewRecord) -> bytes:
     about = summary(view.seq, view.ts_event, view.ts_recv, view.fields)
     if about["state"] == STALE:
         return book(name, about)  # It gets no levels, so that careless code cannot act on it.
@@ -103,15 +91,15 @@ def _view(name: str, view: ViewRecord) -> bytes:
     return book(name, about, *sides)
 
 
-def _event(name: str, event: EventRecord) -> bytes:
+def _event(name: str, event: records.EventRecord) -> bytes:
     """An event's JSON. It is empty for gaps and bars, which each session writes for itself."""
     details: dict[str, Any]
-    if isinstance(event, TradeRecord):
+    if isinstance(event, records.TradeRecord):
         kind, details = "trade", {"id": event.trade_id, "price": decimal(event.price), "size": decimal(event.size)}
         details |= {"side": event.side, "late": bool(event.late)}
-    elif isinstance(event, PhaseRecord):
+    elif isinstance(event, records.PhaseRecord):
         kind, details = "phase", {"phase": event.phase}
-    elif isinstance(event, BreakRecord):
+    elif isinstance(event, records.BreakRecord):
         kind, details = "break", {"id": event.trade_id}
     else:
         return b""
@@ -123,7 +111,7 @@ def _event(name: str, event: EventRecord) -> bytes:
 class Piece:
     """One record, and what all its sessions can share of it."""
 
-    record: Record
+    record: records.Record
     feed: int
     size: int  # This is the record's length on the wire.
     key: str = ""  # This is the instrument's canonical name, if the record is about one.
@@ -134,12 +122,12 @@ class Piece:
 
     def updates(self) -> "list[Piece]":
         """A run's updates one by one, or else the piece itself."""
-        if not isinstance(self.record, Run) or self.record.count == 1:
+        if not isinstance(self.record, records.Run) or self.record.count == 1:
             return [self]
         self._updates = self._updates or [Piece(each, self.feed, 0, self.key) for each in self.record.updates()]
         return self._updates
 
-    def changes(self, record: LevelsRecord, scale: Scale) -> Iterator[bytes]:
+    def changes(self, record: records.LevelsRecord, scale: Scale) -> Iterator[bytes]:
         """Its levels, a few hundred at a time.
 
         The scale is the session's own, from its last snapshot: the relay's book may have been rescaled since.
@@ -159,9 +147,8 @@ def _change(scale: Scale, key: int, size: int) -> bytes:
     return (b'["ask",' if key & 1 else b'["bid",') + level[1:]
 
 
-@dataclass(eq=False)
-class _Epoch:
-    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # Each id has its name as spelt, and canonical.
+class _Names(dict[int, tuple[str, str]]):
+    """One epoch's names by id, as spelt and in canonical form. It is a subclass so that it can be held weakly."""
 
 
 class Translations(dict[bytes, tuple[Any, Any]]):
@@ -174,7 +161,7 @@ class Translations(dict[bytes, tuple[Any, Any]]):
     def __init__(self, epochs: dict[int, str], shared: "Translator") -> None:
         self.epochs = epochs
         self._shared = shared
-        self._named = {number: shared.epochs.setdefault(epoch, _Epoch()) for number, epoch in epochs.items()}
+        self._named = {number: shared.epochs.setdefault(epoch, _Names()) for number, epoch in epochs.items()}
         self._older: dict[bytes, tuple[Any, Any]] = {}
         self._pieces: dict[tuple[int, bytes], Piece] = {}
         self._room = _GENERATION_BYTES
@@ -194,7 +181,7 @@ class Translations(dict[bytes, tuple[Any, Any]]):
 
     def _translate(self, chunk: bytes) -> tuple[Any, Any]:
         pieces = list(self._split(chunk))
-        if len(pieces) == 1 and isinstance(pieces[0].record, ViewRecord):
+        if len(pieces) == 1 and isinstance(pieces[0].record, records.ViewRecord):
             return pieces[0].key, pieces[0]
         return None, pieces
 
@@ -211,23 +198,23 @@ class Translations(dict[bytes, tuple[Any, Any]]):
             else:
                 yield piece
 
-    def _piece(self, feed: int, record: Record, size: int) -> Piece:
-        if not isinstance(record, InstrumentRecord | BarsClosed) or record.id is None:
+    def _piece(self, feed: int, record: records.Record, size: int) -> Piece:
+        if not isinstance(record, records.InstrumentRecord | records.BarsClosed) or record.id is None:
             return Piece(record, feed, size)
-        names = self._named[feed].names
+        names = self._named[feed]
         if isinstance(record, Open):
             names[record.id] = record.name, canonical(record.name)
         name, key = names[record.id]
         json = b""
         try:
-            if isinstance(record, ViewRecord):
+            if isinstance(record, records.ViewRecord):
                 json, record.keys, record.sizes = _view(name, record), [], []  # Its levels need not be kept twice.
-            elif isinstance(record, EventRecord):
+            elif isinstance(record, records.EventRecord):
                 json = _event(name, record)
         except Exception:
             reason = self._shared.note_failure(name)
-            is_view = isinstance(record, ViewRecord)
-            json = book(name, stale_summary(reason)) if is_view else gap(name, GapRecord.found(None, None, reason))
+            lost = records.GapRecord.found(None, None, reason)
+            json = book(name, stale_summary(reason)) if isinstance(record, records.ViewRecord) else gap(name, lost)
         return Piece(record, feed, size, key, json)
 
 
@@ -236,7 +223,7 @@ class Translator:
 
     def __init__(self) -> None:
         self.failures = 0
-        self.epochs: WeakValueDictionary[str, _Epoch] = WeakValueDictionary()
+        self.epochs: WeakValueDictionary[str, _Names] = WeakValueDictionary()
         self._by_epochs: WeakValueDictionary[frozenset[tuple[int, str]], Translations] = WeakValueDictionary()
 
     def at(self, epochs: dict[int, str]) -> Translations:
