@@ -7,8 +7,13 @@ from itertools import pairwise
 import pytest
 
 from bookcast import Bar, Book, Trade
-from bookcast_core.protocol.wire import Malformed
+from bookcast_core.protocol.records import TradeRecord
+from bookcast_core.protocol.replies import FeedNews, FeedRecord, Open, TapeRecord
+from bookcast_core.protocol.subscription import SubscriptionSpec
+from bookcast_core.protocol.wire import Malformed, pack
 from bookcast_relay.gateway.json import request_parser
+from bookcast_relay.gateway.json.session import JsonSession
+from bookcast_relay.gateway.json.translation import Translator
 from simulator.world import World
 from support.gateway_rig import Gateway, Script
 
@@ -124,3 +129,53 @@ def test_updates_that_waited_for_a_sleeping_script_all_come_and_none_passes_for_
 def test_a_mistaken_option_is_named(options, advice):
     with pytest.raises(Malformed, match=advice):
         request_parser.parse(json.dumps({"subscribe": "*"} | options).encode())
+
+
+def test_no_update_that_waited_passes_for_current_after_an_unsubscribe():
+    world, venue, gateway = network()
+    script = Script(gateway, subscribe="x:A", depth="full", every_update=True)
+    world.run(0.3)
+    venue.keep_busy(200)
+    script.asleep = True
+    world.run(5)
+    script.ask({"unsubscribe": "x:A"})
+    script.wake()
+    world.run(1)
+    assert script.states() == {"x:A": "stale"}
+
+
+def test_trades_stay_in_order_when_every_update_ends_in_the_middle_of_a_message():
+    def trade(seq):
+        return TradeRecord(0, seq, 1, 0, 1, 1, str(seq), (1, 0), (1, 0), "buy")
+
+    session = JsonSession(Translator(), lambda request: None, lambda: 0)
+    list(session.request(request_parser.parse(b'{"subscribe": "x:A"}')))
+    list(session.receive([pack(FeedRecord(0, FeedNews("x", "live", "e")))]))
+    before = [Open(0, "x:A", SubscriptionSpec(every_update=True)), TapeRecord(0, 0, None, None, None), trade(1)]
+    list(session.receive(list(map(pack, [*before, Open(0, "x:A", SubscriptionSpec()), trade(2)]))))
+    assert [event["id"] for event in map(json.loads, session.events) if event["type"] == "trade"] == ["1", "2"]
+
+
+@pytest.mark.parametrize("ending", [{"unsubscribe": "x:A"}, {"subscribe": "x:A", "depth": 2}])
+def test_bars_that_were_given_up_start_afresh_on_a_later_connection(ending):
+    world, venue, gateway = network()
+    script = Script(gateway, subscribe="x:A", bars=1, trades=False)
+    venue.keep_busy(200)
+    world.run(3)
+    script.ask(ending)
+    world.run(6)
+    script.disconnect()
+    script.events.clear()
+    script.connect(gateway)
+    world.run(0.3)
+    assert len(finals(map(as_bar, script.of("bar")))) <= 1 and not script.of("gap")
+
+
+def test_another_subscription_does_not_repeat_the_book_of_an_instrument_with_bars():
+    world, _, gateway = network()
+    script = Script(gateway, subscribe="x:A", bars=1)
+    world.run(1)
+    script.events.clear()
+    script.ask({"subscribe": "x:B", "depth": 2})
+    world.run(0.1)
+    assert [each["instrument"] for each in script.of("book")] == ["x:B"]

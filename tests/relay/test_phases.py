@@ -8,7 +8,9 @@ from bookcast import Phase, Trade, TradeGap
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.records import PhaseMark
+from bookcast_core.protocol.requests import CursorFields
 from bookcast_core.tape.events import PHASES_LOST
+from bookcast_core.tape.resume import Cursor
 from simulator.world import World
 from support.raw_client import RawClient
 
@@ -195,7 +197,8 @@ def test_a_cursor_from_another_epoch_goes_on_from_its_phase(world, venue, mark, 
 
 
 def test_a_long_phase_is_cut_short_in_a_cursor():
-    assert PhaseMark.parse(["x" * 100_000, 1, 2]) == ("x" * 200, 1, 2)
+    sent = CursorFields("epoch", 0, phase=PhaseMark("x" * 100_000, 1, 2))
+    assert Cursor.restated(sent, 0).phase == PhaseMark("x" * 200, 1, 2)
 
 
 @pytest.mark.parametrize("traded", [False, True])

@@ -114,7 +114,7 @@ class Books:
         watch.withheld, watch.ladder, self._to_judge[key] = _JOINING, watch.ladder if watch.full else None, None
 
     def mute(self, key: str, *, muted: bool) -> None:
-        if watch := self._watches.get(key):
+        if (watch := self._watches.get(key)) and watch.muted != muted:
             watch.muted, self._to_judge[key] = muted, None
 
     def is_in_step(self, key: str) -> bool:
@@ -122,8 +122,9 @@ class Books:
 
     def forget(self, key: str) -> None:
         self._sound.discard(key)
-        for each in self._watches, self._views:
-            each.pop(key, None)
+        self._views.pop(key, None)
+        if watch := self._watches.pop(key, None):
+            watch.ladder = None  # No more updates will come, so the last that waits must not pass for the newest.
 
     def sync(self, key: str, withheld: str | None) -> None:
         if watch := self._watches.get(key):

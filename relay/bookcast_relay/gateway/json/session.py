@@ -107,6 +107,7 @@ class JsonSession:
             return self._on_feed(record.number, record.news) if isinstance(record, replies.FeedRecord) else None
         source = self.books.sources[piece.feed]
         if isinstance(record, replies.Open) and not source.barred and self._asked_for(key):
+            self._interleaver.flush(self.events)  # If `every_update` ends here, later trades must not overtake these.
             self._tapes.open(key, record)
             self.books.open(key, record.name, source, record.spec)
             self._narrow(key)
@@ -173,6 +174,7 @@ class JsonSession:
 
         def reconsider(key: str) -> None:
             if key in self._tapes.followed and not self._asked_for(key):
+                self._tapes.keep_bars(key, ())
                 self._forget(key)
                 self.resume.put(Tape, key, None)
 

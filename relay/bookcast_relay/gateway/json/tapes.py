@@ -46,12 +46,19 @@ class Tapes:
             followed.tape.move_to(place.epoch, place.event_seq, place.mark())
         followed.tape.name, followed.asked = record.name, record.spec
         followed.tape.follow(trades=record.spec.trades)
-        followed.tape.keep_bars(record.spec.bars)
+        self.keep_bars(key, record.spec.bars)
         self.with_bars.pop(key, None)
         if record.spec.bars:
             self.with_bars[key] = None
         if not record.spec.trades:
             self._resume.put(Tape, key, None)
+
+    def keep_bars(self, key: str, intervals_ns: tuple[int, ...]) -> None:
+        """Ends the bars of any other interval, so that a later subscription to them starts afresh."""
+        tape = self.followed[key].tape
+        for interval_ns in tape.series.keys() - intervals_ns:
+            self._resume.put(BarsEnd, resume_entries.series_key(key, interval_ns), None)
+        tape.keep_bars(intervals_ns)
 
     def forget(self, key: str) -> None:
         del self.followed[key]

@@ -212,7 +212,8 @@ export class Receiver {
 
   /** @param {Entry & {tracked: Tracked}} entry @param {bigint} stateSeq */
   #post(entry, stateSeq) {
-    if (!entry.tracked.spec.everyUpdate) return this.#mailbox.post(entry);
+    // If everyUpdate has ended in this message, later events must not overtake those that are still being held.
+    if (!entry.tracked.spec.everyUpdate && !this.#ordered.has(entry.tracked)) return this.#mailbox.post(entry);
     const lists = this.#ordered.get(entry.tracked) ?? { books: [], others: [] };
     lists[entry.event?.type === "book" ? "books" : "others"].push({ stateSeq, entry });
     this.#ordered.set(entry.tracked, lists);
