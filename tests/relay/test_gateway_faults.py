@@ -9,6 +9,7 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.records import TradeMark
 from bookcast_core.protocol.wire import CloseReason, pack
 from bookcast_core.tape.repeats import REPEATED
+from bookcast_relay.gateway import control
 from bookcast_relay.gateway.connection import Connection, Traffic
 from bookcast_relay.gateway.json import resume_entries, translation
 from bookcast_relay.gateway.json.form import JsonForm
@@ -139,3 +140,17 @@ def test_a_bug_in_serving_a_connection_ends_it_with_a_true_reason_and_a_tracebac
     connection = Connection(b"peer", None, None, traffic, GatewayLimits())
     connection.run(lambda: 1 / 0)
     assert traffic.endings[connection].reason == CloseReason.INTERNAL_ERROR and "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("record", "admitted"),
+    [
+        ([kinds.INSPECT, 2, 0], True),
+        ([kinds.DRAIN, 1, "malformed"], True),
+        ([kinds.HELLO, 2, 0, {}], False),
+        ([kinds.POLL, 2, 0, {}], False),
+        ("no record", False),
+    ],
+)
+def test_the_control_port_admits_a_request_by_its_kind_alone(record, admitted):
+    assert control._is_an_operators(pack(record)) is admitted

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Final
 
-from bookcast_core.protocol.requests import Drain, Inspect, OtherVersion, read_requests
+from bookcast_core.protocol import kinds
+from bookcast_core.protocol.trunk import peek
 from bookcast_core.protocol.wire import CloseReason, Malformed, close_record
 from bookcast_core.transport.listening import ListenConfig, ListenError, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
@@ -41,6 +42,6 @@ class Control(SocketListener):
 
 def _is_an_operators(message: bytes) -> bool:
     try:
-        return isinstance(next(read_requests(message)), Inspect | Drain | OtherVersion)
+        return peek(message)[0] in (kinds.INSPECT, kinds.DRAIN)
     except Malformed:
         return False
