@@ -26,19 +26,15 @@ class Form(Protocol):
     @property
     def busy(self) -> bool:
         """Whether `work` has something to do."""
-        ...
 
     def work(self, now_ns: int) -> None:
-        """One short step."""
-        ...
+        """Takes one short step of that work."""
 
     def restates(self, frame: bytes) -> bool:
         """Whether a frame looks like subscriptions, or the client's places in instruments."""
-        ...
 
     def greet(self, frame: bytes, now_ns: int) -> str | None:
         """Returns the token in the first frame, which then goes to `on_frame` like any other."""
-        ...
 
     def on_frame(self, frame: bytes, now_ns: int) -> None: ...
 
@@ -46,11 +42,9 @@ class Form(Protocol):
 
     def on_close(self, record: bytes) -> None: ...
 
-    def tick(self, now_ns: int) -> None: ...
-
 
 class BinaryForm:
-    """The session protocol as it is."""
+    """Passes the session protocol through unchanged."""
 
     busy = False
 
@@ -72,7 +66,7 @@ class BinaryForm:
         raise Malformed("a session must begin with a hello")
 
     def on_frame(self, frame: bytes, now_ns: int) -> None:
-        # Only for a clearer word: however such a request is spelt, no WebSocket's grant allows it.
+        # This check only gives a clearer error. A WebSocket's grant never allows a trunk request, however encoded.
         if frame[1:2] in _TRUNK_KINDS:
             raise Close(CloseReason.UNAUTHORIZED, "a WebSocket carries sessions only, and no request of the trunk")
         self._ends.to_relay(frame)
@@ -82,6 +76,3 @@ class BinaryForm:
 
     def on_close(self, record: bytes) -> None:
         self._ends.to_client(record)
-
-    def tick(self, now_ns: int) -> None:
-        pass

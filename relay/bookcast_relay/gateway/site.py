@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
@@ -22,22 +23,19 @@ from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.listener import WebListener
 from bookcast_relay.gateway.origins import Origins
 from bookcast_relay.gateway.pending import PendingConnections
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import Close, over_limit
 
 STATIC: Final = Path(__file__).with_name("static")
 
 _SURVEY_NS: Final = SECOND
 _READ_AHEAD_BYTES: Final = 16 << 10
-_FRAME_COST_BYTES: Final = 512  # the least that a frame counts for, as a small one is work too
+_FRAME_COST_BYTES: Final = 512  # A frame counts for at least this much, since even a small one takes work.
 _TYPES: Final = {
     ".html": "text/html; charset=utf-8",
     ".js": "text/javascript; charset=utf-8",
     ".mjs": "text/javascript; charset=utf-8",
     ".css": "text/css; charset=utf-8",
-    ".json": "application/json",
     ".svg": "image/svg+xml",
-    ".png": "image/png",
-    ".woff2": "font/woff2",
 }
 _HEADERS: Final = {
     "Content-Security-Policy": (
@@ -60,37 +58,27 @@ class _Socket(web.WebSocketResponse):
         return code != WSCloseCode.MESSAGE_TOO_BIG and await super().close(code=code, message=message, drain=drain)
 
 
+@dataclass(eq=False, repr=False)
 class Site:
-    def __init__(
-        self,
-        listener: WebListener,
-        pending: PendingConnections,
-        origins: Origins,
-        survey: Survey,
-        limits: GatewayLimits,
-    ) -> None:
-        """`survey` may block, and is called on another thread."""
-        self.origins_refused = 0
-        self._listener = listener
-        self._pending = pending
-        self._origins = origins
-        self._survey = survey
-        self._limits = limits
+    _listener: WebListener
+    _pending: PendingConnections
+    _origins: Origins
+    _survey: Survey  # It may block, so it is called on another thread.
+    _limits: GatewayLimits
+    origins_refused: int = 0
+
+    def __post_init__(self) -> None:
         self._files = {path.relative_to(STATIC).as_posix(): path for path in STATIC.rglob("*") if path.is_file()}
         self._tree: asyncio.Future[str] | None = None
         self._tree_ns = 0
         self._streams: set[asyncio.Task[None]] = set()
         self.application = web.Application(middlewares=[self._guard])
         self.application.on_response_prepare.append(_add_headers)
-        self.application.add_routes(
-            [
-                web.get("/", self._file),
-                web.get("/static/{name:.+}", self._file),
-                web.get("/stream", self._stream),
-                web.get("/access", self._show_access),
-                web.get("/tree", self._show_tree),
-            ]
-        )
+        self.application.router.add_get("/", self._file)
+        self.application.router.add_get("/static/{name:.+}", self._file)
+        self.application.router.add_get("/stream", self._stream)
+        self.application.router.add_get("/access", self._show_access)
+        self.application.router.add_get("/tree", self._show_tree)
 
     async def finish(self) -> None:
         """Wait for the goodbyes to be said."""
@@ -103,14 +91,14 @@ class Site:
         origin = request.headers.get(hdrs.ORIGIN)
         if refusal := self._origins.refusal(request.scheme, request.headers.get(hdrs.HOST, "localhost"), origin):
             self.origins_refused += 1
-            if self.origins_refused.bit_count() == 1:  # ever more rarely
+            if self.origins_refused.bit_count() == 1:  # Logging only at powers of two keeps a flood out of the log.
                 log.warning("refused a request: %s (%d so far)", refusal, self.origins_refused)
             return _error(403, refusal)
         try:
             response = await handler(request)
         except Close as refused:
             response = _error(401, str(refused), {hdrs.WWW_AUTHENTICATE: "Bearer"})
-        if origin and not response.prepared:  # so that a page elsewhere can import the client
+        if origin and not response.prepared:  # This lets a page on another allowed site import the client.
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
         return response
 
@@ -141,10 +129,10 @@ class Site:
     async def _stream(self, request: web.Request) -> web.StreamResponse:
         socket = _Socket(
             timeout=GOODBYE_SECONDS,
-            autoping=False,  # pings count towards the rate
-            compress=False,  # it would run per session
+            autoping=False,  # We answer pings ourselves, so that they count towards the request rate.
+            compress=False,  # Compression would run once for each session.
             max_msg_size=self._limits.request_bytes + 1,
-            writer_limit=sys.maxsize,  # a write must never wait
+            writer_limit=sys.maxsize,  # A write must never wait.
         )
         transport = request.transport
         if transport is None or not socket.can_prepare(request):
@@ -188,7 +176,7 @@ class Site:
                 if opcode is WSMsgType.PING:
                     await socket.pong(frame)
                 read_bytes += max(len(frame), _FRAME_COST_BYTES)
-                if read_bytes > _READ_AHEAD_BYTES:  # the rest waits in the socket, and holds the client back
+                if read_bytes > _READ_AHEAD_BYTES:  # The rest waits in the socket, which holds the client back.
                     read_bytes = 0
                     await asyncio.sleep(0)
                     while connection.has_backlog:
@@ -197,12 +185,12 @@ class Site:
     def _refusal(self, error: WebSocketError) -> Close:
         if error.code != WSCloseCode.MESSAGE_TOO_BIG:
             return Close(CloseReason.PROTOCOL_ERROR, f"a WebSocket frame is malformed: {error}")
-        detail = f"a message may have {self._limits.request_bytes:,} bytes (the gateway's --max-request-bytes)"
-        return Close(CloseReason.LIMIT_EXCEEDED, detail)
+        most = self._limits.request_bytes
+        return over_limit(f"a message may have {most:,} bytes (the gateway's --max-request-bytes)")
 
 
 def _abort(protocol: web.RequestHandler, _: Close) -> None:
-    """A browser keeps its connection after its last request, so this is routine and is not counted."""
+    """Drops an idle HTTP connection. Browsers keep theirs open, so this is routine and is not counted."""
     if protocol.transport:
         protocol.transport.abort()
 

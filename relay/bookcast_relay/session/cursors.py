@@ -1,21 +1,20 @@
 """The cursors that a session has restated and not yet used."""
 
 import sys
+from dataclasses import dataclass, field
 from typing import Final
 
 from bookcast_core.tape.resume import Cursor
 
-_CURSOR_BYTES: Final = 400  # apart from its texts
+_CURSOR_BYTES: Final = 400  # A cursor takes about this much memory, apart from its strings.
 
 
+@dataclass(eq=False, slots=True)
 class Cursors:
-    """They are kept by canonical name, and `bytes` is the memory that they hold."""
+    """Holds cursors by canonical name. `bytes` is the memory that they take."""
 
-    __slots__ = ("_by_key", "bytes")
-
-    def __init__(self) -> None:
-        self._by_key: dict[str, Cursor] = {}
-        self.bytes = 0
+    _by_key: dict[str, Cursor] = field(default_factory=dict)
+    bytes: int = 0
 
     def __len__(self) -> int:
         return len(self._by_key)

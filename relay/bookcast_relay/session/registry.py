@@ -20,17 +20,18 @@ from bookcast_relay.fanout.delivery import Delivery
 from bookcast_relay.fanout.directory import Directory
 from bookcast_relay.fanout.proof import proved
 from bookcast_relay.limits import Limits
-from bookcast_relay.session.close import Close
+from bookcast_relay.session.close import Close, over_limit
 from bookcast_relay.session.inbox import QueuedRequest, bounded, bounded_hello
 from bookcast_relay.session.service import Service
 from bookcast_relay.session.state import Session
 from bookcast_relay.session.window import Window
 
-_PROBE_NS: Final = 5 * SECOND  # how a relay learns that a paused session's peer has gone
+_PROBE_NS: Final = 5 * SECOND  # A paused session is sent something this often, which reveals a lost peer.
 _STORM_SESSIONS: Final = 8
 _RECENT_CLOSES: Final = 256
+_ROUTINE_CLOSES: Final = (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED, CloseReason.DRAINING)
 _SHORT_MESSAGE_BYTES: Final = 64
-_MESSAGE_BYTES: Final = 64  # what a waiting message takes beyond its length
+_MESSAGE_BYTES: Final = 64  # A waiting message takes this much memory beyond its length.
 _RECORD_COST: Final = 6
 _REQUEST_COST: Final = 25
 _ADMIT_COST: Final = 30
@@ -54,12 +55,12 @@ class Sessions:
         self.service = Service(self.delivery, self.directory, self.counters, clock)
         self.by_peer: dict[bytes, Session] = {}
         self.recent_closes: deque[ClosedSession] = deque(maxlen=_RECENT_CLOSES)
-        self.refusal: Close | None = None  # given to everyone who calls, while it is set
-        self._news: dict[int | None, bytes] = {}  # the FEED records that a newcomer needs
+        self.refusal: Close | None = None  # While this is set, every new session is refused with it.
+        self._news: dict[int | None, bytes] = {}  # These are the FEED records that a new session is sent first.
         self._latencies = latencies
         self._grants_version = listener.grants_version
         self._joining: dict[Session, None] = {}
-        self._goodbyes: dict[bytes, bytes] = {}  # repeated to a peer that missed its own
+        self._goodbyes: dict[bytes, bytes] = {}  # These are sent again to a closed peer that goes on talking.
         self._resumed_next = False
         self._ticks = Series(self.delivery.upkeep)
         self._listener = listener
@@ -73,9 +74,8 @@ class Sessions:
     def oldest_needed_ns(self) -> int:
         """How far back the session that is furthest behind needs a new epoch's events."""
         proofs = (session.backlogs[0].proof for session in self.by_peer.values() if session.backlogs)
-        return min(
-            (time_ns for proof in proofs for time_ns in proved(proof) if time_ns is not None), default=FAR_FUTURE
-        )
+        times = (time_ns for proof in proofs for time_ns in proved(proof) if time_ns is not None)
+        return min(times, default=FAR_FUTURE)
 
     def on_message(self, peer: bytes, message: bytes, first: Record, rest: Iterator[Record], now_ns: int) -> int:
         """Takes a message whose first record has been decoded. Returns the cost. `refuse` takes what it raises."""
@@ -110,7 +110,7 @@ class Sessions:
         return self.close(peer, error, now_ns)
 
     def announce(self, slot_number: int | None, description: dict[str, Any] | None) -> None:
-        """Tell everyone of a feed, or with no number, of why there is none."""
+        """Tells every session about a feed. With no slot number, the description says why there is no feed."""
         if description is None:
             self._news.pop(slot_number, None)
             return
@@ -121,7 +121,7 @@ class Sessions:
                 self.delivery.post(session, record)
 
     def set_ready(self, ready: bool) -> None:
-        """Whether the directory is whole. Subscriptions are confirmed only while it is."""
+        """Notes whether the directory is complete. Subscriptions are confirmed only while it is."""
         if ready and not self.service.ready:
             for session in self.by_peer.values():
                 if session.unconfirmed:
@@ -152,7 +152,7 @@ class Sessions:
             self._ticks.add(self._tick(now_ns))
 
     def enforce_grants(self) -> None:
-        """A session whose instruments have changed reconnects, and is matched afresh."""
+        """Closes each session whose entitlements have changed, so that it reconnects and is matched afresh."""
         if self._grants_version != self._listener.grants_version:
             self._grants_version = self._listener.grants_version
             self.delivery.upkeep.start(self._visit(list(self.by_peer.values()), self._check_grant))
@@ -169,7 +169,7 @@ class Sessions:
         """End a session, or refuse a peer that has none. Returns the cost."""
         delivery, session = self.delivery, self.by_peer.pop(peer, None)
         if session:
-            close = delivery.ending.pop(session, close)  # the first reason is the true one
+            close = delivery.ending.pop(session, close)  # The first reason is the true one.
         reason, detail, closes = close.reason, str(close)[:300], self.counters.closes
         closes[reason] = closes.get(reason, 0) + 1
         try:
@@ -182,21 +182,19 @@ class Sessions:
         except Exception as error:
             delivery.faults.note(error, "saying goodbye")
         if session is None:
-            if closes[reason].bit_count() == 1:  # ever more rarely
+            if closes[reason].bit_count() == 1:  # Logging only at powers of two keeps a flood out of the log.
                 log.warning("refused a peer (%s): %s (%d so far)", reason, detail, closes[reason])
             return _CLOSE_COST
         session.closed = session.paused = True
         for waiting in (delivery.needy, self._joining):
             waiting.pop(session, None)
         self.recent_closes.append(ClosedSession(session.name, reason, detail, now_ns))
-        routine = reason in (CloseReason.CLIENT_CLOSED, CloseReason.DISCONNECTED, CloseReason.DRAINING)
-        log.log(
-            logging.DEBUG if routine else logging.WARNING, "closed session %r (%s): %s", session.name, reason, detail
-        )
+        level = logging.DEBUG if reason in _ROUTINE_CLOSES else logging.WARNING
+        log.log(level, "closed session %r (%s): %s", session.name, reason, detail)
         return _CLOSE_COST + delivery.start(session, self._free(session))
 
     def _next_needy(self) -> Session:
-        """Every other step is for one that was paused, so that a late acknowledgement puts nobody behind a crowd."""
+        """Resumed sessions get every other step, so that one late acknowledgement does not put them behind a crowd."""
         needy, resumed = self.delivery.needy, self.delivery.resumed
         self._resumed_next = not self._resumed_next
         if self._resumed_next and resumed:
@@ -206,7 +204,7 @@ class Sessions:
         return next(iter(needy))
 
     def _free(self, session: Session) -> Chore:
-        """Freeing 100,000 of anything at once would be a stall of its own."""
+        """Frees a closed session in steps, because freeing 100,000 objects at once would stall the relay."""
         session.task = None
         yield from self.directory.forget(session)
         for key in session.cursors.keys():  # noqa: SIM118
@@ -244,7 +242,7 @@ class Sessions:
         self.counters.sessions_opened += 1
         self._joining[session] = self.delivery.needy[session] = None
         session.outbox += self._news.values()
-        self.delivery.send(session, now_ns)  # alone, so that its acknowledgement measures the bare round trip
+        self.delivery.send(session, now_ns)  # This goes alone, so its acknowledgement measures the bare round trip.
         return session
 
     def _hold(self, session: Session, message: bytes, now_ns: int) -> None:
@@ -299,11 +297,9 @@ class Sessions:
         if isinstance(request, Restate):
             session.cursors.put(request.name, Cursor.restated(request.cursor, queued.received_ns))
             if len(session.cursors) > limits.instruments:
-                detail = f"a session may resume {limits.instruments:,} instruments (--max-instruments)"
-                raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+                raise over_limit(f"a session may resume {limits.instruments:,} instruments (--max-instruments)")
         elif len(session.inbox) >= limits.requests:
-            detail = f"a session may have {limits.requests:,} requests waiting (--max-requests)"
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            raise over_limit(f"a session may have {limits.requests:,} requests waiting (--max-requests)")
         else:
             session.inbox.append(queued)
             session.inbox_bytes += queued.size
@@ -312,8 +308,7 @@ class Sessions:
 
     def _check_bytes(self, session: Session) -> None:
         if session.inbox_bytes + session.cursors.bytes > (most := self._limits.queued_bytes):
-            detail = f"a session may have {most:,} bytes of requests and cursors waiting (--max-queued-bytes)"
-            raise Close(CloseReason.LIMIT_EXCEEDED, detail)
+            raise over_limit(f"a session may have {most:,} bytes of requests and cursors waiting (--max-queued-bytes)")
 
     def _visit(self, sessions: list[Session], visit: Callable[[Session], None]) -> Chore:
         for session in sessions:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from decimal import Decimal
 from functools import lru_cache
 from itertools import repeat
@@ -13,19 +13,7 @@ import msgspec
 
 from bookcast_core.book.numbers import Number, Scale, to_decimal
 from bookcast_core.book.replica import LIVE, PARTIAL, STALE
-from bookcast_core.protocol.records import (
-    BarsClosed,
-    BreakRecord,
-    EventRecord,
-    GapRecord,
-    InstrumentRecord,
-    LevelsRecord,
-    PhaseRecord,
-    Record,
-    Run,
-    TradeRecord,
-    ViewRecord,
-)
+from bookcast_core.protocol import records
 from bookcast_core.protocol.replies import REPLIES, FromFeed, Open
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import frames, unpack_one
@@ -36,7 +24,7 @@ UNTRANSLATABLE: Final = "gateway: the feed sent a record of this instrument that
 
 _GENERATION_BYTES: Final = 32 << 20
 _BYTES_PER_ENTRY: Final = 1024
-_BYTES_PER_BYTE: Final = 16  # decoded and translated
+_BYTES_PER_BYTE: Final = 16  # A byte from the wire takes about this much memory once decoded and translated.
 _LEVELS_PER_PART: Final = STEP_BYTES // 8
 
 encode: Final = msgspec.json.Encoder().encode
@@ -45,7 +33,7 @@ log = logging.getLogger("bookcast.gateway")
 
 
 def decimal(number: Number | None) -> str | None:
-    """Exact, and never with an exponent."""
+    """Writes a number exactly, and never with an exponent."""
     return None if number is None else f"{to_decimal(number):f}"
 
 
@@ -74,7 +62,7 @@ def book(name: str, about: dict[str, Any], bids: Iterable[bytes] = (), asks: Ite
     return b'%b,"bids":[%b],"asks":[%b]}' % (head[:-1], b",".join(bids), b",".join(asks))
 
 
-def gap(name: str, record: GapRecord) -> bytes:
+def gap(name: str, record: records.GapRecord) -> bytes:
     between = {"after_id": record.after_id, "before_id": record.before_id}
     return encode({"type": "gap", "instrument": name, **between, "reason": record.reason})
 
@@ -88,12 +76,12 @@ def notice(text: str) -> bytes:
     return encode({"type": "notice", "text": text})
 
 
-@lru_cache(1 << 16)  # most levels of a view were in the last one
+@lru_cache(1 << 16)  # Most levels of a view were also in the one before.
 def _level(scale: Scale, key: int, size: int) -> bytes:
     return '["{:f}","{:f}"]'.format(*scale.level(key, size)).encode()
 
 
-def _view(name: str, view: ViewRecord) -> bytes:
+def _view(name: str, view: records.ViewRecord) -> bytes:
     about = summary(view.seq, view.ts_event, view.ts_recv, view.fields)
     if about["state"] == STALE:
         return book(name, about)  # It gets no levels, so that careless code cannot act on it.
@@ -103,15 +91,15 @@ def _view(name: str, view: ViewRecord) -> bytes:
     return book(name, about, *sides)
 
 
-def _event(name: str, event: EventRecord) -> bytes:
-    """Empty for the kinds that each session puts together for itself."""
+def _event(name: str, event: records.EventRecord) -> bytes:
+    """An event's JSON. It is empty for gaps and bars, which each session writes for itself."""
     details: dict[str, Any]
-    if isinstance(event, TradeRecord):
+    if isinstance(event, records.TradeRecord):
         kind, details = "trade", {"id": event.trade_id, "price": decimal(event.price), "size": decimal(event.size)}
         details |= {"side": event.side, "late": bool(event.late)}
-    elif isinstance(event, PhaseRecord):
+    elif isinstance(event, records.PhaseRecord):
         kind, details = "phase", {"phase": event.phase}
-    elif isinstance(event, BreakRecord):
+    elif isinstance(event, records.BreakRecord):
         kind, details = "break", {"id": event.trade_id}
     else:
         return b""
@@ -123,23 +111,23 @@ def _event(name: str, event: EventRecord) -> bytes:
 class Piece:
     """One record, and what all its sessions can share of it."""
 
-    record: Record
+    record: records.Record
     feed: int
-    size: int  # in bytes, on the wire
-    key: str = ""  # the instrument's canonical name, if it is about one
+    size: int  # This is the record's length on the wire.
+    key: str = ""  # This is the instrument's canonical name, if the record is about one.
     json: bytes = b""
-    scale: Scale | None = None  # by which `parts` were written, for a record that has none of its own
-    parts: list[bytes] | None = None  # of its levels, as far as any session has got
+    scale: Scale | None = None  # `parts` were written with this scale.
+    parts: list[bytes] | None = None  # These are its levels in JSON, as far as any session has needed them.
     _updates: "list[Piece] | None" = None
 
     def updates(self) -> "list[Piece]":
         """A run's updates one by one, or else the piece itself."""
-        if not isinstance(self.record, Run) or self.record.count == 1:
+        if not isinstance(self.record, records.Run) or self.record.count == 1:
             return [self]
         self._updates = self._updates or [Piece(each, self.feed, 0, self.key) for each in self.record.updates()]
         return self._updates
 
-    def changes(self, record: LevelsRecord, scale: Scale) -> Iterator[bytes]:
+    def changes(self, record: records.LevelsRecord, scale: Scale) -> Iterator[bytes]:
         """Its levels, a few hundred at a time.
 
         The scale is the session's own, from its last snapshot: the relay's book may have been rescaled since.
@@ -159,13 +147,12 @@ def _change(scale: Scale, key: int, size: int) -> bytes:
     return (b'["ask",' if key & 1 else b'["bid",') + level[1:]
 
 
-@dataclass(eq=False)
-class _Epoch:
-    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # by id: as spelt, and canonical
+class _Names(dict[int, tuple[str, str]]):
+    """One epoch's names by id, as spelt and in canonical form. It is a subclass so that it can be held weakly."""
 
 
 class Translations(dict[bytes, tuple[Any, Any]]):
-    """By chunk, for the sessions whose feeds are at the same epochs, so that ids mean the same to them all.
+    """Caches chunks for the sessions whose feeds are at the same epochs, so that ids mean the same to them all.
 
     A chunk that is one view gives its instrument's key and its piece, which is all that a session needs of it. Any
     other gives None and its pieces. Those of a long chunk are translated only as they are asked for.
@@ -174,7 +161,7 @@ class Translations(dict[bytes, tuple[Any, Any]]):
     def __init__(self, epochs: dict[int, str], shared: "Translator") -> None:
         self.epochs = epochs
         self._shared = shared
-        self._named = {number: shared.epochs.setdefault(epoch, _Epoch()) for number, epoch in epochs.items()}
+        self._named = {number: shared.epochs.setdefault(epoch, _Names()) for number, epoch in epochs.items()}
         self._older: dict[bytes, tuple[Any, Any]] = {}
         self._pieces: dict[tuple[int, bytes], Piece] = {}
         self._room = _GENERATION_BYTES
@@ -194,12 +181,12 @@ class Translations(dict[bytes, tuple[Any, Any]]):
 
     def _translate(self, chunk: bytes) -> tuple[Any, Any]:
         pieces = list(self._split(chunk))
-        if len(pieces) == 1 and isinstance(pieces[0].record, ViewRecord):
+        if len(pieces) == 1 and isinstance(pieces[0].record, records.ViewRecord):
             return pieces[0].key, pieces[0]
         return None, pieces
 
     def _split(self, chunk: bytes) -> Iterator[Piece]:
-        """A catch-up is one session's own chunk, but it is made of records that others have had."""
+        """Caches each record too, because a catch-up is one session's own chunk, but is made of shared records."""
         feed = 0
         for data in frames(chunk):
             if (piece := self._pieces.get((feed, data))) is None:
@@ -211,23 +198,23 @@ class Translations(dict[bytes, tuple[Any, Any]]):
             else:
                 yield piece
 
-    def _piece(self, feed: int, record: Record, size: int) -> Piece:
-        if not isinstance(record, InstrumentRecord | BarsClosed) or record.id is None:
+    def _piece(self, feed: int, record: records.Record, size: int) -> Piece:
+        if not isinstance(record, records.InstrumentRecord | records.BarsClosed) or record.id is None:
             return Piece(record, feed, size)
-        names = self._named[feed].names
+        names = self._named[feed]
         if isinstance(record, Open):
             names[record.id] = record.name, canonical(record.name)
         name, key = names[record.id]
         json = b""
         try:
-            if isinstance(record, ViewRecord):
+            if isinstance(record, records.ViewRecord):
                 json, record.keys, record.sizes = _view(name, record), [], []  # Its levels need not be kept twice.
-            elif isinstance(record, EventRecord):
+            elif isinstance(record, records.EventRecord):
                 json = _event(name, record)
         except Exception:
             reason = self._shared.note_failure(name)
-            is_view = isinstance(record, ViewRecord)
-            json = book(name, stale_summary(reason)) if is_view else gap(name, GapRecord.found(None, None, reason))
+            lost = records.GapRecord.found(None, None, reason)
+            json = book(name, stale_summary(reason)) if isinstance(record, records.ViewRecord) else gap(name, lost)
         return Piece(record, feed, size, key, json)
 
 
@@ -236,7 +223,7 @@ class Translator:
 
     def __init__(self) -> None:
         self.failures = 0
-        self.epochs: WeakValueDictionary[str, _Epoch] = WeakValueDictionary()
+        self.epochs: WeakValueDictionary[str, _Names] = WeakValueDictionary()
         self._by_epochs: WeakValueDictionary[frozenset[tuple[int, str]], Translations] = WeakValueDictionary()
 
     def at(self, epochs: dict[int, str]) -> Translations:
@@ -245,6 +232,6 @@ class Translator:
     def note_failure(self, name: str) -> str:
         """Call it while handling the exception. Returns the reason to give for the instrument."""
         self.failures += 1
-        if self.failures.bit_count() == 1:  # ever more rarely
+        if self.failures.bit_count() == 1:  # Logging only at powers of two keeps a flood out of the log.
             log.exception("a record of %r cannot be put into JSON (%d so far)", name, self.failures)
         return UNTRANSLATABLE
