@@ -225,6 +225,7 @@ class Receiver:
             tracked = self.tracked[key] = Tracked(record.name, asked, asked, TapeCursor(record.name), self._clock)
             self.names.give_back(names)
         self._save(tracked)
+        self._mailbox.flush()  # If `every_update` ends here, later trades must not overtake those that wait.
         tracked.spec, tracked.wire_id = record.spec, record.id
         stream.by_id[record.id] = tracked
         if not record.spec.books:

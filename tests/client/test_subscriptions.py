@@ -7,6 +7,12 @@ from itertools import pairwise
 import pytest
 
 from bookcast import Book, CloseReason, Notice, Phase, Refused, Trade, TradeBreak, TradeGap
+from bookcast._mailbox import Mailbox
+from bookcast._receiver import Receiver
+from bookcast_core.freshness import SECOND
+from bookcast_core.protocol.records import TradeRecord
+from bookcast_core.protocol.replies import FeedNews, FeedRecord, Open, TapeRecord
+from bookcast_core.protocol.subscription import SubscriptionSpec
 from support.applications import ids, relay_counters, subscribed, writer
 
 
@@ -333,3 +339,13 @@ def test_trades_that_are_dropped_and_asked_for_again_have_no_repeat_and_no_unmar
         assert all(None in pair or pair[1] == pair[0] + 1 for pair in pairwise(tape)), tape
         assert (numbers := list(filter(None, tape))) == sorted(set(numbers))
         trade_for_a_while()
+
+
+def test_trades_stay_in_order_when_every_update_ends_in_the_middle_of_a_message():
+    mailbox = Mailbox(SECOND)
+    receiver = Receiver(mailbox, int, lambda key: SubscriptionSpec(), print)
+    records = [FeedRecord(0, FeedNews("x", "live", "e")), Open(0, "x:A", SubscriptionSpec(every_update=True))]
+    first, second = (TradeRecord(0, seq, 1, 0, 1, 1, str(seq), (1, 0), (1, 0), None) for seq in (1, 2))
+    records += TapeRecord(0, 0, None, None, None), first, Open(0, "x:A", SubscriptionSpec()), second
+    receiver.apply(records, first=True)
+    assert [event.id for event in mailbox.take_all(0)] == ["1", "2"]
