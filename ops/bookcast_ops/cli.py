@@ -12,12 +12,15 @@ from bookcast_core.transport.listening import ListenError
 from bookcast_ops import Failure, commands
 from bookcast_ops.runtime import settings
 
+_HELPERS = ("grants-editor", "multicast-options", "options", "recording-options")  # these modules hold no command
+
 
 class _Commands(click.Group):
     """Loads only the subcommand that is run, and turns its expected failures into one line."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))
+        names = (module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))
+        return sorted(name for name in names if name not in _HELPERS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):

@@ -198,3 +198,9 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(tmp_path, source):
         finally:
             staying.terminate()
     assert staying.returncode == 0
+
+
+def test_help_lists_every_command_and_no_helper_module():
+    listed = re.findall(r"^  ([a-z-]+)  ", bookcast("--help").stdout.partition("Commands:")[2], re.MULTILINE)
+    assert {"handler", "relay", "check-map"} <= set(listed) and "options" not in listed
+    assert "No such command" in bookcast("options").stderr
