@@ -4,24 +4,27 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
+from itertools import islice
+from numbers import Integral
 from pathlib import Path
-from typing import Final, Self
+from typing import Final, Self, SupportsIndex
 
+from bookcast_core.book.numbers import parse
+from bookcast_core.book.replica import LEVELS_MAX
 from bookcast_core.freshness import FAR_FUTURE, SECOND
 from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
 from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_core.protocol.wire import describe
-from bookcast_core.times import Time
+from bookcast_core.times import Time, format_time, read_time
 from bookcast_core.transport.address import HANDLER_DEFAULT, Address
 from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork, now_ns
 from bookcast_core.transport.wake_signal import WakeSignal
-from bookcast_handler.publish.arguments import Exact as Exact
-from bookcast_handler.publish.arguments import LevelPairs as LevelPairs
-from bookcast_handler.publish.arguments import event_time, level_texts, number_text, symbol_text, trade_texts
 from bookcast_handler.publish.calls import Calls
+from bookcast_handler.publish.checks import check_depth, check_trade
 from bookcast_handler.publish.conversion import TextLevels, amended, copied, draft, finer_scale
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
 from bookcast_handler.publish.writer import Side
@@ -34,6 +37,9 @@ _CALL_BYTES: Final = 2048
 _LEVEL_BYTES: Final = 128
 _LOCKED_LEVELS_MAX: Final = 8192  # a larger update is converted without holding the lock
 _LINGER_NS: Final = SECOND  # after closing, a relay has this long to ask for batches that it missed
+
+Exact = str | int | Decimal | SupportsIndex
+LevelPairs = Iterable[tuple[Exact, Exact]]
 
 
 class Publisher:
@@ -78,9 +84,9 @@ class Publisher:
 
     def define(self, symbol: str, *, tick: Exact | None = None, lot: Exact | None = None) -> None:
         """List an instrument, or change its sizes. Its book is stale until its first snapshot."""
-        if not symbol_text(symbol).strip():
+        if not _symbol_text(symbol).strip():
             raise ValueError("a symbol cannot be blank")
-        tick_text, lot_text = (None if size is None else number_text(size) for size in (tick, lot))
+        tick_text, lot_text = (None if size is None else _number_text(size) for size in (tick, lot))
         with self._call():
             self._source.define(symbol.strip(), tick_text, lot_text)
 
@@ -88,7 +94,7 @@ class Publisher:
         """Replace the whole book, and make it live."""
         found = self._find(symbol)
         try:
-            time_ns, book = event_time(ts_event), draft(found.writer.book.scale, *level_texts(bids, asks))
+            time_ns, book = _event_time(ts_event), draft(found.writer.book.scale, *_level_texts(bids, asks))
             with self._call(found, len(book.levels)) as ts_recv:
                 found.recovery.replace(book, time_ns or ts_recv, ts_recv)
         except BaseException as error:
@@ -101,7 +107,7 @@ class Publisher:
         """Apply changes atomically. A size is the level's new total, and 0 deletes it. A stale book ignores it."""
         found = self._find(symbol)
         try:
-            time_ns, (bid_texts, ask_texts) = event_time(ts_event), level_texts(bids, asks)
+            time_ns, (bid_texts, ask_texts) = _event_time(ts_event), _level_texts(bids, asks)
             if not (_is_heavy(found, bid_texts, ask_texts) and self._amend(found, bid_texts, ask_texts, time_ns)):
                 with self._call(found, len(bid_texts) + len(ask_texts)) as ts_recv:
                     found.recovery.on_update(Update(symbol, bid_texts, ask_texts, time_ns), ts_recv)
@@ -122,7 +128,7 @@ class Publisher:
         """`side` is the taker's. An `id` seen among the symbol's last 4,096 is dropped as a repeat."""
         found = self._find(symbol)
         try:
-            time_ns, texts = event_time(ts_event), trade_texts(id, price, size, side)
+            time_ns, texts = _event_time(ts_event), _trade_texts(id, price, size, side)
             with self._call(found) as ts_recv:
                 found.tape.on_print(Print(symbol, *texts, side, time_ns or ts_recv), ts_recv)
         except BaseException:
@@ -184,7 +190,7 @@ class Publisher:
             raise RuntimeError("the publisher is closed")
 
     def _find(self, symbol: str) -> Symbol:
-        if found := self._source.market.symbols.get(canonical(symbol_text(symbol))):
+        if found := self._source.market.symbols.get(canonical(_symbol_text(symbol))):
             return found
         self._check_usable()
         raise ValueError(f"{symbol!r:.210} has not been defined; {suggest(symbol, self._source.spellings.copy())}")
@@ -211,7 +217,7 @@ class Publisher:
             while not self._handler.finished:
                 with self._turn:
                     self._wake_signal.reset()
-                    if self._closed and not self._handler.publication.sweep.is_pending():
+                    if self._closed and not self._handler.publication.bulk.is_pending():
                         leave_ns = min(leave_ns, now_ns() + _LINGER_NS)
                     if now_ns() >= leave_ns:
                         self._handler.stop()
@@ -233,3 +239,45 @@ def _is_heavy(symbol: Symbol, bids: TextLevels, asks: TextLevels) -> bool:
     if len(bids) + len(asks) > _LOCKED_LEVELS_MAX:
         return True
     return book.levels.length_bound() > _LOCKED_LEVELS_MAX and finer_scale(book.scale, bids, asks) != book.scale
+
+
+def _number_text(number: Exact) -> str:
+    if isinstance(number, str | int | Decimal | Integral):
+        return str(number)
+    raise TypeError(
+        f"{describe(number)} is a {type(number).__name__}: give a str, an int or a Decimal, which are exact"
+    )
+
+
+def _level_texts(bids: LevelPairs, asks: LevelPairs) -> tuple[TextLevels, TextLevels]:
+    """Reads each side only up to the depth limit, so that an endless iterator is refused too."""
+    bid_texts, ask_texts = (
+        [(_number_text(price), _number_text(size)) for price, size in islice(side, LEVELS_MAX + 1)]
+        for side in (bids, asks)
+    )
+    check_depth(len(bid_texts) + len(ask_texts))
+    return bid_texts, ask_texts
+
+
+def _symbol_text(symbol: object) -> str:
+    if not isinstance(symbol, str):
+        raise TypeError(f"a symbol is a str, not {describe(symbol)}")
+    return symbol
+
+
+def _trade_texts(trade_id: object, price: Exact, size: Exact, side: object) -> tuple[str, str, str]:
+    """Checks a trade, and returns its id, price and size as text."""
+    trade_id = int(trade_id) if isinstance(trade_id, Integral) else trade_id
+    check_trade(trade_id, side)
+    size_text = _number_text(size)
+    if parse(size_text)[0] <= 0:
+        raise ValueError(f"a trade's size must be above 0, not {size_text}")
+    return str(trade_id), _number_text(price), size_text
+
+
+def _event_time(ts_event: object) -> int:
+    """Returns the time in nanoseconds, or 0 if none was given, which means now."""
+    time_ns = 0 if ts_event is None else read_time(ts_event, "ts_event")
+    if not 0 <= time_ns < FAR_FUTURE:
+        raise ValueError(f"ts_event: {format_time(time_ns)} is in no year from 1970 to 2115")
+    return time_ns

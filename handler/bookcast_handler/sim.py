@@ -184,7 +184,7 @@ class Sim:
             if self.market.clock.busy:
                 return wall_ns - self._wall_offset_ns
             self._closed, self._publication.feed.ended_at = True, self._close_ns
-            self._publication.sweep.order("phase", lambda writer: writer.phase("closed", self._close_ns, wall_ns))
+            self._publication.bulk.order("phase", lambda writer: writer.phase("closed", self._close_ns, wall_ns))
         return FAR_FUTURE
 
     def _after(self, index: int, ts_event: int) -> int:

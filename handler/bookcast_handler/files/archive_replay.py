@@ -27,7 +27,7 @@ class ArchiveReplay:
     def __init__(
         self, archive: Archive, symbols: Sequence[str] = (), speed: float | None = 1.0, start_after_ns: int = 0
     ) -> None:
-        """A `speed` of None is as fast as possible."""
+        """A `speed` of None plays the archive as fast as possible."""
         items, ahead = archive.play(), []
         for item in items:
             ahead.append(item)
@@ -64,7 +64,7 @@ class ArchiveReplay:
             if item is None:
                 self._end()
                 return FAR_FUTURE
-            # An opening snapshot bears the time of its last change, which may be long before.
+            # An opening snapshot has the time of its last change, which may be old, so it does not set the pace.
             if self._speed and item[0] and (self._origin_ns or not isinstance(item[2], SnapshotRecord)):
                 self._origin_ns = self._origin_ns or item[0]
                 due_ns = self._start_ns + int((item[0] - self._origin_ns) / self._speed)
@@ -95,9 +95,8 @@ class ArchiveReplay:
         elif isinstance(record, FeedClosed):
             self._closed[record.feed] = record.closed
             feeds = {each.feed for each in self._writers}
-            self._publication.clock.announce(
-                min((self._closed.get(feed, Closed()) for feed in feeds), default=Closed())
-            )
+            earliest = min((self._closed.get(feed, Closed()) for feed in feeds), default=Closed())
+            self._publication.clock.announce(earliest)
         elif track and isinstance(record, Defined):
             self._define(track)
         elif track and (writer := self._writers.get(track)):

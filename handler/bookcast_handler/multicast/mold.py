@@ -4,16 +4,9 @@ from collections.abc import Mapping
 from struct import Struct
 from typing import ClassVar, Final
 
+from bookcast_handler.multicast import protocol
 from bookcast_handler.multicast.itch import ItchBuilder
-from bookcast_handler.multicast.protocol import (
-    END_OF_SESSION,
-    FeedProtocol,
-    Header,
-    Session,
-    SnapshotReader,
-    framed,
-    split,
-)
+from bookcast_handler.multicast.protocol import FeedProtocol, Header, Session, SnapshotReader, framed, split
 from bookcast_handler.venue import Alignment, Increment, Restart, Sequencing, Unit
 
 HEADER: Final = Struct(">10sQH")  # session, first number and count; packets and requests both use it
@@ -44,7 +37,7 @@ class MoldUdp64(FeedProtocol):
         session, first, count = HEADER.unpack_from(packet)
         if (0 < count < END_COUNT) != (len(packet) > _PAYLOAD) or not session.isascii():
             raise ValueError("it is not a MoldUDP64 packet")
-        return session, first, END_OF_SESSION if count == END_COUNT else count, 0
+        return session, first, protocol.END_OF_SESSION if count == END_COUNT else count, 0
 
     def messages(self, packet: bytes, count: int) -> list[bytes]:
         return split(packet, _PAYLOAD, count, "big")

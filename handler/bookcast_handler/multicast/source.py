@@ -57,8 +57,7 @@ class Multicast:
         directory, receiver = StockDirectory(self.name, self._symbols, publication, ChannelCounters()), self._receiver
         self.channel = Channel(self._protocol, directory, receiver.services, self._timeouts, len(receiver.names))
         self._lines = [*self.channel.lines.all, None]
-        self._read_ns = self._review_ns = now_ns
-        self._started_ns = now_ns
+        self._started_ns = self._read_ns = self._review_ns = now_ns
         self._publication = publication
 
     def step(self, now_ns: int) -> int:

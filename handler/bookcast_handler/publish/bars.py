@@ -19,7 +19,7 @@ from bookcast_handler.publish.venue_time import AHEAD_NS, LAG_NS_MAX, VenueTime
 
 _REVIEW_NS: Final = 250 * MS
 _CLOSED_AT_ONCE: Final = 512
-_OPEN_BARS_MAX: Final = 512  # of one instrument and interval
+_OPEN_BARS_MAX: Final = 512  # for each instrument and interval
 
 # An open bar is a list, as each trade changes it. It holds the tail of a BAR record, and its last trade's lag.
 _START, _HIGH, _LOW, _CLOSE, _VOLUME, _INCOMPLETE, _WHOLE_SINCE, _PREVIOUS_END, _LAG = 1, 3, 4, 5, 6, 7, 8, 9, 10
@@ -33,8 +33,8 @@ class BarClock:
         self.rules = rules
         self.time = VenueTime(rules.grace_ns)
         self.closed = Closed()
-        self.through_ns = 0  # no bar that ends by then is opened any more
-        self.due_ns = 0 if rules.intervals_ns else FAR_FUTURE  # a message from before then need not move the timer
+        self.through_ns = 0  # no bar that ends by this time may be opened any more
+        self.due_ns = 0 if rules.intervals_ns else FAR_FUTURE  # messages before this time need not call `advance`
         self.busy = False  # more bars are due than one call closes, so call again
         self.late_trades = 0
         self._publish = publish
@@ -44,7 +44,7 @@ class BarClock:
         self._order = count()
 
     def advance(self, ts_recv: int) -> None:
-        """All input from before `ts_recv` has been processed, for a source that reports no signs of life."""
+        """Notes that all input before `ts_recv` is processed. It is for a source that reports no signs of life."""
         if self._step_ns and (ts_recv >= self.due_ns or self.time.has_stepped_back(ts_recv)):
             self._run(ts_recv, ts_recv)
             boundary_ns = self.time.when(self.through_ns + self._step_ns)
@@ -58,7 +58,7 @@ class BarClock:
             self._run(ts_recv, heard_ns)
 
     def end(self, ts_recv: int, *, lagging: bool = True) -> None:
-        """There is no more input. A bar whose time had not run out is incomplete. Call again while `busy`."""
+        """Closes every bar as the input ends, as incomplete if its time is not over. Call again while `busy`."""
         self.due_ns = FAR_FUTURE
         self._fire(2 * FAR_FUTURE, ts_recv, ts_recv, lagging=lagging)
         if not self.busy:
@@ -94,7 +94,7 @@ class BarClock:
 
 
 class _Series:
-    """One instrument's bars of one interval. Several are open while it is unsure that the first one's time is over."""
+    """One instrument's bars of one interval. Several are open while the oldest may still get trades."""
 
     __slots__ = ("bars", "floor_ns", "interval_ns", "owner", "previous_end")
 
@@ -106,7 +106,7 @@ class _Series:
         self.floor_ns = 0  # No bar may end by this time. It is `previous_end`, unless that bar's stamps proved wrong.
 
     def add(self, price: Number, size: Number, ts_event: int, ts_recv: int) -> bool:
-        """False if the trade's bar has closed."""
+        """Adds a trade to its bar. Returns False if that bar has closed."""
         bars = self.bars
         if bars and 0 <= ts_event - bars[0][_START] < self.interval_ns:
             bar = bars[0]
@@ -141,7 +141,7 @@ class _Series:
         self.owner.publish(kinds.BAR, self.previous_end, ts_recv, *bar[:_LAG])
 
     def leave_future(self, now_ns: int, ts_recv: int) -> None:
-        """Bars from stamps that were wrongly believed must not keep out those of the present."""
+        """Closes bars that wrong stamps opened in the future, since they would block the bars of the present."""
         newest_ns = self.bars[-1][_START] if self.bars else self.floor_ns - self.interval_ns
         if newest_ns > now_ns + AHEAD_NS:
             while self.bars:
@@ -168,22 +168,22 @@ class Bars:
         self.clock = clock
         self.publish = publish
         self.tape_in_doubt: Callable[[], bool] = bool  # trades may be missing, and no gap has been declared yet
-        self.whole_ns = 0  # no trade since then is missing from a bar
-        self.lag_ns = 0  # of the last trade
-        self._in_gap = True  # until a trade shows where the gap ends
+        self.whole_ns = 0  # no trade since this time is missing from a bar
+        self.lag_ns = 0  # the last trade's `ts_recv - ts_event`
+        self._in_gap = True  # it stays set until a trade shows where the gap ends
         self._began = False
         self._leaps = 0
         self._series = [_Series(self, interval_ns) for interval_ns in clock.rules.intervals_ns]
 
     def begin(self, ts_event: int, ts_recv: int) -> None:
-        """The venue is sending this instrument."""
+        """Notes that the venue has begun to send this instrument, so later bars can be complete."""
         if not self._began:
             self._began = True
             if not self.clock.time.is_ahead(ts_recv - ts_event):
                 self._in_gap, self.whole_ns = False, max(ts_event, ts_recv)
 
     def add(self, price: Number, size: Number, ts_event: int, ts_recv: int) -> bool:
-        """True if the trade is late: it has missed its bar of at least one interval."""
+        """Adds a trade. Returns True if it is late, which means that it missed its bar of some interval."""
         if not self._series:
             return False
         clock, time, lag_ns = self.clock, self.clock.time, ts_recv - ts_event
@@ -192,7 +192,7 @@ class Bars:
         if time.leaps != leaps or ts_event < clock.through_ns:
             clock.through_ns = min(clock.through_ns, time.passed_ns)
         if time.is_ahead(lag_ns):
-            self.gap()  # it belongs to some bar
+            self.gap()  # its stamp cannot be believed, so some bar will lack this trade
             clock.late_trades += 1
             return True
         if self._leaps != time.leaps and ts_event >= time.passed_ns:
@@ -216,17 +216,17 @@ class Bars:
         return late
 
     def gap(self) -> None:
-        """Trades are missing from the last one until the next."""
+        """Notes that trades are missing between the last trade and the next."""
         self._began = self._in_gap = True
         self._spoil_open_bars()
 
     def doubt(self, until_ns: int) -> None:
-        """Trades from before `until_ns` may be missing, though none is known to be."""
+        """Notes that trades before `until_ns` may be missing, though none is known to be."""
         self.whole_ns = max(self.whole_ns, until_ns)
         self._spoil_open_bars()
 
     def open_bars(self) -> list[list[Any]]:
-        """The oldest two of each interval: a client shows the first that it does not have as final."""
+        """Returns each interval's two oldest open bars. A client shows the first that it has not had as final."""
         return [bar[:_LAG] for series in self._series for bar in series.bars[:2]]
 
     def _spoil_open_bars(self) -> None:
@@ -235,7 +235,7 @@ class Bars:
                 bar[_INCOMPLETE] = True
 
     def _leap(self, ts_event: int, ts_recv: int) -> None:
-        """The venue's time is not where it was taken to be, so what was known of this tape's start no longer holds."""
+        """Starts a gap after the estimate of the venue's time has jumped, since `whole_ns` rested on the old one."""
         self._leaps = self.clock.time.leaps
         self.gap()
         for series in self._series:

@@ -34,7 +34,7 @@ class Calls:
     def start(self, publication: Publication, now_ns: int) -> None:
         self.market = Market(self.name, replace(sim.SEQUENCING, unit=Unit.CONNECTION), publication, open_ended=False)
         self._publication = publication
-        self._sweep = publication.sweep
+        self._bulk = publication.bulk
         self._heard_ns = now_ns
         self._move_bars(now_ns)
 
@@ -55,7 +55,7 @@ class Calls:
         """Records any silence that this call ends, and applies the bulk work still pending for `symbol`."""
         self._watch(now_ns)
         if symbol:
-            self._sweep.settle(symbol.writer)
+            self._bulk.settle(symbol.writer)
 
     def hear(self, now_ns: int) -> None:
         """Notes a successful call. It runs after the change, so a book that becomes live again includes it."""
@@ -82,12 +82,12 @@ class Calls:
         if symbol:
             disown(symbol.writer)
         else:
-            self._sweep.order("stale", disown, now_ns)
+            self._bulk.order("stale", disown, now_ns)
 
     def close(self, now_ns: int) -> None:
         self._closed, ts_recv = True, self._wall_clock()
         self._doubt_bars()
-        self._sweep.order(
+        self._bulk.order(
             "doubt", lambda each: self._symbols[each].recovery.doubt("the publisher has closed", ts_recv), now_ns
         )
 
@@ -103,7 +103,7 @@ class Calls:
     def _doubt_bars(self) -> None:
         """Puts the open bars in doubt, because a silent source may have trades that it has not passed on."""
         ts_recv = self._wall_clock()
-        self._sweep.order("bars", lambda writer: writer.bars.doubt(ts_recv))
+        self._bulk.order("bars", lambda writer: writer.bars.doubt(ts_recv))
 
     def _doubt(self, reason: str | None, since_ns: int) -> None:
         ts_recv = self._wall_clock()
@@ -113,7 +113,7 @@ class Calls:
             if recovery.joined:  # otherwise the book is already stale, with a more specific reason
                 recovery.doubt(reason, ts_recv)
 
-        self._sweep.order("doubt", doubt, since_ns)
+        self._bulk.order("doubt", doubt, since_ns)
 
     def _move_bars(self, now_ns: int) -> None:
         """Bars close once a call shows that time has passed, but wait at most a second, and not in a silence."""

@@ -22,7 +22,7 @@ from bookcast_handler.publish.publication import JITTER_NS, Publication
 REQUEST_BYTES_MAX: Final = 1 << 20
 
 _REQUESTS_PER_TURN: Final = 64
-_SURVEY_PAUSE_NS: Final = 5000  # for each book, between looks at whether all are stale
+_SURVEY_PAUSE_NS: Final = 5000  # checks of whether every book is stale are this far apart, per book
 _ALERT_NS: Final = 60 * SECOND
 
 log = logging.getLogger("bookcast.handler")
@@ -31,18 +31,16 @@ log = logging.getLogger("bookcast.handler")
 class Source(Protocol):
     """Where a feed comes from."""
 
-    name: str  # the feed's, unless the operator gives another
+    name: str  # the feed's name, unless the operator gives another
     kind: str  # live, replay or sim
 
     def start(self, publication: Publication, now_ns: int) -> None: ...
 
     def step(self, now_ns: int) -> int:
-        """Process a bounded amount of input. Returns when the next is due: in the past, if some is waiting."""
-        ...
+        """Processes a bounded amount of input. Returns when to call again, which is past if input is waiting."""
 
     def status(self) -> dict[str, Any]:
-        """Counters, for operators."""
-        ...
+        """Returns the counters and alerts that operators see."""
 
 
 @runtime_checkable
@@ -73,7 +71,7 @@ class Handler:
         log_bytes: int = LOG_BYTES_DEFAULT,
         bars: Rules | None = None,
     ) -> None:
-        """`epoch` must never have been used before. `names` is a symbol map."""
+        """`epoch` must never have been used before. `names` maps symbols to the names that they are published as."""
         now_ns = network.now_ns()
         self.finished = False
         self.counters = HandlerCounters()
@@ -93,9 +91,9 @@ class Handler:
         feed, outbox = self.feed, self.publication.outbox
         now_ns = outbox.stamp = self._network.now_ns()
         due_ns = self._source.step(now_ns)
-        if self.publication.sweep.is_pending():
-            self.publication.sweep.work()
-        read_ns = min(now_ns, due_ns, self.publication.waiting_since_ns, self.publication.sweep.doubt_since_ns)
+        if self.publication.bulk.is_pending():
+            self.publication.bulk.work()
+        read_ns = min(now_ns, due_ns, self.publication.waiting_since_ns, self.publication.bulk.doubt_since_ns)
         as_of_ns, review_ns = self._prove(read_ns)
         beating = now_ns >= self._beat_ns
         self.publication.write_digests(now_ns, beating=beating)
@@ -135,7 +133,7 @@ class Handler:
         self._trunk.followers.request_drain(self._trunk.feeds, self._network.now_ns(), force=True)
 
     def _prove(self, read_ns: int) -> tuple[int, int]:
-        """Up to when the books are current, given input processed up to `read_ns`, and when to judge that again."""
+        """Input is processed up to `read_ns`. Returns until when the books are current, and when to check again."""
         feed, sign = self.feed, self.publication.sign_of_life
         if sign is None:
             feed.heard_ns = feed.fault = None

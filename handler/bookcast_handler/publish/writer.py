@@ -10,18 +10,9 @@ from bookcast_core.feed import Instrument
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.records import EventRecord, FieldsRecord, Record, Run, SnapshotRecord, details_of, kind_of
 from bookcast_core.protocol.wire import pack, pack_flat
+from bookcast_handler.publish import conversion
 from bookcast_handler.publish.bars import BarClock, Bars
-from bookcast_handler.publish.conversion import (
-    Converter,
-    Draft,
-    NeedsFinerScale,
-    TextLevels,
-    amended,
-    copied,
-    draft,
-    finer_scale,
-    rescaled,
-)
+from bookcast_handler.publish.conversion import Converter, Draft, NeedsFinerScale, TextLevels
 
 Side = Literal["buy", "sell"]
 
@@ -29,12 +20,12 @@ _REASON_CHARACTERS_MAX: Final = 500
 
 
 class Outbox:
-    """The records of the next batch."""
+    """Holds the records of the next batch."""
 
     def __init__(self) -> None:
         self.records: list[bytes] = []
         self.open_runs: dict[Writer, None] = {}
-        self.stamp = 0  # the handler's clock, for the logs
+        self.stamp = 0  # the handler's time in this turn, with which log entries are stamped
 
     def take(self) -> list[bytes]:
         for writer in self.open_runs:
@@ -53,8 +44,8 @@ class Writer:
         self.bars = Bars(clock, self._event)
         self.book = instrument.book
         self._outbox = outbox
-        self._barrier = False
-        self._keys: list[int] = []  # those of the open run, and then what is staged
+        self._barrier = False  # the next commit must publish the whole book as a snapshot
+        self._keys: list[int] = []  # the open run's keys, followed by the staged ones
         self._sizes: list[int] = []
         self._run_count = 0
         self._run_length = 0
@@ -63,7 +54,7 @@ class Writer:
         self._set_scale(Scale(definition.get("tick", (0, 0))[1], definition.get("lot", (0, 0))[1]))
 
     def key(self, side: int, price: str) -> int:
-        """Of a price that has been staged before, so that the scale holds it."""
+        """Returns a price's key. The price must have been staged before, so that the scale holds it exactly."""
         return self.book.scale.key(side, self._converter.price_of(price))
 
     def stage(self, bids: TextLevels, asks: TextLevels) -> None:
@@ -71,10 +62,9 @@ class Writer:
         try:
             keys, sizes = self._converter.columns(bids, asks)
         except NeedsFinerScale:
-            book = self.book
-            self.stage_draft(
-                amended(rescaled(Draft(book.scale, book.levels), finer_scale(book.scale, bids, asks)), bids, asks)
-            )
+            book = Draft(self.book.scale, self.book.levels)
+            finer = conversion.rescaled(book, conversion.finer_scale(book.scale, bids, asks))
+            self.stage_draft(conversion.amended(finer, bids, asks))
         else:
             self.stage_keys(keys, sizes)
 
@@ -85,7 +75,7 @@ class Writer:
 
     def stage_snapshot(self, bids: TextLevels, asks: TextLevels) -> None:
         """Raises ValueError, with nothing changed, if a number is bad."""
-        self.stage_draft(draft(self.book.scale, bids, asks))
+        self.stage_draft(conversion.draft(self.book.scale, bids, asks))
 
     def stage_draft(self, book: Draft) -> None:
         self.book.levels, self._barrier = book.levels, True
@@ -93,8 +83,8 @@ class Writer:
 
     def stage_cut(self, depth: int) -> None:
         """Delete all but the best `depth` levels of each side."""
-        if self._barrier:  # the whole book will be sent, so the deletes need no names
-            self.stage_draft(copied(self.book.scale, *self.book.levels.columns(depth)))
+        if self._barrier:  # the whole book will be sent, so the deleted levels need not be listed
+            self.stage_draft(conversion.copied(self.book.scale, *self.book.levels.columns(depth)))
         else:
             beyond = [key for keys, _ in self.book.levels.sides() for key in keys[:-depth]]
             self.stage_keys(beyond, [0] * len(beyond))
@@ -111,14 +101,14 @@ class Writer:
             self._extend_run(ts_event, ts_recv)
 
     def commit_level(self, key: int, size: int, ts_event: int, ts_recv: int) -> None:
-        """`stage_keys` and `commit` in one, for a single level of a live book that has nothing staged."""
+        """Does `stage_keys` and `commit` in one step, for a single level of a live book that has nothing staged."""
         self.book.levels.pending[key] = size
         self._keys.append(key)
         self._sizes.append(size)
         self._extend_run(ts_event, ts_recv)
 
     def mark_stale(self, reason: str, ts_recv: int) -> None:
-        """Drops what was staged, and the levels with it."""
+        """Publishes the book as stale and empty, and drops any staged changes."""
         self.book.levels = Levels()
         self._barrier = True
         self.commit(self.book.ts_event, ts_recv, STALE, f"handler: {as_reason(reason)}")
@@ -177,7 +167,7 @@ class Writer:
             self._run_count, self._run_length, self._run_steps = 0, 0, []
 
     def _extend_run(self, ts_event: int, ts_recv: int) -> None:
-        """What is staged becomes the run's next update."""
+        """Adds the staged changes to the open run, as its next update."""
         book, length = self.book, len(self._keys)
         if not self._run_count:
             self._outbox.open_runs[self] = None
@@ -192,7 +182,7 @@ class Writer:
         self.close_run()
         book = self.book
         keys, sizes = ([], []) if self._barrier else (self._keys, self._sizes)
-        # This comes first, and before a snapshot too, so that a value which cannot be encoded changes nothing.
+        # The delta is packed first, even if a snapshot is sent, so that an unencodable value changes nothing.
         delta = pack([kinds.DELTA, book.id, book.seq + 1, 1, ts_event, ts_recv, keys, sizes, fields])
         book.seq += 1
         book.ts_event, book.ts_recv = ts_event, ts_recv
@@ -217,5 +207,5 @@ class Writer:
 
 
 def as_reason(text: str) -> str:
-    """Any text, made short and encodable. A book must never fail to go stale because of the words for it."""
+    """Makes any text short and encodable, so that a bad reason can never stop a book from going stale."""
     return text[:_REASON_CHARACTERS_MAX].encode(errors="backslashreplace").decode()[:_REASON_CHARACTERS_MAX]

@@ -4,21 +4,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from bookcast_core.protocol.subscription import canonical
+from bookcast_handler import venue
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.publish.writer import Writer
-from bookcast_handler.venue import (
-    CHANNELS,
-    Channel,
-    Garbled,
-    Interruption,
-    Listing,
-    Message,
-    Print,
-    Sequencing,
-    Snapshot,
-    Unreadable,
-    Update,
-)
+from bookcast_handler.venue import CHANNELS, Channel, Listing, Message, Print, Snapshot, Unreadable, Update
 from bookcast_handler.websocket.counters import VenueCounters
 from bookcast_handler.websocket.recovery import Recovery
 from bookcast_handler.websocket.tape import Tape
@@ -31,18 +20,18 @@ class Symbol(NamedTuple):
 
 
 class Market:
-    def __init__(self, venue: str, sequencing: Sequencing, publication: Publication, *, open_ended: bool) -> None:
+    def __init__(self, name: str, sequencing: venue.Sequencing, publication: Publication, *, open_ended: bool) -> None:
         """With `open_ended`, a symbol is listed when data for it first comes; otherwise such data is skipped."""
         self.counters = VenueCounters()
         self.symbols: dict[str, Symbol] = {}  # by canonical symbol
         self.clock = publication.clock
-        self._venue = venue
+        self._name = name
         self._sequencing = sequencing
         self._publication = publication
         self._open_ended = open_ended
 
     def add(self, symbol: str, tick: str | None = None, lot: str | None = None) -> Symbol:
-        writer = self._publication.define(f"{self._venue}:{symbol}", tick, lot)
+        writer = self._publication.define(f"{self._name}:{symbol}", tick, lot)
         if canonical(symbol) not in self.symbols:
             recovery = Recovery(writer, self._sequencing, self.counters)
             self.symbols[canonical(symbol)] = Symbol(writer, recovery, Tape(writer, self.counters))
@@ -53,7 +42,7 @@ class Market:
         symbol = self.symbols.get(canonical(message.symbol))
         try:
             if symbol is None:
-                if not self._open_ended or isinstance(message, Listing | Interruption):
+                if not self._open_ended or isinstance(message, Listing | venue.Interruption):
                     return
                 symbol = self.add(message.symbol)
             if isinstance(message, Update):
@@ -75,7 +64,7 @@ class Market:
                 phase = "open" if message.trading else "halted"
                 if message.trading is not None and phase != symbol.writer.book.fields.get("phase", "open"):
                     symbol.writer.phase(phase, ts_recv, ts_recv)
-            elif isinstance(message, Garbled):
+            elif isinstance(message, venue.Garbled):
                 self.unreadable(Unreadable(message.reason, message.symbol, books=message.books), ts_recv)
             else:
                 symbol.recovery.interrupt(message.reason, ts_recv)
@@ -91,11 +80,7 @@ class Market:
         self.interrupt(reason, ts_recv, among, CHANNELS if error.books else ("trades",))
 
     def interrupt(
-        self,
-        reason: str,
-        ts_recv: int,
-        among: Collection[str] | None = None,
-        channels: Collection[Channel] = CHANNELS,
+        self, reason: str, ts_recv: int, among: Collection[str] | None = None, channels: Collection[Channel] = CHANNELS
     ) -> None:
         for name in self.symbols if among is None else among:
             if symbol := self.symbols.get(name):

@@ -8,17 +8,7 @@ from typing import Final
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.protocol.subscription import canonical
 from bookcast_handler.publish.writer import as_reason
-from bookcast_handler.venue import (
-    Channel,
-    Decoded,
-    Farewell,
-    Heartbeat,
-    Print,
-    Refusal,
-    Restart,
-    Signal,
-    Update,
-)
+from bookcast_handler.venue import Channel, Decoded, Farewell, Heartbeat, Print, Refusal, Restart, Signal, Update
 from bookcast_handler.websocket.live.context import Context
 from bookcast_handler.websocket.live.followed import Followed, Task
 from bookcast_handler.websocket.live.liveness import LATE_NS, RATE_WINDOW_NS, Liveness, RateHistory
@@ -53,14 +43,14 @@ class _Socket:
 
 
 class Connection:
-    def __init__(self, context: Context, name: str, url: str, channels: Sequence[Channel]) -> None:
-        self.name = name
-        self.channels = channels
+    def __init__(self, context: Context, shard: int, path: str) -> None:
+        self.name = f"connection {shard} ({path})"
+        self.channels = context.access.routes[path]
         self.symbols: dict[str, Followed] = {}  # by canonical symbol
         self.fault: str | None = None
         self.last_liveness: Liveness | None = None  # the current socket's, or else the previous one's
         self._context = context
-        self._url = url
+        self._url = context.access.stream_url + path
         self._socket: _Socket | None = None
         self._successor: _Socket | None = None
         self._dial = Task()

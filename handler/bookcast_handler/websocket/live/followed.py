@@ -1,5 +1,6 @@
 """One symbol of a live source: its recent activity, and the requests that are open for it."""
 
+from dataclasses import dataclass
 from typing import Final
 
 from bookcast_core.book.numbers import parse, to_decimal
@@ -12,14 +13,14 @@ _SKEW_NS: Final = SECOND  # a trade and its change to the book are stamped this 
 _HIDDEN_TRADES_MAX: Final = 3
 
 
+@dataclass(eq=False)
 class Task:
     """The state of a request to the venue that may have to be retried."""
 
-    def __init__(self) -> None:
-        self.pending = False
-        self.answered = False
-        self.failures = 0
-        self.due_ns = 0
+    pending: bool = False
+    answered: bool = False
+    failures: int = 0
+    due_ns: int = 0
 
 
 class Followed:
@@ -39,8 +40,7 @@ class Followed:
 
     def subscribed(self) -> None:
         """Resets the book's state for a new subscription. The count of failures is kept, for the backoff."""
-        failures, self.book_task = self.book_task.failures, Task()
-        self.book_task.failures = failures
+        self.book_task = Task(failures=self.book_task.failures)
         self.streaming = False
         self._unanswered_trades, self._suspect_ns, self._crossed_ns = 0, None, None
 

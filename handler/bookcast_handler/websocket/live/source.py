@@ -2,25 +2,25 @@
 
 import logging
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Final
 
 from bookcast_core.book.replica import REMOVED
-from bookcast_core.freshness import MS
+from bookcast_core.freshness import MS, SECOND
 from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
 from bookcast_core.protocol.subscription import canonical, suggest
-from bookcast_handler.publish.publication import Publication
+from bookcast_handler.publish.publication import JITTER_NS, Publication, SignOfLife
 from bookcast_handler.venue import Adapter, Listing
 from bookcast_handler.websocket.journal import JournalWriter
 from bookcast_handler.websocket.live.connection import Connection
 from bookcast_handler.websocket.live.context import Context
 from bookcast_handler.websocket.live.directory import Directory
 from bookcast_handler.websocket.live.followed import Followed, Task
+from bookcast_handler.websocket.live.liveness import SILENT
 from bookcast_handler.websocket.live.ports import Transport
 from bookcast_handler.websocket.live.rest import Rest
 from bookcast_handler.websocket.live.scheduler import RequestScheduler
-from bookcast_handler.websocket.live.signs_of_life import books_heard, mark_silent_connections, tapes_heard
 from bookcast_handler.websocket.market import Market
 from bookcast_handler.websocket.tape import HELD_MAX
 
@@ -28,6 +28,7 @@ SYMBOLS_MAX: Final = 4096
 
 _SUGGESTIONS_MAX: Final = 10  # each one searches the venue's whole list, while the books wait
 _TICK_NS: Final = 100 * MS
+_SILENCE_MARGIN_NS: Final = SECOND  # the longest that one silent connection may add to the age of the others' books
 _INPUTS_PER_TURN: Final = 256
 _BYTES_PER_TURN: Final = 256 << 10
 
@@ -109,28 +110,21 @@ class Live:
         if ticking := now_ns >= self._tick_ns:
             self._tick_ns = now_ns + _TICK_NS
             self._tick()
-        self._publication.sign_of_life = books_heard(self._connections, self._context.quiet_ns)
+        self._publication.sign_of_life = _books_heard(self._connections, self._context.quiet_ns)
         if ticking or self.market.clock.busy:
             self._move_bars(min(context.wall_ns, waiting.ts_recv) if waiting else context.wall_ns)
         self._scheduler.request()
         return context.read_ns if waiting or self.market.clock.busy else self._tick_ns
 
     def status(self) -> dict[str, Any]:
-        return (
-            asdict(self.market.counters)
-            | asdict(self._context.counters)
-            | {
-                "pushbacks": self._transport.pushbacks,
-                "queue_fill": self._transport.fill(),
-                "unrecorded": self.notes.journal.dropped if self.notes else 0,
-                "alerts": self._alerts,
-            }
-        )
+        queue = {"pushbacks": self._transport.pushbacks, "queue_fill": self._transport.fill()}
+        faults = {"unrecorded": self.notes.journal.dropped if self.notes else 0, "alerts": self._alerts}
+        return asdict(self.market.counters) | asdict(self._context.counters) | queue | faults
 
     def _move_bars(self, ts_recv: int) -> None:
         context, sign = self._context, self._publication.sign_of_life
         silence = (context.read_ns - sign.heard_ns, sign.fault) if sign else None
-        context.journaled.tick(ts_recv, tapes_heard(self._connections, ts_recv), self._context.quiet_ns, silence)
+        context.journaled.tick(ts_recv, _tapes_heard(self._connections, ts_recv), self._context.quiet_ns, silence)
 
     def _tick(self) -> None:
         directory = self._directory
@@ -139,7 +133,7 @@ class Live:
         directory.tick()
         connections = self._connections = [connection for shard in self._shards for connection in shard]
         self._context.quiet_ns = self._access.quiet_ns(len(connections))
-        mark_silent_connections(connections, self._context.quiet_ns, self._context.read_ns)
+        _mark_silent_connections(connections, self._context.quiet_ns, self._context.read_ns)
         self._scheduler.tick(connections)
         for connection in sorted(connections, key=lambda each: each.written_ns):  # take turns at the shared budget
             connection.tick()
@@ -194,14 +188,7 @@ class Live:
         access, index = self._access, 0
         while added:
             if index == len(self._shards):
-                self._shards.append(
-                    [
-                        Connection(
-                            self._context, f"connection {index + 1} ({path})", access.stream_url + path, channels
-                        )
-                        for path, channels in access.routes.items()
-                    ]
-                )
+                self._shards.append([Connection(self._context, index + 1, path) for path in access.routes])
             room = access.symbols_per_connection - len(self._shards[index][0].symbols)
             for connection in self._shards[index] if room else ():
                 connection.add(added[:room])
@@ -218,3 +205,29 @@ class Live:
             followed = self._followed.pop(key)
             followed.book_task, followed.tape_task = Task(), Task()
             self._context.journaled.doubt(followed.name, reason, wall_ns)
+
+
+def _books_heard(connections: Sequence[Connection], quiet_ns: int) -> SignOfLife | None:
+    """A feed has only one age, so use the quietest connection whose books are not already marked stale."""
+    heard = [(each, last.heard_ns) for each in connections if (last := each.last_liveness) and "book" in each.channels]
+    if sound := [heard_ns for each, heard_ns in heard if each.healthy]:
+        return SignOfLife(min(sound), quiet_ns, SILENT)
+    if not heard:
+        return None
+    latest, heard_ns = max(heard, key=lambda pair: pair[1])
+    return SignOfLife(heard_ns, quiet_ns, latest.fault or SILENT)
+
+
+def _tapes_heard(connections: Sequence[Connection], ts_recv: int) -> int:
+    """Returns the `ts_recv` up to which all open connections are heard. A lost one's tapes are in doubt anyway."""
+    livenesses = [each.liveness for each in connections if "trades" in each.channels]
+    return min([ts_recv, *(liveness.heard_ts_recv for liveness in livenesses if liveness)])
+
+
+def _mark_silent_connections(connections: Sequence[Connection], quiet_ns: int, now_ns: int) -> None:
+    """Marks a connection silent early if another is alive, so that it does not age the other's books too."""
+    livenesses = [each.liveness for each in connections if each.liveness and "book" in each.channels]
+    if any(now_ns - liveness.heard_ns <= quiet_ns + JITTER_NS for liveness in livenesses):
+        for liveness in livenesses:
+            if now_ns - liveness.heard_ns >= quiet_ns + _SILENCE_MARGIN_NS:
+                liveness.declare_silent(now_ns)

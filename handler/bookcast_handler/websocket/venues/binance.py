@@ -8,29 +8,8 @@ from typing import ClassVar, Final
 import msgspec
 
 from bookcast_core.freshness import MS, SECOND
-from bookcast_handler.venue import (
-    CHANNELS,
-    Access,
-    Adapter,
-    Alignment,
-    Channel,
-    Decoded,
-    Farewell,
-    Heartbeat,
-    Increment,
-    Listing,
-    Message,
-    Print,
-    Rate,
-    Refusal,
-    Request,
-    Restart,
-    Sequencing,
-    Snapshot,
-    Unit,
-    Unreadable,
-    Update,
-)
+from bookcast_handler import venue
+from bookcast_handler.venue import Channel, Decoded, Listing, Message, Print, Request, Snapshot, Update
 from bookcast_handler.websocket.times import Milliseconds
 
 _Levels = list[tuple[str, str]]
@@ -141,24 +120,24 @@ def _print(symbol: str, trade_id: int | None, trade: _Trade) -> Print:
     return Print(symbol, trade_id, trade.p, trade.q, "sell" if trade.m else "buy", trade.T * MS)
 
 
-class BinanceSpot(Adapter):
-    sequencing = Sequencing(
-        unit=Unit.SYMBOL,
-        increment=Increment.RANGE,
-        restart=Restart.NEVER,
+class BinanceSpot(venue.Adapter):
+    sequencing = venue.Sequencing(
+        unit=venue.Unit.SYMBOL,
+        increment=venue.Increment.RANGE,
+        restart=venue.Restart.NEVER,
         heartbeat_has_sequence=False,
         retransmission=False,
-        alignment=Alignment.FETCHED,
+        alignment=venue.Alignment.FETCHED,
     )
-    access = Access(
+    access = venue.Access(
         stream_url="wss://stream.binance.com:9443",
         rest_url="https://api.binance.com",
-        routes={"/stream": CHANNELS},
+        routes={"/stream": venue.CHANNELS},
         symbols_per_connection=200,
         symbols_per_message=50,
-        messages=Rate(5, SECOND),
-        connections=Rate(300, 300 * SECOND),
-        weight=Rate(6000, 60 * SECOND),
+        messages=venue.Rate(5, SECOND),
+        connections=venue.Rate(300, 300 * SECOND),
+        weight=venue.Rate(6000, 60 * SECOND),
         # The venue's own pings are 20 s to 3 minutes apart: too long to wait for three.
         heartbeat_ns=2 * SECOND,
         probe='{"method":"GET_PROPERTY","params":["combined"],"id":1}',
@@ -217,13 +196,13 @@ class BinanceSpot(Adapter):
         if not envelope.stream:
             return self._payload(data)
         if envelope.stream == "!serverShutdown":
-            return [Farewell()]
+            return [venue.Farewell()]
         if not (stream := _WANTED_STREAM.fullmatch(envelope.stream)):
             return []
         try:
             return self._payload(envelope.data)
         except ValueError as error:
-            raise Unreadable(error, stream[1], books=stream[2] == "depth") from None
+            raise venue.Unreadable(error, stream[1], books=stream[2] == "depth") from None
 
     def _payload(self, payload: str | msgspec.Raw) -> Decoded:
         head = _decode_kind(payload)
@@ -232,14 +211,14 @@ class BinanceSpot(Adapter):
         if head.e in ("depthUpdate", "trade", "aggTrade"):
             return self._event(_decode_event(payload))
         if head.e == "serverShutdown":
-            return [Farewell()]
+            return [venue.Farewell()]
         if head.msg or head.error:
-            return [Heartbeat(), Refusal(head.msg or str(head.error))]
-        return [] if head.id is None else [Heartbeat()]
+            return [venue.Heartbeat(), venue.Refusal(head.msg or str(head.error))]
+        return [] if head.id is None else [venue.Heartbeat()]
 
     def _event(self, event: _Event) -> list[Message]:
         if isinstance(event, _Depth):
-            if event.pu is None and self.sequencing.increment is Increment.CHAIN:
+            if event.pu is None and self.sequencing.increment is venue.Increment.CHAIN:
                 raise ValueError("a futures depth update has no `pu`")
             return [Update(event.s, event.b, event.a, (event.T or event.E) * MS, event.U, event.u, event.pu or 0)]
         # The two channels report the same volume under different ids, so only the first one heard counts.
@@ -252,15 +231,15 @@ class BinanceSpot(Adapter):
 class BinanceFutures(BinanceSpot):
     """USD-M."""
 
-    sequencing = replace(BinanceSpot.sequencing, increment=Increment.CHAIN)
+    sequencing = replace(BinanceSpot.sequencing, increment=venue.Increment.CHAIN)
     access = replace(
         BinanceSpot.access,
         stream_url="wss://fstream.binance.com",
         rest_url="https://fapi.binance.com",
         routes={"/public/ws": ("book",), "/market/ws": ("trades",)},
         symbols_per_connection=100,
-        messages=Rate(10, SECOND),
-        weight=Rate(2400, 60 * SECOND),
+        messages=venue.Rate(10, SECOND),
+        weight=venue.Rate(2400, 60 * SECOND),
     )
     _api = "/fapi/v1"
     _trade_stream = "aggTrade"
@@ -281,6 +260,6 @@ class BinanceCoinFutures(BinanceFutures):
         BinanceFutures.access,
         stream_url="wss://dstream.binance.com",
         rest_url="https://dapi.binance.com",
-        routes={"/ws": CHANNELS},
+        routes={"/ws": venue.CHANNELS},
     )
     _api = "/dapi/v1"

@@ -9,29 +9,9 @@ from urllib.parse import unquote
 import msgspec
 
 from bookcast_core.freshness import MS, SECOND
+from bookcast_handler import venue
 from bookcast_handler.publish.writer import Side
-from bookcast_handler.venue import (
-    CHANNELS,
-    Access,
-    Adapter,
-    Alignment,
-    Channel,
-    Decoded,
-    Heartbeat,
-    Increment,
-    Listing,
-    Message,
-    Print,
-    Rate,
-    Refusal,
-    Request,
-    Restart,
-    Sequencing,
-    Snapshot,
-    Unit,
-    Unreadable,
-    Update,
-)
+from bookcast_handler.venue import Channel, Decoded, Listing, Message, Print, Request, Snapshot, Update
 from bookcast_handler.websocket.times import Milliseconds, from_count
 
 T = TypeVar("T")
@@ -110,24 +90,24 @@ def _listing(instrument: _Instrument) -> Listing:
     return Listing(instrument.symbol, tick, lot, instrument.status == "Trading")
 
 
-class BybitSpot(Adapter):
-    sequencing = Sequencing(
-        unit=Unit.SYMBOL,
-        increment=Increment.RANGE,
-        restart=Restart.EACH_SUBSCRIPTION,
+class BybitSpot(venue.Adapter):
+    sequencing = venue.Sequencing(
+        unit=venue.Unit.SYMBOL,
+        increment=venue.Increment.RANGE,
+        restart=venue.Restart.EACH_SUBSCRIPTION,
         heartbeat_has_sequence=False,
         retransmission=False,
-        alignment=Alignment.IN_STREAM,
+        alignment=venue.Alignment.IN_STREAM,
     )
-    access = Access(
+    access = venue.Access(
         stream_url="wss://stream.bybit.com",
         rest_url="https://api.bybit.com",
-        routes={"/v5/public/spot": CHANNELS},
+        routes={"/v5/public/spot": venue.CHANNELS},
         symbols_per_connection=100,
         symbols_per_message=10,
-        messages=Rate(20, SECOND),
-        connections=Rate(500, 300 * SECOND),
-        weight=Rate(600, 5 * SECOND),
+        messages=venue.Rate(20, SECOND),
+        connections=venue.Rate(500, 300 * SECOND),
+        weight=venue.Rate(600, 5 * SECOND),
         heartbeat_ns=2 * SECOND,
         probe='{"op":"ping"}',
         quiet_probe_ns=500 * MS,
@@ -148,12 +128,12 @@ class BybitSpot(Adapter):
                 trades = _decode_trades(envelope.data)
                 return [Print(each.s, each.i, each.p, each.v, _SIDES[each.S], each.T * MS) for each in trades]
         except ValueError as error:
-            raise Unreadable(error, details[-1] if details else None, books=channel == "orderbook") from None
+            raise venue.Unreadable(error, details[-1] if details else None, books=channel == "orderbook") from None
         if envelope.op in ("ping", "pong"):
-            return [Heartbeat()]
+            return [venue.Heartbeat()]
         if envelope.success or envelope.op == "unsubscribe" or "already subscribed" in envelope.ret_msg:
             return []
-        return [Refusal(envelope.ret_msg)]
+        return [venue.Refusal(envelope.ret_msg)]
 
     def subscription(self, channel: Channel, symbols: Sequence[str], *, wanted: bool) -> str:
         topics = [
@@ -192,6 +172,6 @@ class BybitSpot(Adapter):
 
 
 class BybitLinear(BybitSpot):
-    access = replace(BybitSpot.access, routes={"/v5/public/linear": CHANNELS})
+    access = replace(BybitSpot.access, routes={"/v5/public/linear": venue.CHANNELS})
     _category = "linear"
     _history_limit = 1000

@@ -10,29 +10,9 @@ from urllib.parse import quote
 import msgspec
 
 from bookcast_core.freshness import SECOND
+from bookcast_handler import venue
 from bookcast_handler.publish.writer import Side
-from bookcast_handler.venue import (
-    CHANNELS,
-    Access,
-    Adapter,
-    Alignment,
-    Channel,
-    Decoded,
-    Heartbeat,
-    Increment,
-    Listing,
-    Message,
-    Position,
-    Print,
-    Rate,
-    Refusal,
-    Request,
-    Restart,
-    Sequencing,
-    Snapshot,
-    Unit,
-    Update,
-)
+from bookcast_handler.venue import Channel, Decoded, Listing, Message, Print, Request, Snapshot, Update
 from bookcast_handler.websocket.times import epoch_ns
 from bookcast_handler.websocket.venues.batches import BatchReader, in_trade_order
 
@@ -116,24 +96,24 @@ def _listing(product: _Product) -> Listing:
     return Listing(product.product_id, tick or None, product.base_increment or None, not product.trading_disabled)
 
 
-class Coinbase(Adapter):
-    sequencing = Sequencing(
-        unit=Unit.CONNECTION,
-        increment=Increment.RANGE,
-        restart=Restart.EACH_SUBSCRIPTION,
+class Coinbase(venue.Adapter):
+    sequencing = venue.Sequencing(
+        unit=venue.Unit.CONNECTION,
+        increment=venue.Increment.RANGE,
+        restart=venue.Restart.EACH_SUBSCRIPTION,
         heartbeat_has_sequence=True,
         retransmission=False,
-        alignment=Alignment.IN_STREAM,
+        alignment=venue.Alignment.IN_STREAM,
     )
-    access = Access(
+    access = venue.Access(
         stream_url="wss://advanced-trade-ws.coinbase.com",
         rest_url="https://api.coinbase.com",
-        routes={"/": CHANNELS},
+        routes={"/": venue.CHANNELS},
         symbols_per_connection=20,  # a gap makes them all stale, and a snapshot can be megabytes
         symbols_per_message=10,
-        messages=Rate(8, SECOND),
-        connections=Rate(2, SECOND),  # the venue allows 8, but each must get its turn to subscribe within 5 s
-        weight=Rate(10, SECOND),
+        messages=venue.Rate(8, SECOND),
+        connections=venue.Rate(2, SECOND),  # the venue allows 8, but each must get its turn to subscribe within 5 s
+        weight=venue.Rate(10, SECOND),
         heartbeat_ns=SECOND,
         quiet_probe_ns=SECOND // 2,
         greeting=('{"type":"subscribe","channel":"heartbeats"}',),
@@ -143,15 +123,15 @@ class Coinbase(Adapter):
         envelope = _decode_envelope(data)
         if envelope.sequence_num is None:
             if envelope.type == "error":
-                return [Refusal(envelope.message)]
+                return [venue.Refusal(envelope.message)]
             raise ValueError("a message has no `sequence_num`")
-        position = Position(envelope.sequence_num)
+        position = venue.Position(envelope.sequence_num)
         if envelope.channel == "l2_data":
             ts_event = epoch_ns(envelope.timestamp) if envelope.timestamp else None
             return [position, *_BOOKS.read(envelope.events, lambda book: _book(book, ts_event))]
         if envelope.channel == "market_trades":
             return [position, *_prints(_decode_trades(envelope.events))]
-        return [position, Heartbeat()] if envelope.channel == "heartbeats" else [position]
+        return [position, venue.Heartbeat()] if envelope.channel == "heartbeats" else [position]
 
     def subscription(self, channel: Channel, symbols: Sequence[str], *, wanted: bool) -> str:
         kind, name = "subscribe" if wanted else "unsubscribe", "level2" if channel == "book" else "market_trades"

@@ -12,30 +12,9 @@ import msgspec
 from bookcast_core.book.numbers import DIGITS_MAX, at_exponent
 from bookcast_core.book.replica import BookState
 from bookcast_core.freshness import SECOND
+from bookcast_handler import venue
 from bookcast_handler.publish.writer import Side
-from bookcast_handler.venue import (
-    CHANNELS,
-    Access,
-    Adapter,
-    Alignment,
-    Channel,
-    Decoded,
-    Heartbeat,
-    Increment,
-    Interruption,
-    Listing,
-    Message,
-    Print,
-    Rate,
-    Refusal,
-    Request,
-    Restart,
-    Sequencing,
-    Snapshot,
-    Unit,
-    Unreadable,
-    Update,
-)
+from bookcast_handler.venue import Channel, Decoded, Listing, Message, Print, Request, Snapshot, Update
 from bookcast_handler.websocket.times import epoch_ns, from_count
 from bookcast_handler.websocket.venues.batches import BatchReader, in_trade_order
 
@@ -43,6 +22,7 @@ _DEPTHS: Final = (10, 25, 100, 500, 1000)
 _DEPTH: Final = 100
 _CHECKSUM_DEPTH: Final = 10
 _V2_ASSETS: Final = {"XBT": "BTC", "XDG": "DOGE"}  # REST still has the old names
+_SIDES: Final[dict[str, Side]] = {"b": "buy", "s": "sell"}
 _HARMLESS_ERRORS: Final = ("already subscribed", "subscription not found")
 
 
@@ -175,24 +155,24 @@ def _pair_listing(pair: _AssetPair) -> Listing:
     return Listing(symbol, pair.tick_size, f"1e{-pair.lot_decimals}", pair.status in ("online", "limit_only"))
 
 
-class Kraken(Adapter):
-    sequencing = Sequencing(
-        unit=Unit.NONE,
-        increment=Increment.CHECKSUM,
-        restart=Restart.EACH_SUBSCRIPTION,
+class Kraken(venue.Adapter):
+    sequencing = venue.Sequencing(
+        unit=venue.Unit.NONE,
+        increment=venue.Increment.CHECKSUM,
+        restart=venue.Restart.EACH_SUBSCRIPTION,
         heartbeat_has_sequence=False,
         retransmission=False,
-        alignment=Alignment.IN_STREAM,
+        alignment=venue.Alignment.IN_STREAM,
     )
-    access = Access(
+    access = venue.Access(
         stream_url="wss://ws.kraken.com",
         rest_url="https://api.kraken.com",
-        routes={"/v2": CHANNELS},
+        routes={"/v2": venue.CHANNELS},
         symbols_per_connection=100,
         symbols_per_message=25,
-        messages=Rate(10, SECOND),
-        connections=Rate(5, 20 * SECOND),
-        weight=Rate(5, 5 * SECOND),
+        messages=venue.Rate(10, SECOND),
+        connections=venue.Rate(5, 20 * SECOND),
+        weight=venue.Rate(5, 5 * SECOND),
         heartbeat_ns=SECOND,
         probe='{"method":"ping"}',
         quiet_probe_ns=SECOND // 2,
@@ -215,15 +195,15 @@ class Kraken(Adapter):
             if envelope.channel == "instrument":
                 return [self._listing(pair) for pair in _decode_instruments(envelope.data).pairs]
         except ValueError as error:
-            raise Unreadable(error, books=False) from None
+            raise venue.Unreadable(error, books=False) from None
         if envelope.channel == "heartbeat" or envelope.method == "pong":
-            return [Heartbeat()]
+            return [venue.Heartbeat()]
         if envelope.error and not envelope.error.lower().startswith(_HARMLESS_ERRORS):
-            return [Refusal(envelope.error)]
+            return [venue.Refusal(envelope.error)]
         ack = envelope.result
         if envelope.success and ack and ack.channel == "book":
             if envelope.method == "unsubscribe":
-                return [Interruption(ack.symbol, "unsubscribed from the venue's book; waiting for a snapshot")]
+                return [venue.Interruption(ack.symbol, "unsubscribed from the venue's book; waiting for a snapshot")]
             if ack.depth and ack.depth > 0:
                 self._depths[ack.symbol] = ack.depth
         return []
@@ -245,17 +225,9 @@ class Kraken(Adapter):
 
     def history(self, symbol: str, data: str) -> list[Print]:
         pages = [page for name, page in _result(data).items() if name != "last"]
+        rows = (row for page in pages for row in msgspec.json.decode(page, type=list[_PastTrade]))
         return [
-            Print(
-                symbol,
-                row.id,
-                row.price,
-                row.volume,
-                "buy" if row.side == "b" else "sell",
-                from_count(row.time, SECOND),
-            )
-            for page in pages
-            for row in msgspec.json.decode(page, type=list[_PastTrade])
+            Print(symbol, row.id, row.price, row.volume, _SIDES[row.side], from_count(row.time, SECOND)) for row in rows
         ]
 
     def _listing(self, pair: _Pair) -> Listing:
@@ -266,7 +238,7 @@ class Kraken(Adapter):
     def _book(self, book: _Book, is_snapshot: bool) -> Message:
         decimals = self._stated_decimals.get(book.symbol) or self._padding(book, is_snapshot)
         if not all(0 <= count <= DIGITS_MAX for count in decimals):
-            return Interruption(book.symbol, f"the venue sent a number with more than {DIGITS_MAX} decimals")
+            return venue.Interruption(book.symbol, f"the venue sent a number with more than {DIGITS_MAX} decimals")
         bids, asks = ([(str(level.price), str(level.qty)) for level in side] for side in (book.bids, book.asks))
         ts_event = epoch_ns(book.timestamp) if book.timestamp else None
         verify = Checksum(book.checksum, *decimals)
