@@ -2,7 +2,7 @@
 
 import pytest
 
-from bookcast_ops.bench import commands, end_to_end, handler, sdk
+from bookcast_ops.bench import end_to_end, handler, sdk
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,7 @@ from bookcast_ops.bench import commands, end_to_end, handler, sdk
         lambda: sdk.measure_fold("quiet", 0.3),
         lambda: end_to_end.measure_latency(seconds=0.2),
         lambda: handler.measure_relays(seconds=0.2),
-        lambda: commands.measure_watch("small", 0.2),
+        lambda: end_to_end.measure_watch("small", 0.2),
     ],
     ids=["fold", "latency", "relays", "watch"],
 )

@@ -10,8 +10,7 @@ from bookcast_ops.bench import __main__ as entry
 from bookcast_ops.bench import parts
 from bookcast_ops.bench.handler import Unavailable
 from bookcast_ops.bench.search import RATE_MAX, Search, interleave, medians
-from bookcast_ops.bench.suite import PARTS
-from bookcast_ops.bench.targets import TARGETS
+from bookcast_ops.bench.suite import PARTS, TARGETS
 
 
 def figures(rate, capacity, **more):
@@ -79,7 +78,7 @@ def test_medians_hide_neither_a_loss_nor_a_recovery_that_never_came():
 def suite(monkeypatch, tmp_path):
     """On fake servers. `broken` maps a server's name to what it raises."""
 
-    def run(workload, crowd, server, patience_ns):
+    def run(workload, crowd, server, delivery_timeout_ns):
         if server.name in invoke.broken:
             raise invoke.broken[server.name]
         capacity = 400_000 if server.name == "bookcast" else 100_000 if server.batched else 30_000

@@ -22,7 +22,7 @@ from bookcast_core.protocol.trunk import Status
 from bookcast_core.transport.address import Address
 from bookcast_ops.monitor import probe
 from bookcast_ops.monitor.watch import Screen
-from bookcast_ops.rehearsal.audience import Picture, differences
+from bookcast_ops.rehearsal.audience import SeenBook, differences
 from bookcast_ops.runtime.processes import NodeProcess
 from bookcast_relay.gateway.site import STATIC
 from support.applications import subscribed
@@ -161,7 +161,7 @@ def test_the_demo_would_notice_a_difference(world, venue):
     venue.trade("A")
     world.run(0.1)
     feed = world.hosts["r"].node.feeds.slots["x"].serving.feed
-    right = Picture("x:A", 1, "live", [(99, 5)], [(101, 7)], 2)
+    right = SeenBook("x:A", 1, "live", [(99, 5)], [(101, 7)], 2)
     assert differences([right], Counter(), feed) == []
     wrong = [right._replace(bids=[(99, Decimal("5.1"))]), right._replace(last_trade_id=1)]
     assert len(differences(wrong, Counter(lost=1), feed)) == 3

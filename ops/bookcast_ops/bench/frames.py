@@ -42,10 +42,10 @@ class Loaded(Capture):
 
 
 def run_handler(capture: Loaded, *, paced: bool) -> tuple[float, Handler]:
-    """The CPU seconds from frames to a real PUB socket.
+    """Returns the CPU seconds spent from frames to a real PUB socket, and the handler.
 
-    Flat out, a turn takes as many frames as it may. `paced` skips the waits but keeps the recording's times, so each
-    frame has its own turn and batch, and all the heartbeats and digests of those minutes are paid for.
+    Unless `paced`, a turn takes as many frames as it may. A paced run skips the waits but keeps the recording's times,
+    so each frame has its own turn and batch, and the cost of every heartbeat and digest is included.
     """
     network, source, time_ns = SocketNetwork(), Replay(capture, speed=1 if paced else None), 0
     if paced:
@@ -98,11 +98,11 @@ def compare(path: Path) -> dict[str, float]:
     capture = Loaded(path, "depth")
     payloads = (json.loads(str(entry.data))["data"] for entry in capture.frames)
     levels = sum(len(payload["b"]) + len(payload["a"]) for payload in payloads)
-    tune_process()  # for both
+    tune_process()  # the same settings apply to the handler and to cryptofeed
     gc.freeze()
     seconds, handler = run_handler(capture, paced=False)
     paced_seconds, paced_handler = run_handler(capture, paced=True)
-    sys.addaudithook(_refuse_connections)  # for good, so the handler has had to listen first
+    sys.addaudithook(_refuse_connections)  # a hook cannot be removed, so the handler's runs come first
     peer_seconds, peer_books = asyncio.run(_run_cryptofeed(capture))
     if not _sides(handler) == _sides(paced_handler) == peer_books:
         raise Failure(f"the handler and cryptofeed end {path} with different books")

@@ -32,7 +32,7 @@ CAPTURES: Final = {
     "usdm": "binance-usdm/btcusdt.jsonl.gz",
     "coinm": "binance-coinm/btcusd-perp.jsonl.gz",
 }
-FEED_RATES: Final = {"idle": 0.001, "realistic": 500, "busy": 15_000}  # of the sim market, between its bursts
+FEED_RATES: Final = {"idle": 0.001, "realistic": 500, "busy": 15_000}  # updates a second, between bursts
 
 _PEER_PACKAGES: Final = ("cryptofeed==3.0.1", "click", "msgpack", "msgspec", "psutil", "pyzmq")
 _OUR_PACKAGES: Final = ("bookcast_core", "bookcast_handler", "bookcast_ops")
@@ -44,9 +44,9 @@ class Unavailable(Failure):
 
 
 def measure_frames(capture: str = "spot", folder: Path | None = None, python: Path | None = None) -> dict[str, float]:
-    """Levels per CPU second, from frame to trunk, beside cryptofeed. Both run in `python`, which must have it."""
+    """Compares levels per CPU second with cryptofeed's. Both run in `python`, which must have cryptofeed."""
     path = _find_capture(capture, folder)
-    with tempfile.TemporaryDirectory() as ours:  # our packages alone: their neighbours are built for this Python
+    with tempfile.TemporaryDirectory() as ours:  # link only our packages, as the others are built for this Python
         for name in _OUR_PACKAGES:
             Path(ours, name).symlink_to(Path(importlib.import_module(name).__path__[0]).resolve())
         command = [str(python or _peer_python()), "-m", "bookcast_ops.bench.frames", str(path)]
@@ -55,7 +55,7 @@ def measure_frames(capture: str = "spot", folder: Path | None = None, python: Pa
 
 
 def measure_trades(capture: str = "usdm", folder: Path | None = None) -> dict[str, float]:
-    """From frame to trunk, with bars of the default intervals."""
+    """Measures a trade's cost from frame to trunk, with bars of the default intervals."""
     loaded = Loaded(_find_capture(capture, folder), "trade")
     loaded.entries = loaded.frames
     seconds, handler = run_handler(loaded, paced=False)
@@ -64,7 +64,7 @@ def measure_trades(capture: str = "usdm", folder: Path | None = None) -> dict[st
 
 
 def measure_relays(feed: str = "realistic", seconds: float = 5.0) -> dict[str, float]:
-    """A handler's share of a core with 1 follower and with 20. The two play the same market at the same time."""
+    """Measures the CPU of two handlers that play the same market at once, one with 1 follower and one with 20."""
     network, market = SocketNetwork(), ("--rate", FEED_RATES[feed], "--origin", time.time())
     with ExitStack() as stack:
         nodes = [stack.enter_context(NodeProcess("handler", "sim", *market)) for _ in range(2)]
@@ -83,7 +83,7 @@ def measure_relays(feed: str = "realistic", seconds: float = 5.0) -> dict[str, f
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all its threads. This is Linux's clock for a process: what /proc counts in is too coarse for an idle one."""
+    """Returns a process's CPU time from its Linux clock, since the ticks in /proc are too coarse for an idle one."""
     return time.clock_gettime(~pid << 3 | 2)
 
 
@@ -110,7 +110,7 @@ class _Follower:
 
 
 def _follow(followers: list[_Follower], seconds: float) -> None:
-    """Their polls are spread evenly, as those of separate hosts are: each wakes the handler."""
+    """Runs the followers with their polls spread evenly, as on separate hosts, so that each wakes the handler."""
     start_ns, step_ns = now_ns(), POLL_NS // len(followers)
     for due_ns, follower in zip(range(start_ns, start_ns + round(seconds * SECOND), step_ns), cycle(followers)):
         time.sleep(max(0, due_ns - now_ns()) / SECOND)
@@ -126,7 +126,7 @@ def _find_capture(capture: str, folder: Path | None) -> Path:
 
 
 def _peer_python() -> Path:
-    """That of an environment with cryptofeed, made on first use and kept."""
+    """Returns the Python of an environment that has cryptofeed. The environment is made on first use, and kept."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bookcast", "cryptofeed")
     python, installed = home / "bin" / "python", home / "installed"
     if not installed.exists():

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from typing import Final
 
 from bookcast_core.freshness import SECOND
-from bookcast_core.transport.address import Address
 from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_handler.multicast.feeds import FEEDS
@@ -14,6 +13,7 @@ from bookcast_handler.multicast.sockets import LineAddress, SocketReceiver
 from bookcast_handler.multicast.source import Multicast
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
 from bookcast_ops import Failure
+from bookcast_ops.bench.driver import LOOPBACK
 from bookcast_ops.runtime import runner
 from bookcast_ops.runtime.runner import wall_ns
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
@@ -21,7 +21,6 @@ from bookcast_ops.standin.multicast.exchange import Exchange, LineFaults
 from bookcast_ops.standin.multicast.orders import OrderFlow
 from bookcast_ops.standin.multicast.server import line_sender
 
-_LOOPBACK: Final = Address("127.0.0.1", 0)
 _BURST_MESSAGES: Final = 7000  # about what one turn reads when a handler is at its limit
 _BURST_PACKETS_MAX: Final = 1000
 _RECEIVE_BUFFER_BYTES: Final = 4 << 20
@@ -36,15 +35,15 @@ def run(venue: str, messages: int, symbols: int, per_packet: int, followed: int 
     exchange.record(exchange.dialect.opening(wall_ns()))
     opening, burst = exchange.next - 1, min(_BURST_MESSAGES, _BURST_PACKETS_MAX * per_packet)
     with ExitStack() as cleanup:
-        lines = [LineAddress(_LOOPBACK)] * 2
+        lines = [LineAddress(LOOPBACK)] * 2
         receiver = cleanup.enter_context(closing(SocketReceiver(lines, buffer_bytes=_RECEIVE_BUFFER_BYTES)))
         sender = cleanup.enter_context(line_sender(lines[0]))
         # Pick the symbols evenly across the ranks, so that they get a fair share of the traffic.
         wanted = names[symbols // followed // 2 :: symbols // followed][:followed] if followed else ()
         source, network = Multicast(FEEDS[venue], wanted, receiver, RecoveryTimeouts()), SocketNetwork()
-        listener = cleanup.enter_context(closing(SocketListener(network, ListenConfig(_LOOPBACK), REQUEST_BYTES_MAX)))
+        listener = cleanup.enter_context(closing(SocketListener(network, ListenConfig(LOOPBACK), REQUEST_BYTES_MAX)))
         handler = Handler(network, listener, source, runner.new_id())
-        trunk = cleanup.enter_context(closing(network.follow(_LOOPBACK._replace(port=listener.stream_ports[0]), b"")))
+        trunk = cleanup.enter_context(closing(network.follow(LOOPBACK._replace(port=listener.stream_ports[0]), b"")))
         while not trunk.receive(1):
             network.wait(handler.turn())
         counters, sent, spent_ns, trunk_bytes = source.channel.counters, 0, 0, 0

@@ -23,12 +23,10 @@ _CAPACITY_COLUMNS: Final = ("capacity", "limit", "p50_ms", "p99_ms", "relay_cpu"
 
 
 def fan_out(server: Server, workload: Workload, crowd: Crowd) -> Figures:
-    figures = {"server": str(server), "rate": workload.rate} | run(
-        workload, crowd, server=server, patience_ns=_DELIVERY_TIMEOUT_NS
-    )
+    figures = run(workload, crowd, server=server, delivery_timeout_ns=_DELIVERY_TIMEOUT_NS)
     delivered = f"{figures['delivered_ratio']:.1%} delivered"
     print(f"  {server}, {workload.rate:,}/s: p99 {figures['p99_ms']} ms, {delivered}", file=sys.stderr)
-    return figures
+    return {"server": str(server), "rate": workload.rate} | figures
 
 
 class Contender(NamedTuple):

@@ -1,32 +1,38 @@
-"""A peer under test: the tape as its messages, and the check of what arrived."""
+"""A peer under test: the tape as its messages, an open-loop publisher of them, and the check of what arrived."""
 
+import select
+import socket
 import ssl
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import accumulate
+from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Final
 
+from bookcast_core.freshness import SECOND
 from bookcast_core.protocol.records import EventRecord, Run, StateRecord, decode
 from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import now_ns
 from bookcast_ops import Failure
-from bookcast_ops.bench.brokers import BROKERS, Broker
+from bookcast_ops.bench.brokers import BROKERS, Broker, Redis
 from bookcast_ops.bench.driver import LOOPBACK, Cores, Server
-from bookcast_ops.bench.peer_publisher import publish, trusting
-from bookcast_ops.bench.results import Tally
+from bookcast_ops.bench.results import Latencies, Tally
 from bookcast_ops.bench.sinks import Sink
-from bookcast_ops.bench.workload import Workload, record_tape
+from bookcast_ops.bench.workload import TICK_NS, Workload, record_tape
 from bookcast_ops.runtime.processes import child
 
-Message = tuple[bytes, int, int]  # its payload, its tick, and how many updates it has: none in an event
+_UNANSWERED_MAX: Final = 2
+
+Message = tuple[bytes, int, int]  # its payload, its tick, and how many updates it holds (0 for an event)
 
 
 def payloads(tick: list[bytes], batched: bool) -> Iterator[tuple[int, bytes, int]]:
-    """Each message's instrument, bytes and count of updates. Peers are spared the digests."""
+    """Yields each message's instrument, bytes and count of updates. Digests are not sent through a peer."""
     for record, data in zip(map(decode, tick), tick):
         if isinstance(record, Run) and not batched:
             for each in record.updates():
@@ -40,7 +46,7 @@ class Script:
 
     def __init__(self, broker: Broker, workload: Workload, batched: bool) -> None:
         self.broker = broker
-        self.writes: list[list[bytes]] = []  # by tick and connection. An instrument keeps to one, for its order
+        self.writes: list[list[bytes]] = []  # by tick and connection; an instrument uses one, to stay in order
         self.messages: list[list[Message]] = [[] for _ in range(workload.instruments)]
         connections, sizes = broker.connections(workload.watched_share()), [0] * workload.instruments
         for tick, records in enumerate(record_tape(workload).ticks):
@@ -93,8 +99,60 @@ class PeerSink(Sink):
         return True
 
     def is_done(self, end_ns: int) -> bool:
-        """No message is as short as the chatter, so one cannot pass for the other."""
+        """Allows for the broker's chatter, which is too short to be mistaken for a message."""
         return self.received - self.due_bytes in (0, len(self._broker.chatter))
+
+
+class _Line:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    def write(self, data: bytes, *, last: bool) -> None:
+        if data:
+            self._connection.sendall(data)
+
+
+class _PipelinedLine(_Line):
+    """Redis reads one TLS record from a connection in each turn of its loop, however small it is.
+
+    So ticks are gathered into one record while earlier ones are unanswered, as a pipelining client does.
+    """
+
+    _held = b""
+    _unanswered = 0
+
+    def write(self, data: bytes, *, last: bool) -> None:
+        self._held += data
+        if select.select([self._connection], [], [], 0)[0]:
+            self._unanswered -= self._connection.recv(4096).count(b"\n")
+        if self._held and (last or self._unanswered < _UNANSWERED_MAX):
+            self._connection.sendall(self._held + Redis.ASK_FOR_ANSWER)
+            self._held, self._unanswered = b"", self._unanswered + 1
+
+
+def _trusting(authority: str | None) -> ssl.SSLContext | None:
+    return ssl.create_default_context(cadata=authority) if authority else None
+
+
+def _publish(
+    broker: Broker, inlet: Address, authority: str | None, writes: list[list[bytes]], parent: Connection
+) -> None:
+    """Runs in a child process. It says when it is connected, takes the start time, plays, and reports its lateness."""
+    tls, lateness, free_ns = _trusting(authority), Latencies(), 0
+    kind = _PipelinedLine if tls and isinstance(broker, Redis) else _Line
+    lines = [kind(broker.connect(inlet, tls, None)) for _ in writes[0]]
+    parent.send(None)
+    start_ns = parent.recv()
+    for tick, parts in enumerate(writes):
+        due_ns = start_ns + tick * TICK_NS
+        if (early_ns := due_ns - now_ns()) > 0:
+            time.sleep(early_ns / SECOND)
+        lateness.add(now_ns() - max(due_ns, free_ns), 1)  # time in a blocked write is the server's
+        for line, part in zip(lines, parts):
+            line.write(part, last=tick == len(writes) - 1)
+        free_ns = now_ns()
+    parent.send(lateness.percentile_ms(0.99))
+    parent.recv()  # closing now could reset the connections, with ticks unread
 
 
 class Peer:
@@ -105,8 +163,8 @@ class Peer:
             running = stack.enter_context(broker.serve(certificate))
         self.address, self.pids = running.address, [running.pid]
         self._script = Script(broker, workload, server.batched)
-        self._tls = trusting(authority)
-        self._pipe, _ = stack.enter_context(child(publish, broker, running.inlet, authority, self._script.writes))
+        self._tls = _trusting(authority)
+        self._pipe, _ = stack.enter_context(child(_publish, broker, running.inlet, authority, self._script.writes))
         self._pipe.recv()
 
     def sink(self, ranks: list[int], spec: SubscriptionSpec) -> PeerSink:
@@ -116,7 +174,7 @@ class Peer:
         self._pipe.send(start_ns)
 
     def figures(self) -> dict[str, Any]:
-        """A publisher that the server still holds back has no figure."""
+        """The lateness is None if the server is still blocking the publisher's writes."""
         return {"publisher_late_p99_ms": self._pipe.recv() if self._pipe.poll(0.1) else None}
 
     def check(self, sinks: dict[PeerSink, int], end_ns: int, tally: Tally) -> None:
@@ -125,12 +183,10 @@ class Peer:
                 self._script.check_sampled(sink.ranks, sink.kept, tally)
             elif sink.is_done(end_ns):
                 tally.delivered += due
-            if not sink.is_done(end_ns):
-                tally.behind_until_ns = end_ns
 
 
 def _certify(stack: ExitStack) -> tuple[Path, str]:
-    """A file with the server's key and certificate, and the authority that signed it."""
+    """Returns a file with the server's key and certificate, and the certificate of the authority that signed it."""
     try:
         import trustme
     except ImportError:

@@ -6,13 +6,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.transport.address import Address
 from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.sockets import SocketNetwork
 from bookcast_handler.publish.node import REQUEST_BYTES_MAX, Handler
 from bookcast_handler.publish.publication import Publication
 from bookcast_ops.bench.results import Latencies
-from bookcast_ops.bench.workload import TICK_NS, Spans, Ticks, Workload
+from bookcast_ops.bench.workload import TICK_NS, Ticks, Workload
 from bookcast_ops.runtime.runner import new_id
 
 
@@ -46,17 +45,12 @@ class Prepared:
         return {"late_p99_ms": self._lateness.percentile_ms(0.99)}
 
 
-def publish(workload: Workload, parent: Connection) -> None:
-    """Sends the parent its address and the measured spans, takes the start time, and runs until the parent goes."""
-    play(workload, *workload.prepare(), ListenConfig(Address("127.0.0.1", 0)), parent)
-
-
-def play(workload: Workload, ticks: Ticks, spans: Spans, listen_config: ListenConfig, parent: Connection) -> None:
-    """Like `publish`, but plays ticks that the parent has prepared."""
-    source, network = Prepared(workload, ticks), SocketNetwork()
+def play(workload: Workload, ticks: Ticks | None, listen_config: ListenConfig, parent: Connection) -> None:
+    """Sends the parent its address, takes the start time, and plays `ticks`, or prepares its own if they are None."""
+    source, network = Prepared(workload, ticks or workload.prepare()), SocketNetwork()
     listener = SocketListener(network, listen_config, REQUEST_BYTES_MAX)
     handler = Handler(network, listener, source, new_id(), log_bytes=64 << 20)
-    parent.send((str(listener.address), spans))
+    parent.send(str(listener.address))
     while not parent.poll():
         network.wait(handler.turn())
     source.start_ns = parent.recv()

@@ -7,25 +7,16 @@ import zmq
 from bookcast_core.auth.credentials import Credentials
 from bookcast_core.freshness import FAR_FUTURE, MS
 from bookcast_core.log import NEVER
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol import kinds, wire
 from bookcast_core.protocol.records import CloseRecord
 from bookcast_core.protocol.replies import DataHeader
 from bookcast_core.protocol.subscription import SubscriptionSpec
-from bookcast_core.protocol.wire import (
-    BEHIND,
-    CATCH_UP,
-    NO_REPLY,
-    PAGE_BYTES,
-    VERSION,
-    convert,
-    frames,
-    pack,
-    unpack_one,
-)
+from bookcast_core.protocol.wire import BEHIND, CATCH_UP, NO_REPLY, PAGE_BYTES, VERSION, pack
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.sockets import DONTWAIT, Socket, is_readable, now_ns
 from bookcast_ops import Failure
 from bookcast_ops.bench import zmtp
+from bookcast_ops.bench.limits.clients import NAME, subscription
 from bookcast_ops.bench.sinks import Sink, dial
 
 _ACK_NS: Final = 75 * MS
@@ -33,7 +24,7 @@ _HEADER_BYTES_MAX: Final = 64
 
 
 class RelaySink(Sink):
-    """Unless it is sampled, it keeps only the messages that may be conflated."""
+    """A session on a plain socket. Unless it is sampled, it keeps only the messages that may be conflated."""
 
     def __init__(self, ranks: list[int], relay: Address, patterns: list[str], spec: SubscriptionSpec) -> None:
         super().__init__(ranks)
@@ -52,10 +43,10 @@ class RelaySink(Sink):
 
     @property
     def proved_ns(self) -> int:
-        """Up to when it has had the feed. Raises if a message went missing."""
+        """The time up to which it has received the feed. Raises `Failure` if a message went missing."""
         if not self._newest:
             return NEVER
-        header = convert(unpack_one(next(frames(self._newest))), DataHeader)
+        header = wire.convert(wire.unpack_one(next(wire.frames(self._newest))), DataHeader)
         if header.seq != self._seq:
             raise Failure(f"a session has had {self._seq} of {header.seq} messages")
         proved_ns, _ = header.proof(0, header.sent_ns) or (NEVER, 0)
@@ -93,15 +84,13 @@ class RelaySink(Sink):
             self.ended = self.ended or str(error)
 
     def _say_hello(self) -> None:
-        hello = [kinds.HELLO, VERSION, now_ns(), {"name": "bookcast bench"}]
-        spec = self._spec.to_fields()
-        subscriptions = [[kinds.SUBSCRIBE, index, pattern, spec, 0] for index, pattern in enumerate(self._patterns)]
-        self._send(b"".join(map(pack, [hello, *subscriptions])))
+        requests = (subscription(index, pattern, self._spec) for index, pattern in enumerate(self._patterns))
+        self._send(b"".join(map(pack, [[kinds.HELLO, VERSION, now_ns(), {"name": NAME}], *requests])))
 
     def _on_message(self, message: bytes | memoryview) -> None:
         header = bytes(message[:_HEADER_BYTES_MAX])
         if header[1] != kinds.DATA:
-            self.ended = convert(unpack_one(bytes(message)), CloseRecord).detail
+            self.ended = wire.convert(wire.unpack_one(bytes(message)), CloseRecord).detail
             return
         # The header is [DATA, seq, flags, ...], and msgpack gives a sequence one, two, three or five bytes.
         seq = self._seq = self._seq + 1
@@ -129,9 +118,9 @@ class RelaySink(Sink):
 
 
 class CurveSink(RelaySink):
-    """The same on a libzmq socket, whose threads decrypt."""
+    """An encrypted session. It uses a libzmq socket, whose threads do the decryption."""
 
-    context: zmq.Context[Socket]  # with two I/O threads, so that the sampled have their own
+    context: zmq.Context[Socket]  # it has two I/O threads, so that the sampled sessions have their own
     key: Credentials
 
     def open(self) -> int:
@@ -146,7 +135,7 @@ class CurveSink(RelaySink):
         return dealer.fileno()
 
     def read(self) -> None:
-        while True:  # the descriptor signals an edge, which a send may swallow
+        while True:  # the descriptor is edge-triggered and a send may consume the edge, so read again after one
             while is_readable(self._dealer):
                 message = self._dealer.recv(DONTWAIT)
                 self.received += len(message)

@@ -31,13 +31,10 @@ class Relays:
         self._tape = record_tape(workload)
         self._key: Credentials | None = None
         listen_config = self._secure(stack) if server.encrypted else ListenConfig(LOOPBACK)
-        self._pipe, _ = stack.enter_context(child(play, workload, *self._tape[:2], listen_config))
-        self.address = self._handler = Address.parse(self._pipe.recv()[0])
-        options = [
-            "--max-sessions",
-            2 * sessions + 2,
-            *["--key", listen_config.key, "--grants", listen_config.grants] * server.encrypted,
-        ]
+        self._pipe, _ = stack.enter_context(child(play, workload, self._tape.ticks, listen_config))
+        self.address = self._handler = Address.parse(self._pipe.recv())
+        security = ["--key", listen_config.key, "--grants", listen_config.grants] if server.encrypted else []
+        options = ["--max-sessions", 2 * sessions + 2, *security]
         for _ in range(server.tiers):
             with cores.of_server():
                 relay = stack.enter_context(NodeProcess("relay", "--upstream", self.address, *options))
@@ -70,8 +67,6 @@ class Relays:
                 check.sampled(sink.ranks, sink.kept)
             elif sink.is_done(end_ns):
                 check.unsampled(due, sink.kept)
-            if not sink.is_done(end_ns):
-                tally.behind_until_ns = end_ns
 
     def _secure(self, stack: ExitStack) -> ListenConfig:
         folder = Path(stack.enter_context(TemporaryDirectory()))

@@ -15,8 +15,7 @@ from bookcast_core import __version__
 from bookcast_ops import Failure
 from bookcast_ops.bench.brokers import find_program
 from bookcast_ops.bench.parts import Outcome, Rows
-from bookcast_ops.bench.suite import PARTS
-from bookcast_ops.bench.targets import TARGETS
+from bookcast_ops.bench.suite import PARTS, TARGETS
 
 _HEADINGS = {"relay_cpu": "server_cpu"}
 
@@ -80,7 +79,7 @@ def _cell(value: object) -> str:
             return "-"
         case bool():
             return "yes" if value else "no"
-        case float() if 0.99 < value < 1:  # a share just short of all must not be rounded up to it
+        case float() if 0.99 < value < 1:  # a share just below 1 must not be rounded up to 1
             return f"{int(value * 10_000) / 10_000}"
         case int() | float():
             return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

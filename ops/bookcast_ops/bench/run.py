@@ -58,9 +58,9 @@ def run(
     *,
     top: bool = False,
     server: Server = BOOKCAST,
-    patience_ns: int = 5 * SECOND,
+    delivery_timeout_ns: int = 5 * SECOND,
 ) -> dict[str, Any]:
-    """What has not arrived `patience_ns` after the last tick counts as not delivered."""
+    """What has not arrived `delivery_timeout_ns` after the last tick counts as not delivered."""
     raise_descriptor_limit()
     with ExitStack() as stack:
         gc.disable()  # a collection over the tape would stall the sinks
@@ -75,7 +75,7 @@ def run(
         if top:
             stack.enter_context(child(_poll_as_top, driver.address))
         if terminal is None:
-            return measurement.measure(driver.start, patience_ns)
+            return measurement.measure(driver.start, delivery_timeout_ns)
         names = [workload.name(rank) for rank in workload.watchlists(1)[0]]
         terminal_pipe, _ = stack.enter_context(child(watch, terminal, str(driver.address), names))
         terminal_pipe.recv()
@@ -84,7 +84,7 @@ def run(
             driver.start(start_ns)
             terminal_pipe.send((start_ns, start_ns + WARM_UP_TICKS * TICK_NS, start_ns + workload.ticks * TICK_NS))
 
-        return measurement.measure(start, patience_ns) | dict(terminal_pipe.recv())
+        return measurement.measure(start, delivery_timeout_ns) | dict(terminal_pipe.recv())
 
 
 def _poll_as_top(relay: Address, parent: Connection) -> None:
@@ -113,7 +113,7 @@ class _Run:
         for index in range(sampled):  # evenly over the order in which they are served, both ends included
             measured[index * (len(measured) - 1) // (sampled - 1)].sampled = True
 
-    def measure(self, start_publisher: Callable[[int], None], patience_ns: int) -> dict[str, Any]:
+    def measure(self, start_publisher: Callable[[int], None], timeout_ns: int) -> dict[str, Any]:
         workload, sinks, measured = self._workload, self._sinks, self._groups["sessions"]
         everyone = [sink for group in self._groups.values() for sink in group]
         self._connect(everyone[:1])
@@ -127,9 +127,10 @@ class _Run:
         before = self._meters()
         sinks.run(end_ns)
         server_cpu, load_cpu, carried = ((now - then) / workload.seconds for then, now in zip(before, self._meters()))
-        sinks.run(end_ns + patience_ns, lambda: all(sink.ended or sink.is_done(end_ns) for sink in measured))
+        sinks.run(end_ns + timeout_ns, lambda: all(sink.ended or sink.is_done(end_ns) for sink in measured))
         rss_bytes, own = self._servers[-1].memory_info().rss, self._driver.figures()
         late = (own["publisher_late_p99_ms"] or 0) > _PUBLISHER_LATE_MS_MAX
+        session_bytes = rss_bytes - bare_bytes - own.get("relay_log_mb", 0) * 1e6
         results = self._delivery(start_ns, end_ns) | {
             "relay_cpu": round(server_cpu, 3),
             "load_cpu": round(load_cpu, 3),
@@ -137,9 +138,7 @@ class _Run:
             "mb_per_second": round(carried / 1e6, 1),
             **own,
             "relay_rss_mb": round(rss_bytes / 1e6, 1),
-            "kb_per_session": round(
-                (rss_bytes - bare_bytes - own.get("relay_log_mb", 0) * 1e6) / len(everyone) / 1e3, 1
-            ),
+            "kb_per_session": round(session_bytes / len(everyone) / 1e3, 1),
             "closed_sessions": sum(sink.ended is not None for sink in everyone),
         }
         if storm := self._groups["storm"]:
@@ -186,11 +185,11 @@ class _Run:
         return server, everyone - server, sum(sink.received for sink in self._groups["sessions"])
 
     def _delivery(self, start_ns: int, end_ns: int) -> dict[str, Any]:
-        tally, counts = (
-            Tally(self._workload, start_ns),
-            [last - after for after, last in record_tape(self._workload).spans],
-        )
+        tally = Tally(self._workload, start_ns)
+        counts = [last - after for after, last in record_tape(self._workload).spans]
         due = {sink: sum(map(counts.__getitem__, sink.ranks)) for sink in self._groups["sessions"]}
         tally.due = sum(due.values())
         self._driver.check(due, end_ns, tally)
+        if not all(sink.is_done(end_ns) for sink in due):
+            tally.behind_until_ns = end_ns
         return tally.figures()

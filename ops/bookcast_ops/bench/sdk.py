@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -32,7 +31,7 @@ from bookcast_ops.bench.driver import LOOPBACK
 from bookcast_ops.bench.publisher import play
 from bookcast_ops.bench.relay_sinks import RelaySink
 from bookcast_ops.bench.sinks import Sinks
-from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Spans, Ticks, Workload
+from bookcast_ops.bench.workload import STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Ticks, Workload
 from bookcast_ops.monitor import probe
 from bookcast_ops.runtime.processes import NodeProcess, child
 from bookcast_ops.runtime.runner import raise_descriptor_limit
@@ -43,12 +42,12 @@ _NATS: Final = Nats()
 
 @dataclass(frozen=True)
 class Regime:
-    rate: int  # of the whole feed
-    everything: bool = False  # or else one session's 20 instruments
-    options: dict[str, Any] = field(default_factory=dict)  # of `subscribe`
-    pause: float = 0  # the seconds that the application spends elsewhere between looks
-    trades: bool = False  # in place of updates
-    others: int = 0  # sessions on the same relay, whose sweeps make its messages fewer and larger
+    rate: int  # updates a second in the whole feed
+    everything: bool = False  # subscribe to every instrument, not to one session's 20
+    options: dict[str, Any] = field(default_factory=dict)  # passed to `subscribe`
+    pause: float = 0  # the seconds that the application spends elsewhere between polls
+    trades: bool = False  # the feed has trades in place of updates
+    others: int = 0  # other sessions on the relay, which slow its sweeps and so make messages fewer and larger
 
 
 REGIMES: Final = {
@@ -65,7 +64,7 @@ REGIMES: Final = {
 
 
 class _Trades(Workload):
-    def prepare(self) -> tuple[Ticks, Spans]:
+    def prepare(self) -> Ticks:
         publication = Publication(Feed[BookState]("bench", "sim", "", 0, 0))
         self.open_books(publication)
         publication.outbox.take()
@@ -77,13 +76,13 @@ class _Trades(Workload):
                 price, size = (1_000_000 + rng.randrange(2), -2), (rng.randint(1, 9999), -3)
                 writer.trade(str(5_000_000_000 + writer.book.seq), price, size, "buy", stamp, stamp)
             ticks.append(publication.outbox.take())
-        return ticks, []
+        return ticks
 
 
 def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]:
     """Each consumer in turn, in a process of its own, is sent the same updates at the same pace.
 
-    The SDK's application reads each book's best bid and ask, or each trade's price and size. That of nats-py only
+    The SDK's application reads each book's best bid and ask, or each trade's price and size. The nats-py one only
     folds. NATS is tried with a message for each update, and with one for each instrument and millisecond. It has
     no other subscribers, as it could not serve them. Unless `conflations` is 0, the relay did some of the folding.
     """
@@ -91,14 +90,14 @@ def measure_fold(regime: str = "busy", seconds: float = 2.0) -> dict[str, float]
     workload = (_Trades if chosen.trades else Workload)(chosen.rate, seconds, _INSTRUMENTS)
     ranks = list(range(_INSTRUMENTS)) if chosen.everything else workload.watchlists(1)[0]
     prepared = workload.prepare()
-    ticks = [_rows(tick, set(ranks)) for tick in prepared[0]]
+    ticks = [_rows(tick, set(ranks)) for tick in prepared]
     stamps = [ts_event for tick in ticks for rows in tick.values() for _, _, ts_event, *_ in rows]
     task = _Task(chosen, ranks, [workload.name(rank) for rank in ranks], max(stamps) - 100 * MS)
     figures = {}
     for name, consume in (("sync", _consume), ("async", _consume_async)):
         with ExitStack() as stack:
-            publisher, _ = stack.enter_context(child(play, workload, *prepared, ListenConfig(LOOPBACK)))
-            relay = stack.enter_context(NodeProcess("relay", "--upstream", publisher.recv()[0]))
+            publisher, _ = stack.enter_context(child(play, workload, prepared, ListenConfig(LOOPBACK)))
+            relay = stack.enter_context(NodeProcess("relay", "--upstream", publisher.recv()))
             address = Address.parse(relay.address)
             if chosen.others:
                 stack.enter_context(child(_crowd, workload, chosen.others, address))[0].recv()
@@ -120,7 +119,7 @@ class _Task:
     regime: Regime
     ranks: list[int]
     names: list[str]
-    end_ns: int  # as a `ts_event`
+    end_ns: int  # the `ts_event` at which measuring stops
 
 
 class _Meter:
@@ -249,7 +248,7 @@ _row_head: Final = attrgetter("id", "seq", "ts_event", "ts_recv")
 
 
 def _rows(tick: list[bytes], ranks: set[int]) -> dict[int, list[_Row]]:
-    """By instrument, its updates one by one. A trade goes in the same shape, as one level."""
+    """Returns each instrument's updates, one to a row. A trade has the same shape, as a single level."""
     rows: dict[int, list[_Row]] = defaultdict(list)
     for record in map(decode, tick):
         if isinstance(record, Run) and record.id in ranks:
@@ -265,9 +264,7 @@ def _nats_messages(tick: dict[int, list[_Row]], *, batched: bool) -> bytes:
 
 
 def _publish_nats(server: Address, ticks: list[bytes], start_ns: int) -> None:
-    with socket.create_connection(server) as link:
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        link.sendall(b"".join(words for words, _ in _NATS.publisher_opening()))
+    with _NATS.connect(server, None, None) as link:
         for number, messages in enumerate(ticks):
             time.sleep(max(0, start_ns + number * TICK_NS - now_ns()) / SECOND)
             link.sendall(messages)

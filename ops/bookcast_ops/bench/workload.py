@@ -29,13 +29,12 @@ _FEED_LATENCY_NS: Final = 1_700_000
 _CYCLE_TICKS_MIN: Final = 150
 _CYCLE_LEVELS_MIN: Final = 200_000
 
-Ticks = list[list[bytes]]  # the records of each
-Spans = list[tuple[int, int]]
+Ticks = list[list[bytes]]  # each tick's records
 
 
 class UpdateShape(NamedTuple):
-    depth: int  # of each side of a book
-    counts: list[int]  # an update changes one of these, drawn evenly
+    depth: int  # levels on each side of a book
+    counts: list[int]  # how many levels an update may change; one count is drawn at random
 
     @property
     def mean(self) -> float:
@@ -49,11 +48,11 @@ LEVELS: Final = {
 
 
 class Tape(NamedTuple):
-    """What is played, and by instrument, what a session must get."""
+    """The ticks to play and, for each instrument, what a session must receive."""
 
     ticks: Ticks
-    spans: Spans  # the state sequences at the end of the warm-up and of the run
-    sums: list[int]  # of every key and size in its runs
+    spans: list[tuple[int, int]]  # the state sequences at the end of the warm-up and of the run
+    sums: list[int]  # the sum of every key and size in its runs
     events: list[int]  # the last event's sequence
 
 
@@ -96,7 +95,7 @@ class Workload:
         return watchlists
 
     def watched_share(self) -> float:
-        """How much of the feed a typical session gets."""
+        """Returns the share of the feed that a typical session gets."""
         edges, watchlists = [0, *self.cumulative_weights()], self.watchlists(50)
         return sum(edges[rank + 1] - edges[rank] for ranks in watchlists for rank in ranks) / edges[-1] / 50
 
@@ -114,12 +113,11 @@ class Workload:
             writer.stage_keys(keys, rng.choices(_sizes(), k=len(keys)))
             writer.commit(STAMP_BASE_NS, STAMP_BASE_NS, LIVE)
 
-    def prepare(self) -> tuple[Ticks, Spans]:
-        """Each tick's records, and for each instrument the span of sequences that falls after the warm-up."""
-        return record_tape(self)[:2]
+    def prepare(self) -> Ticks:
+        return record_tape(self).ticks
 
 
-@lru_cache(8)  # a suite takes turns among that many servers, each at its own rate
+@lru_cache(8)  # the suite alternates among up to eight servers, each at its own rate
 def record_tape(workload: Workload) -> Tape:
     """Drawing every update would take longer than the run, so a busy tape repeats itself under new numbers.
 
@@ -168,7 +166,7 @@ class _Market:
         lengths = rng.choices(self._levels.counts, k=count)
         all_keys, all_sizes = self._draw_keys(lengths), rng.choices(self._sizes, k=sum(lengths))
         writers = rng.choices(self.writers, cum_weights=self._weights, k=count)
-        # Drawn apart, so that neither stamp predicts the other, and neither goes backwards.
+        # The two stamps are drawn separately, so that neither predicts the other, and sorted so that none goes back.
         stamps = (
             sorted(rng.choices(range(ns, ns + TICK_NS), k=count)) for ns in (start_ns, start_ns + _FEED_LATENCY_NS)
         )
@@ -202,7 +200,7 @@ class _Market:
     def _draw_keys(self, lengths: list[int]) -> list[int]:
         if self._workload.levels == "small":
             return self._rng.choices(self._keys, k=sum(lengths))
-        # As a venue lists them: bids and then asks, each from the best price outwards.
+        # Keys are in a venue's order: bids and then asks, each from the best price outwards.
         updates = (sorted(self._rng.sample(self._keys, length), reverse=True) for length in lengths)
         return [key for keys in updates for side in (0, 1) for key in keys if key & 1 == side]
 

@@ -35,7 +35,7 @@ def command(duration: float, stay: bool | None) -> None:
     exit_on_sigterm()
     origin = time.time() + _START_SECONDS
     with ExitStack() as stack:
-        cluster = stack.enter_context(Cluster(["--origin", origin, "--close-after", duration], []))
+        cluster = Cluster(stack.enter_context(ExitStack()), ["--origin", origin, "--close-after", duration], [])
         for name, address in cluster.addresses.items():
             click.echo(f"{name:<10} {address}")
         relays = [cluster.addresses[name] for name in RELAYS]
@@ -60,12 +60,12 @@ def command(duration: float, stay: bool | None) -> None:
         click.secho(f"Killed {primary}: every session was live on {standby} in {seconds:.2f} s", bold=True)
 
         _show_market(audiences[0], origin + duration)
-        pictures = [picture for audience in audiences for picture in audience.final_pictures()]
+        books = [seen for audience in audiences for seen in audience.final_books()]
         counts = sum((audience.counts() for audience in audiences), Counter[str]())
-        if found := differences(pictures, counts, cluster.feed(standby)):
+        if found := differences(books, counts, cluster.feed(standby)):
             raise Failure("; ".join(dict.fromkeys(found)))
         trades = f"{counts['trades']:,} trades came, each once and in order."
-        click.secho(f"\nAll {len(pictures)} books equal the handler's. {trades}", fg="green")
+        click.secho(f"\nAll {len(books)} books equal the handler's. {trades}", fg="green")
 
         if sys.stdout.isatty() if stay is None else stay:
             sessions.close()
@@ -82,5 +82,5 @@ def _recovery(audiences: list[Audience], since: float) -> float:
 def _show_market(audience: Audience, until: float) -> None:
     while (left := until - time.time()) > 0:
         time.sleep(min(left, 1))
-        tops = [each for each in audience.pictures() if each.depth == 1 and each.bids and each.asks][:3]
+        tops = [each for each in audience.books() if each.depth == 1 and each.bids and each.asks][:3]
         click.echo("   ".join(f"{each.instrument} {each.bids[0][0]:f} / {each.asks[0][0]:f}" for each in tops))

@@ -29,7 +29,7 @@ def command(address: Address, force: bool) -> None:
 
 
 def _still_running(address: Address, node: str) -> bool:
-    """A supervisor may have started another in its place already."""
+    """Compares node ids, since a supervisor may already have started another node at this address."""
     try:
         return bool(probe.status(address)["node"] == node)
     except probe.Silent:

@@ -2,6 +2,7 @@ import random
 import signal
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import click
 import psutil
@@ -90,10 +91,10 @@ def command(sessions: int, rate: float, soak: float) -> None:
     rng = random.Random(1)
     plans = [SessionPlan([f"sim:{symbol}" for symbol in rng.sample(_SYMBOLS, _WATCHED)]) for _ in range(sessions)]
     logs: list[object] = ["--max-log-bytes", _LOG_BYTES]
-    with (
-        Cluster([*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", open_seconds, *logs], logs) as cluster,
-        audience_of([cluster.addresses[name] for name in RELAYS], plans) as audience,
-    ):
+    market = [*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", open_seconds, *logs]
+    with ExitStack() as nodes, ExitStack() as clients:
+        cluster = Cluster(nodes, market, logs)
+        audience = clients.enter_context(audience_of([cluster.addresses[name] for name in RELAYS], plans))
         audience.live_after(time.monotonic())
         drill = _Drill(cluster, audience)
         for fault, cause in drill.faults().items():
@@ -105,9 +106,9 @@ def command(sessions: int, rate: float, soak: float) -> None:
             sessions_mb = psutil.Process(audience.pid).memory_info().rss / 1e6
             click.echo(f"{(time.time() - origin) / 60:5.1f} min, MB: {', '.join(memory)}, sessions {sessions_mb:.0f}")
         time.sleep(max(0.0, origin + open_seconds - time.time()))
-        pictures, counts = audience.final_pictures(), audience.counts()
-        if found := differences(pictures, counts, cluster.feed(HANDLERS[0])):
+        books, counts = audience.final_books(), audience.counts()
+        if found := differences(books, counts, cluster.feed(HANDLERS[0])):
             raise Failure("; ".join(dict.fromkeys(found)))
     click.echo(
-        f"All {len(pictures):,} books equal the handler's. Of {counts['trades']:,} trades, none was lost or doubled."
+        f"All {len(books):,} books equal the handler's. Of {counts['trades']:,} trades, none was lost or doubled."
     )

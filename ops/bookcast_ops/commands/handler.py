@@ -22,9 +22,10 @@ from bookcast_handler.publish.symbol_map import read_symbol_map
 from bookcast_handler.websocket.live.source import Live, split_symbols
 from bookcast_handler.websocket.venues import find_venue
 from bookcast_ops.commands.multicast_options import multicast_handler_options, multicast_source, refuse_given
-from bookcast_ops.commands.options import SECONDS, Finite, node_options, speed_option
+from bookcast_ops.commands.options import FILE, SECONDS, Finite, node_options, speed_option
 from bookcast_ops.commands.recording_options import Recording, recording_options
 from bookcast_ops.runtime import runner, settings
+from bookcast_ops.runtime.runner import new_id
 
 
 def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -47,14 +48,12 @@ def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str |
 @click.argument("symbols", nargs=-1, metavar="[SYMBOL]...")
 @node_options(HANDLER_DEFAULT)
 @click.option("--feed", metavar="NAME", help="The feed's name.  [default: the venue's]")
-@click.option(
-    "--symbol-map", type=click.Path(path_type=Path), metavar="FILE", help="Publish symbols under other names."
-)
+@click.option("--symbol-map", type=FILE, metavar="FILE", help="Publish symbols under other names.")
 @click.option("--endpoint", callback=_url, metavar="URL", help="Live: one server for both the stream and REST.")
 @click.option("--stream-url", callback=_url, metavar="URL", help="Live: the WebSocket server.  [default: the venue's]")
 @click.option("--rest-url", callback=_url, metavar="URL", help="Live: the REST server.  [default: the venue's]")
 @multicast_handler_options
-@click.option("--replay", type=click.Path(path_type=Path), metavar="FILE", help="Play a capture, or an archive.")
+@click.option("--replay", type=FILE, metavar="FILE", help="Play a capture, or an archive.")
 @speed_option
 @recording_options
 @click.option("--start-after", type=SECONDS, default=0, metavar="SECONDS", help="Replay: wait before playing.")
@@ -100,7 +99,7 @@ def command(
     iex and nasdaq are multicast feeds: a SYMBOL may be a pattern, and with none, all are published.
     `sim` is a built-in market. With --replay, the capture names its own venue.
     """
-    venue = venue and canonical(venue)
+    venue, feed = venue and canonical(venue), feed and canonical(feed)
     if not venue and not replay:
         raise click.UsageError("give a VENUE, such as `sim`, or --replay FILE")
     cleanup = click.get_current_context().with_resource(ExitStack())
@@ -144,14 +143,7 @@ def command(
         network.wake_descriptors += wake_descriptors
         try:
             return Handler(
-                network,
-                listener,
-                source,
-                runner.new_id(),
-                feed_name=feed and canonical(feed),
-                names=names,
-                log_bytes=max_log_bytes,
-                bars=bars,
+                network, listener, source, new_id(), feed_name=feed, names=names, log_bytes=max_log_bytes, bars=bars
             )
         except ValueError as error:
             raise click.ClickException(str(error)) from None

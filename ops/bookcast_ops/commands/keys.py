@@ -14,7 +14,7 @@ from bookcast_core.auth.reloading import covers
 from bookcast_core.protocol.subscription import canonical, check_pattern
 from bookcast_ops import Failure
 from bookcast_ops.commands.grants_editor import editing
-from bookcast_ops.commands.options import stacked
+from bookcast_ops.commands.options import FILE, stacked
 from bookcast_ops.runtime.logs import printable
 
 _NETWORK = "network"
@@ -22,12 +22,7 @@ _GRANTS = "grants.toml"
 _NAME = re.compile(r"[a-z0-9][a-z0-9._@-]{0,63}")
 
 _folder_option = click.option(
-    "--dir",
-    "folder",
-    type=click.Path(path_type=Path),
-    default="keys",
-    envvar="BOOKCAST_KEYS_DIR",
-    help="The keys' folder.",
+    "--dir", "folder", type=FILE, default="keys", envvar="BOOKCAST_KEYS_DIR", help="The keys' folder."
 )
 
 

@@ -151,19 +151,16 @@ def serve_multicast(
     rate: float,
     *,
     lines: list[LineAddress],
-    loss: float,
-    reorder: float,
-    repeat: float,
     start_after: float,
     restart_every: float,
+    **faults: Any,
 ) -> None:
     names = list(dict.fromkeys(symbol.upper() for symbol in symbols or _STAND_IN_SYMBOLS))
     check_symbols(names)
     if len(names) > _SYMBOLS_MAX or any(map(is_glob, names)):
         raise ValueError(f"give the symbols to list, up to {_SYMBOLS_MAX:,} of them, and no patterns")
     lines = lines or [LineAddress.parse(text) for text in _STAND_IN_LINES]
-    faults = LineFaults(loss, reorder, repeat)
-    exchange = Exchange(MULTICAST_DIALECTS[venue], OrderFlow(names, seed), rate, faults, wall_ns())
+    exchange = Exchange(MULTICAST_DIALECTS[venue], OrderFlow(names, seed), rate, LineFaults(**faults), wall_ns())
     exchange.opens_ns += round(start_after * SECOND)
     stop, server = StopFlag(), Server(exchange, lines, listen, FEEDS[venue].login(os.environ))
     log.info("venue listening on %s and sending to %s", server.address, " and ".join(map(str, lines)))

@@ -22,7 +22,7 @@ from bookcast_handler.files.capture_writer import CaptureWriter
 from bookcast_handler.publish.node import Source
 from bookcast_handler.websocket.journal import JournalWriter
 from bookcast_handler.websocket.live.source import Live, split_symbols
-from bookcast_ops.commands.options import FILE, SECONDS
+from bookcast_ops.commands.options import FILE, SECONDS, stacked
 
 _OPTIONS: Final = [
     click.option("--bars", metavar="SECONDS,...", help="Intervals to build, or `none`.  [default: 1,60]"),
@@ -88,10 +88,10 @@ class Recording(NamedTuple):
 
 
 def recording_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command `recording`, a `Recording`."""
+    """Adds these options to a command, which receives them together as its `recording` argument."""
 
     @functools.wraps(command)
     def with_recording(**given: Any) -> None:
         command(recording=Recording(*(given.pop(name) for name in Recording._fields)), **given)
 
-    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), with_recording)
+    return stacked(*_OPTIONS)(with_recording)

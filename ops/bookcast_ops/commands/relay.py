@@ -1,3 +1,5 @@
+from functools import partial
+
 import click
 
 from bookcast_core.transport.address import RELAY_DEFAULT, Address
@@ -12,14 +14,9 @@ from bookcast_relay.node import Relay
 @node_options(RELAY_DEFAULT)
 def command(upstreams: tuple[Address, ...], node: runner.NodeSettings, **given: int) -> None:
     """Follow feeds and serve them to client sessions and to other relays."""
-    limits = Limits(**given)
-    addresses = list(dict.fromkeys(upstreams))
-    runner.serve(
-        "relay",
-        node,
-        limits.request_bytes,
-        lambda network, listener: Relay(network, listener, addresses, runner.new_id(), limits),
-    )
+    limits, addresses = Limits(**given), list(dict.fromkeys(upstreams))
+    build = partial(Relay, upstreams=addresses, node_id=runner.new_id(), limits=limits)
+    runner.serve("relay", node, limits.request_bytes, build)
 
 
 command.params += limit_options(Limits)

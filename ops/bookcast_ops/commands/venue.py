@@ -13,7 +13,7 @@ from bookcast_handler.files.capture import Capture, CaptureError
 from bookcast_handler.websocket.live.source import split_symbols
 from bookcast_ops import Failure
 from bookcast_ops.commands.multicast_options import multicast_venue_options, refuse_given, serve_multicast
-from bookcast_ops.commands.options import ADDRESS, SECONDS, Finite, speed_option
+from bookcast_ops.commands.options import ADDRESS, FILE, SECONDS, Finite, speed_option
 from bookcast_ops.standin.multicast.dialects import MULTICAST_DIALECTS
 from bookcast_ops.standin.websocket.dialects import DIALECTS
 from bookcast_ops.standin.websocket.exchange import Exchange, Faults
@@ -28,7 +28,7 @@ _seconds_option = partial(click.option, type=SECONDS, metavar="SECONDS")
 @click.argument("venue", required=False)
 @click.argument("symbols", nargs=-1, metavar="[SYMBOL]...")
 @click.option("--listen", type=ADDRESS, default="127.0.0.1:7200", help="Where to serve. Port 0 picks a free one.")
-@click.option("--replay", type=click.Path(path_type=Path), metavar="FILE", help="Play a capture, once subscribed to.")
+@click.option("--replay", type=FILE, metavar="FILE", help="Play a capture, once subscribed to.")
 @speed_option
 @click.option("--seed", type=int, default=1, help="Sim: which market.")
 @click.option("--rate", type=Finite(0.001, 1e5), default=100, help="Sim: updates a second.")

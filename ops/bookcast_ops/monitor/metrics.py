@@ -57,13 +57,8 @@ class Exporter:
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        age: _Sample = (
-            "report_age_seconds",
-            "Since the node's loop last reported",
-            {},
-            time.monotonic() - self._refreshed,
-        )
-        for name, meaning, labels, value in [age, *_samples(self._report)] if self._report else []:
+        age = time.monotonic() - self._refreshed
+        for name, meaning, labels, value in _samples(self._report, age) if self._report else []:
             kind = "counter" if name.endswith("_total") else "gauge"
             family = families.setdefault(name, Metric(f"bookcast_{name.removesuffix('_total')}", meaning, kind))
             family.add_sample(f"bookcast_{name}", labels, value)
@@ -83,7 +78,8 @@ class Exporter:
         return [f"{problem or 'ok'}\n".encode()]
 
 
-def _samples(report: Report) -> Iterator[_Sample]:
+def _samples(report: Report, age: float) -> Iterator[_Sample]:
+    yield "report_age_seconds", "Since the node's loop last reported", {}, age
     yield "info", "Always 1", {name: report[name] for name in ("role", "address", "version")}, 1
     yield "ready", "Whether /readyz passes", {}, unready(report) is None
     yield "alerts", "Alerts that the node has raised; `bookcast top` shows them", {}, len(report["alerts"])

@@ -30,7 +30,7 @@ _trunk_log = logging.getLogger("bookcast.trunk")
 
 
 class Silent(Failure):
-    """The node is there, and says nothing."""
+    """The node accepted the connection, but did not answer in time."""
 
 
 def ask(address: Address, request: Record, expected: type[T], timeout_ns: int = 5 * SECOND) -> T:
@@ -57,12 +57,12 @@ def ask(address: Address, request: Record, expected: type[T], timeout_ns: int = 
 
 
 def status(address: Address) -> dict[str, Any]:
-    """A node's report, with no sessions."""
+    """Returns a node's report, without its list of sessions."""
     return ask(address, Inspect(VERSION, 0), ReportRecord).report
 
 
 def drain(address: Address, *, force: bool) -> str | None:
-    """Returns why the node will not drain, unless it has begun to."""
+    """Asks a node to drain. Returns its reason for refusing, or None if it has begun."""
     return ask(address, Drain(VERSION, force), Draining).refusal
 
 
@@ -84,7 +84,7 @@ class Following:
         return self._feeds.counters.out_of_step
 
     def load(self) -> dict[str, Feed[Replica]]:
-        """Its directory, books and events, by feed name."""
+        """Waits for the node's directory, books and events, and returns its feeds by name."""
         slots, [upstream] = self._feeds.slots, self._feeds.upstreams
 
         def loaded() -> bool:

@@ -24,11 +24,11 @@ _LOCAL_NODES: Final = Address.parse(RELAY_DEFAULT), Address.parse(HANDLER_DEFAUL
 
 
 class Surveyor:
-    """It remembers what it has found, so that a node that dies does not take its branch out of sight."""
+    """Surveys repeatedly. It remembers the nodes that it found, so that one that dies does not hide its branch."""
 
     def __init__(self, network: SocketNetwork, starts: Iterable[Address], timeout_ns: int) -> None:
         self._network = network
-        self._known: dict[Address, str | None] = dict.fromkeys(starts)  # with the names that they gave
+        self._known: dict[Address, str | None] = dict.fromkeys(starts)  # each address, and the name that its node gave
         self._timeout_ns = timeout_ns
 
     def survey(self, sessions: int) -> list[Report]:
@@ -40,11 +40,12 @@ class Surveyor:
                 known[Address.parse(report["reached_at"])] = report["name"]
             elif name := known.get(Address.parse(report["address"])):
                 report |= _named(name)
-        return self.survey(sessions) if guessed and known else reports  # a wrong guess is no missing node
+        # Survey again from the nodes that answered, so that a wrongly guessed address is not reported as down.
+        return self.survey(sessions) if guessed and known else reports
 
 
 def survey(network: SocketNetwork, starts: Iterable[Address], sessions: int, timeout_ns: int) -> list[Report]:
-    """Every node that can be found, worst first. One that does not answer has `down`, saying why."""
+    """Returns a report for every node found, worst first. If a node does not answer, `down` says why."""
     asked: dict[Address, tuple[Link, int]] = {}
     found: dict[Address, Report] = {}
 
@@ -82,7 +83,7 @@ def _named(name: str) -> Report:
 
 
 def _hearsay(address: str, neighbours: list[Report]) -> str:
-    """The best name that others have for a node that does not answer."""
+    """Returns the best name that others have for a node that does not answer."""
     for report in neighbours:
         if name := report["neighbours"].get(address):
             return str(name)
@@ -93,7 +94,7 @@ def _hearsay(address: str, neighbours: list[Report]) -> str:
 
 
 def _is_standby(report: Report, others: Iterable[Report]) -> bool:
-    """Some node could take a feed from it, and has that feed from another. Nobody depends on it yet."""
+    """Whether nothing uses this node yet, though some follower could switch one of its feeds to it."""
     addresses, offered = {report["address"], report["reached_at"]}, {feed["name"] for feed in report["feeds"]}
     taken = [feed for each in others if addresses.intersection(each["upstreams"]) for feed in each["feeds"]]
     in_use = report["session_count"] or any(feed["upstream"] in addresses for feed in taken)
@@ -124,7 +125,7 @@ def _read(network: Network, address: Address, link: Link, until_ns: int) -> Repo
 
 
 def is_at_fault(report: Report, feed: dict[str, Any]) -> bool:
-    """The nodes below repeat a fault word for word; it begins with the name of the one that saw it."""
+    """Whether this node saw the fault itself. Nodes below repeat a fault, which begins with the first one's name."""
     return bool(feed["fault"] and feed["fault"].startswith(f"{report['name']}:"))
 
 
@@ -139,7 +140,7 @@ def _badness(report: Report) -> tuple[bool, bool, bool, float]:
 
 
 def unready(report: Report) -> str | None:
-    """Why a node should be sent no new sessions or followers."""
+    """Returns why a node should be sent no new sessions or followers, or None if it is ready."""
     if report["draining"]:
         return "it is draining"
     for feed in report["feeds"]:

@@ -18,7 +18,7 @@ from bookcast_ops.monitor.probe import Following
 class Comparison(NamedTuple):
     compared: int
     differences: list[str]
-    stale: list[str]  # each with its reason. These have no levels, so their being equal would prove nothing
+    stale: list[str]  # names with reasons; a stale book has no levels, so comparing it would prove nothing
 
     @property
     def passed(self) -> bool:
@@ -32,7 +32,7 @@ class Comparison(NamedTuple):
 
 
 def compare(handler: Address, relay: Address, name: str) -> Comparison:
-    """Takes the handler's books, then the relay's once those are as new, and rolls the first forward to the second."""
+    """Copies the handler's books, waits until the relay's are as new, and rolls each copy forward to compare."""
     with closing(Following(handler)) as above:
         truth = above.load()[name]
         starts, start_seq = [each.book.snapshot() for each in truth.instruments], truth.batches.head
@@ -43,7 +43,7 @@ def compare(handler: Address, relay: Address, name: str) -> Comparison:
                 raise Failure(f"{relay} has changed its upstream for {name}: try again")
             if not below.run_until(lambda: _has_reached(copy, newest, start_seq), 10 * SECOND):
                 raise Failure(f"{relay} is too far behind to be compared")
-            if below.out_of_step:  # its snapshot failed the handler's digest, and was fetched again
+            if below.out_of_step:  # a snapshot from the relay failed the handler's digest, and was fetched again
                 return Comparison(0, [f"{below.out_of_step} of its snapshots did not match the handler's digests"], [])
         reached = [each.book.seq for each in copy.instruments]
         if not above.run_until(lambda: _has_reached(truth, reached, 0), 10 * SECOND):
@@ -88,7 +88,7 @@ def _at(instrument: Instrument[Replica], start: bytes, seq: int) -> Replica | No
     book.join(convert(unpack_one(start), SnapshotRecord))
     page = instrument.states.read(book.seq, MESSAGE_BYTES_MAX)
     for record in decode_all(b"".join(page.items)) if isinstance(page, Page) else ():
-        # Two followers join runs at different places.
+        # The two followers may have grouped the updates into different runs, so apply them one by one.
         for update in updates_of(record) if isinstance(record, StateRecord) else ():
             if update.seq <= seq:
                 book.apply(update)

@@ -28,18 +28,7 @@ _FRAME_SECONDS: Final = 0.1
 _TAPE_ROWS: Final = 8
 _LADDER_WIDTH: Final = 58
 _STATE_STYLES: Final = {"live": "green", "partial": "yellow", "stale": "bold white on red"}
-_BOOK_FIELDS: Final = (
-    "instrument",
-    "state",
-    "reason",
-    "phase",
-    "epoch",
-    "seq",
-    "ts_event",
-    "ts_recv",
-    "last_price",
-    "volume",
-)
+_BOOK_FIELDS = ("instrument", "state", "reason", "phase", "epoch", "seq", "ts_event", "ts_recv", "last_price", "volume")
 
 
 @cache

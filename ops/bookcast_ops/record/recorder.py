@@ -19,13 +19,12 @@ from bookcast_core.transport.ports import Network
 from bookcast_core.trunk.failover import FeedSelector, Slot
 from bookcast_core.trunk.follower import FollowerOutput
 from bookcast_ops import Failure
-from bookcast_ops.monitor.timeline import Timeline
-from bookcast_ops.record.archivist import Archivist, bookmarks_in
+from bookcast_ops.record.archivist import Archivist, Timeline, bookmarks_in
 
 _BLOCK_NS: Final = 500 * MS
 _BLOCK_BYTES: Final = 256 << 10
 _PAUSE_NS: Final = 500 * MS  # turns are never this far apart unless the recorder itself is held up
-_RESUME_EVERY_NS: Final = SECOND  # at most, as each time writes every book
+_RESUME_EVERY_NS: Final = SECOND  # resume at most this often, as each resumption writes every book
 _PAUSED: Final = "the recorder was paused or overloaded"
 
 log = logging.getLogger("bookcast.record")
@@ -37,7 +36,7 @@ class Rotation(NamedTuple):
 
 
 class _SegmentWriter:
-    """One feed's segments. A file is written once: after any stop, the next number begins."""
+    """Writes one feed's segments. A file is never reopened: after any stop, the next number begins."""
 
     def __init__(self, folder: Path, feed: str) -> None:
         self.opened_ns = self.written_ns = self.size = 0
@@ -67,7 +66,7 @@ class _SegmentWriter:
         self._file = (self._folder / segments.segment_name(self._feed, self._number)).open("xb")
         self.opened_ns = self.written_ns = now_ns
         self._write(segments.PREAMBLE + segments.block(opening))
-        self.size = 0  # or books larger than a segment would rotate it for ever
+        self.size = 0  # the opening is not counted, or books larger than a segment would rotate it for ever
 
     def add(self, records: bytes, now_ns: int) -> None:
         self.written_ns = now_ns
@@ -88,7 +87,7 @@ class _SegmentWriter:
 
 
 class _Recording:
-    """One feed: when its blocks and segments are written, and when a client would have seen its books stale."""
+    """Decides when one feed's blocks and segments are written, and when a client would have seen it stale."""
 
     def __init__(
         self, slot: Slot, folder: Path, rotation: Rotation, started_ns: int, wall_ns: Callable[[], int]
@@ -99,11 +98,11 @@ class _Recording:
         self._wall_ns = wall_ns
         self._segment_writer = _SegmentWriter(folder, slot.follower.feed.name)
         self._archivist = Archivist(self._segment_writer.bookmarks(), started_ns)
-        self._expiry_ns = FAR_FUTURE  # of the proof that the last turn left
+        self._expiry_ns = FAR_FUTURE  # when the books go stale, unless a newer proof comes
         self._turned_ns = self._resumed_ns = NEVER
 
     def before_reading(self, now_ns: int) -> None:
-        """What has come so far came in time, and what comes next is late if the proof has run out."""
+        """If the proof has expired, writes what came in time and starts a lapse, since what comes next is late."""
         if now_ns >= self._expiry_ns and not self._archivist.lapse:
             self._write(min(self._turned_ns, self._expiry_ns))
             self._lapse(self._expiry_ns, now_ns)
@@ -113,7 +112,7 @@ class _Recording:
         slot, segment_writer, archivist = self._slot, self._segment_writer, self._archivist
         follower, holes = slot.follower, archivist.holes
         if now_ns >= max(self._expiry_ns, self._turned_ns + _PAUSE_NS) and not archivist.lapse:
-            # It was held up while reading, so late updates are mixed with the others.
+            # The recorder was held up while reading, so late updates are mixed with the others.
             self._lapse(segment_writer.written_ns, now_ns)
         self._take_changes(now_ns)
         moving = slot.has_loaded_epoch
@@ -186,7 +185,7 @@ class Recorder:
         rotation: Rotation,
         wall_ns: Callable[[], int] = int,
     ) -> None:
-        """`wall_ns` gives the time of day, by which a feed is dated until it has shown its own."""
+        """`wall_ns` gives the time of day, which dates a feed until its own stamps have been seen."""
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(folder, os.O_RDONLY)
         try:
@@ -237,7 +236,7 @@ class Recorder:
         return _Recording(slot, self._folder, self._rotation, self._started_ns, self._wall_ns)
 
     def _for_each(self, step: Callable[[_Recording], None]) -> None:
-        """A bug that one feed brings out ends that feed's recording, and the recorder only if no other is left."""
+        """Runs `step` on each feed. A bug ends only that feed's recording, unless no other feed is left."""
         for slot, recording in self._recordings.items():
             try:
                 if recording:

@@ -32,7 +32,7 @@ class SessionPlan(NamedTuple):
     interval: float | None = None
 
 
-class Picture(NamedTuple):
+class SeenBook(NamedTuple):
     instrument: str
     depth: int | None
     state: str
@@ -73,18 +73,18 @@ class _SessionHost:
         seconds = self._until(since, lambda book: book.state == "stale", failure)
         return seconds, next(iter(self._sessions[0].books.values())).reason
 
-    def final_pictures(self) -> list[Picture]:
+    def final_books(self) -> list[SeenBook]:
         failure = "some sessions never saw the market close"
         self._until(time.monotonic(), lambda book: book.state == "live" and book.phase == "closed", failure)
-        return self.pictures()
+        return self.books()
 
     def counts(self) -> Counter[str]:
         """How many `trades` came, were `lost` or `doubled`, how many `gaps` came, and how many books went `stale`."""
         return self._counts
 
-    def pictures(self) -> list[Picture]:
+    def books(self) -> list[SeenBook]:
         return [
-            Picture(name, session.plan.depth, book.state, book.bids[:], book.asks[:], session.last_ids.get(name))
+            SeenBook(name, session.plan.depth, book.state, book.bids[:], book.asks[:], session.last_ids.get(name))
             for session in self._sessions
             for name, book in session.books.items()
         ]
@@ -149,8 +149,8 @@ class Audience:
         self.live_after = self._remote(_SessionHost.live_after)
         self.stale_after = self._remote(_SessionHost.stale_after)
         self.counts = self._remote(_SessionHost.counts)
-        self.pictures = self._remote(_SessionHost.pictures)
-        self.final_pictures = self._remote(_SessionHost.final_pictures)
+        self.books = self._remote(_SessionHost.books)
+        self.final_books = self._remote(_SessionHost.final_books)
 
     def _remote(self, method: Callable[Concatenate[_SessionHost, P], T]) -> Callable[P, T]:
         def ask(*arguments: P.args, **options: P.kwargs) -> T:
@@ -162,17 +162,17 @@ class Audience:
         return ask
 
 
-def differences(pictures: Sequence[Picture], counts: Counter[str], feed: Feed[Replica]) -> list[str]:
+def differences(books: Sequence[SeenBook], counts: Counter[str], feed: Feed[Replica]) -> list[str]:
     """How the sessions' books and tapes differ from a handler's, once its market has closed."""
     found = [f"{counts[kind]} trades were {kind}" for kind in ("lost", "doubled") if counts[kind]]
     found += [f"{counts['gaps']} trade gaps were reported"] if counts["gaps"] else []
     instruments = {instrument.name: instrument for instrument in feed.instruments}
-    for picture in pictures:
-        instrument = instruments[picture.instrument]
+    for seen in books:
+        instrument = instruments[seen.instrument]
         book, mark = instrument.book, last_trade(instrument.events, instrument.events.head)
-        bids, asks = (list(map(book.scale.level, *side))[::-1] for side in book.levels.top(picture.depth))
-        if (picture.state, picture.bids, picture.asks) != (book.fields["state"], bids, asks):
-            found.append(f"{picture.instrument}: a session's book differs from the handler's")
-        if mark and picture.last_trade_id not in (None, int(mark.id)):
-            found.append(f"{picture.instrument}: a session's tape ends at {picture.last_trade_id}, not at {mark.id}")
+        bids, asks = (list(map(book.scale.level, *side))[::-1] for side in book.levels.top(seen.depth))
+        if (seen.state, seen.bids, seen.asks) != (book.fields["state"], bids, asks):
+            found.append(f"{seen.instrument}: a session's book differs from the handler's")
+        if mark and seen.last_trade_id not in (None, int(mark.id)):
+            found.append(f"{seen.instrument}: a session's tape ends at {seen.last_trade_id}, not at {mark.id}")
     return found

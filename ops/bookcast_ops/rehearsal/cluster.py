@@ -3,7 +3,7 @@
 import signal
 import time
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 import psutil
 
@@ -19,36 +19,25 @@ RELAYS = ("relay-a", "relay-b")
 
 
 class Cluster:
-    def __init__(self, market: list[object], relay_options: list[object]) -> None:
+    def __init__(self, stack: ExitStack, market: list[object], relay_options: list[object]) -> None:
+        """Starts the nodes, which run until `stack` is closed."""
         self.nodes: dict[str, NodeProcess] = {}
         self.addresses: dict[str, str] = {}
         self._market = market
         self._relay_options = relay_options
-        self._stack = ExitStack()
-
-    def __enter__(self) -> Self:
-        with ExitStack() as undo:
-            undo.push(self)
-            self.start(*HANDLERS)
-            self.start(*RELAYS)
-            undo.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._stack = stack
+        self.start(*HANDLERS)
+        self.start(*RELAYS)
 
     def start(self, *names: str) -> None:
-        """A node that has run before comes back on its old address."""
+        """Starts nodes and waits until they are healthy. One that has run before comes back on its old address."""
         for name in names:
             listen = ["--listen", self.addresses[name], "--stream-port", 0] if name in self.addresses else []
             if name in HANDLERS:
                 arguments = ["handler", "sim", *self._market]
             else:
-                arguments = [
-                    "relay",
-                    *self._relay_options,
-                    *(f"--upstream={self.addresses[each]}" for each in HANDLERS),
-                ]
+                upstreams = [f"--upstream={self.addresses[each]}" for each in HANDLERS]
+                arguments = ["relay", *self._relay_options, *upstreams]
             self.nodes[name] = self._stack.enter_context(NodeProcess(*arguments, *listen))
         for name in names:
             self.addresses[name] = self.nodes[name].address
@@ -56,7 +45,7 @@ class Cluster:
             self._await_health(name)
 
     def replace_market(self, market: list[object]) -> None:
-        """With new handlers, and every relay running."""
+        """Restarts both handlers on a new market, and starts any relay that is not running."""
         self._market = market
         for name in filter(self.is_running, HANDLERS):
             self.send(name, signal.SIGKILL)
@@ -64,7 +53,7 @@ class Cluster:
         self.start(*(name for name in RELAYS if not self.is_running(name)))
 
     def send(self, name: str, number: signal.Signals) -> float:
-        """Returns the time at which it was sent."""
+        """Sends a signal to a node, and returns the time at which it was sent."""
         self.nodes[name].process.send_signal(number)
         sent = time.monotonic()
         if number is signal.SIGKILL:
@@ -83,7 +72,7 @@ class Cluster:
         return probe.status(self._address(name))
 
     def primary(self, relay: str = RELAYS[0]) -> str:
-        """The handler that a relay is following."""
+        """Returns the name of the handler that a relay is following."""
         epoch = self.status(relay)["feeds"][0]["epoch"]
         return next(name for name in HANDLERS if self.is_running(name) and self.status(name)["node"] == epoch)
 

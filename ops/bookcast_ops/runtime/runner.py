@@ -9,13 +9,15 @@ import resource
 import secrets
 import selectors
 import signal
+import struct
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import click
+import psutil
 
 from bookcast_core.freshness import MS
 from bookcast_core.metering.garbage import collect_young
@@ -24,7 +26,7 @@ from bookcast_core.transport.address import Address
 from bookcast_core.transport.listening import ListenConfig, SocketListener
 from bookcast_core.transport.ports import Node
 from bookcast_core.transport.sockets import SocketNetwork, flush_and_close_all, now_ns
-from bookcast_ops.runtime.vitals import Vitals
+from bookcast_ops.runtime.logs import History
 
 _DRAIN_EVERY_NS: Final = 10 * MS  # of this thread's own work
 _DRAIN_NS_MAX: Final = 100 * MS
@@ -33,6 +35,8 @@ _SOCKETS_PER_TURN: Final = 256
 _COLLECT_AFTER_NS: Final = 10 * MS
 _M_TRIM_THRESHOLD: Final = -1
 _M_MMAP_THRESHOLD: Final = -3
+_TIME_ERROR: Final = 5
+_MAX_ERROR_US: Final = struct.Struct("@Illl")  # the start of struct timex: modes, offset, frequency, maximum error
 _WALL_OFFSET_NS: Final = time.time_ns() - now_ns()
 
 log = logging.getLogger("bookcast")
@@ -132,9 +136,42 @@ class _CollectingMeter(TurnMeter):
         super().stop()
 
 
+class _Vitals:
+    """What a node's report says of its process and its host."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._history = History()
+        self._started = self._sampled = time.monotonic()
+        self._cpu_percent = self._process.cpu_percent()
+        logging.getLogger("bookcast").addHandler(self._history)
+
+    def facts(self) -> dict[str, Any]:
+        now = time.monotonic()
+        if now - self._sampled >= 0.5:
+            self._sampled, self._cpu_percent = now, self._process.cpu_percent()
+        return {
+            "uptime_s": round(now - self._started),
+            "cpu_percent": self._cpu_percent,
+            "memory_bytes": self._process.memory_info().rss,
+            "clock": _clock_discipline(),
+            "history": self._history.recent(),
+        }
+
+
+def _clock_discipline() -> str:
+    if sys.platform != "linux":
+        return "unknown"
+    timex = ctypes.create_string_buffer(512)  # with no mode set, the call only reads
+    state = ctypes.CDLL(None).adjtimex(timex)
+    if state < 0 or state == _TIME_ERROR:
+        return "unknown" if state < 0 else "not synchronised"
+    return f"synchronised to within {_MAX_ERROR_US.unpack_from(timex)[3] / 1000:.1f} ms"
+
+
 def report_vitals(listener: SocketListener) -> TurnMeter:
     """Adds the process's own state to the node's report. The caller times its turns with the meter."""
-    vitals, turns = Vitals(), _CollectingMeter()
+    vitals, turns = _Vitals(), _CollectingMeter()
     listener.more_facts = lambda: vitals.facts() | turns.facts()
     return turns
 

@@ -29,12 +29,12 @@ def subscription(number: int, pattern: str, spec: SubscriptionSpec) -> RawRecord
 
 
 class Driver(Sink):
-    """`seen` counts each `trade`, `gap`, `answer` and `subscribed`."""
+    """A client that drives a limit. `seen` counts each `trade`, `gap`, `answer` and `subscribed`."""
 
     def __init__(self, address: Address) -> None:
         super().__init__([])
         self.seen: Counter[str] = Counter()
-        self.live: set[str | int] = set()  # its books, by name or id
+        self.live: set[str | int] = set()  # its live books, by name or id
         self._address = address
 
     def _on_book(self, instrument: str | int, *, live: bool) -> None:
@@ -48,7 +48,7 @@ class Reader(Driver):
         super().__init__(address)
         self.client = Client(str(address))
         self.sampled = True
-        self.holding: str | None = None  # while it reads only this book, and leaves the stream unread
+        self.holding: str | None = None  # if set, it reads only this book, and leaves the stream unread
         self._turns = turns
 
     def open(self) -> int:
@@ -72,7 +72,7 @@ class Reader(Driver):
 
 
 class Session(Driver):
-    """The session protocol, on a plain socket to a relay."""
+    """Speaks the session protocol to a relay, on a plain socket."""
 
     def __init__(self, address: Address) -> None:
         super().__init__(address)
@@ -108,7 +108,7 @@ class Session(Driver):
         self.send(pack([kinds.ACK, self.seq, now_ns(), 0]))
 
     def send(self, message: bytes) -> None:
-        with suppress(ConnectionError):  # the next read says why
+        with suppress(ConnectionError):  # the next read reports why the connection ended
             self.socket.sendall(self._frame(message))
 
     def take(self, data: memoryview) -> None:
@@ -136,7 +136,7 @@ class Session(Driver):
 
 
 class WebSession(Session):
-    """The same through a gateway."""
+    """Speaks the session protocol to a gateway, on a WebSocket."""
 
     kind = websocket.BINARY
 
@@ -156,7 +156,7 @@ class WebSession(Session):
 
 
 class Script(WebSession):
-    """A gateway's JSON form."""
+    """Speaks a gateway's JSON form."""
 
     kind = websocket.TEXT
 

@@ -49,9 +49,7 @@ def log(rig: Rig) -> None:
     unread, first_ns = rig.scaled(_UNREAD_MAX), time.time_ns()
     with rig.step("leave trades unread"):
         rig.list_books(1)
-        within, past = readers = [rig.reader() for _ in range(2)]
-        for reader in readers:
-            reader.client.subscribe(name(0))
+        within, past = readers = [rig.reader(name(0)) for _ in range(2)]
         rig.wait_for("live", 1, *readers)
         within.holding = past.holding = name(0)
         traded = unread - unread // 1000 - 1  # the rest is room for books
@@ -86,7 +84,7 @@ def follower(rig: Rig) -> None:
     with rig.step("follow"):
         rig.list_books(books, depth=500)
         edge = rig.add_node("relay", [rig.node.address])
-        reader = rig.reader(edge)
+        reader = rig.reader(node=edge)
         reader.client.subscribe(ALL, depth=10)
         rig.wait_for("live", books, reader)
     for title, updates in (("briefly", 2000), ("past the log", 16_000)):
@@ -104,8 +102,7 @@ def values(rig: Rig) -> None:
     count, digits = rig.scaled(1000), "9" * _DIGITS_MAX
     symbols = [symbol(index).ljust(NAME_CHARACTERS_MAX - len("x:"), "X") for index in range(count)]
     with rig.step("publish"):
-        reader = rig.reader()
-        reader.client.subscribe(*(f"x:{each}" for each in symbols))
+        reader = rig.reader(*(f"x:{each}" for each in symbols))
         rig.publish(_list_long_books, symbols)
         rig.wait_for("live", count, reader)
         rig.wait_for("trade", count, reader)
@@ -123,8 +120,7 @@ def deep_book(rig: Rig) -> None:
     depth = rig.scaled(LEVELS_MAX) // 2
     with rig.step("publish"):
         rig.list_books(1, depth=depth)
-        reader = rig.reader()
-        reader.client.subscribe(name(0))
+        reader = rig.reader(name(0))
         rig.wait_for("live", 1, reader)
     with rig.step("run"):
         rig.publish(source.update_books, 1, rig.scaled(5000))

@@ -1,4 +1,4 @@
-"""The limits on sessions and on what they ask. Those with a `role` hold for a gateway too."""
+"""The limits on sessions and on what they ask. A scenario that takes a `role` also runs against a gateway."""
 
 import time
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _WAVE: Final = 500
 
 
 def sessions(rig: Rig, role: str) -> None:
-    """Terminals, each with a watchlist and a pattern that a new listing matches."""
+    """The most sessions join, each with a watchlist and with a pattern that a later listing matches."""
     count, books = rig.start(role, "sessions", standby=True) - 1, rig.scaled(500, _WATCHED)
     crowd: list[Session] = []
     with rig.step("join"):
@@ -50,7 +50,7 @@ def sessions(rig: Rig, role: str) -> None:
 
 
 def joining(rig: Rig) -> None:
-    """More say hello in the same instant than may join."""
+    """More sessions say hello in the same instant than may be joining at once."""
     count, books = rig.start("relay", "joining"), 100
     with rig.step("storm"):
         rig.list_books(books)
@@ -68,7 +68,7 @@ def joining(rig: Rig) -> None:
 
 
 def globs(rig: Rig) -> None:
-    """The SDK with a pattern for each instrument, whose wildcards come first, last or throughout."""
+    """One SDK client has a pattern for each instrument, with wildcards first, last or throughout."""
     count = rig.start("relay", "subscriptions", standby=True)
     forms, late = ("x:R{}-27[01]?[0-3]?-[CP]*", "*:R{}-*", "x:R{}-*"), count // 20 + 1
     with rig.step("subscribe"):
@@ -129,12 +129,11 @@ def intervals(rig: Rig) -> None:
 
 
 def instruments(rig: Rig) -> None:
-    """The SDK on every instrument of the largest feed."""
+    """One SDK client subscribes to every instrument of the largest feed."""
     count = rig.start("relay", "instruments", standby=True) - 1
     with rig.step("subscribe"):
         rig.list_books(count - 1, depth=2)
-        reader = rig.reader()
-        reader.client.subscribe(f"{source.FEED}:*")
+        reader = rig.reader(f"{source.FEED}:*")
         rig.wait_for("live", count, reader)
     with rig.step("list, and run"):
         rig.list_books(1, count - 1)
@@ -154,7 +153,7 @@ def instruments(rig: Rig) -> None:
 
 
 def requests(rig: Rig) -> None:
-    """They pile up behind a shut window, and are then all served."""
+    """Requests pile up while a session's window is full, and are then all served."""
     count, books = rig.start("relay", "requests"), rig.scaled(1000)
     asks: list[RawRecord] = [[kinds.TRADES, 0, f"x:{source.TRADING}", 10, None], [kinds.LIST, 0, "x:R1?-*", ""]]
     with rig.step("pile up"):
@@ -175,7 +174,7 @@ def requests(rig: Rig) -> None:
 
 
 def request_bytes(rig: Rig, role: str) -> None:
-    """Messages of the largest size, one after another, full of small records."""
+    """A session sends messages of the largest size, one after another, each full of small records."""
     most = rig.start(role, "request_bytes")
     with rig.step("send"):
         session = rig.binary_session()
@@ -203,7 +202,7 @@ def window(rig: Rig) -> None:
 
 
 def silence(rig: Rig) -> None:
-    """Many sessions fall silent together. Only the wait is shorter than the default."""
+    """Many sessions fall silent together. The timeout is shortened, and the other limits are the defaults."""
     rig.start("relay", "sessions", "--max-silence-seconds", 3)
     with rig.step("fall silent"):
         rig.list_books(_WATCHED)
@@ -216,7 +215,7 @@ def silence(rig: Rig) -> None:
 
 
 def old_cursors(indexes: range, traded_ns: int) -> Iterator[RawRecord]:
-    """Of an epoch that has ended, and a trade that this one never had."""
+    """Returns cursors that name an epoch which has ended, and a trade that the present epoch never had."""
     cursor = Cursor("0" * 16, 1, False, 1, True, TradeMark("unknown", traded_ns), now_ns() - 100 * MS)
     fields = cursor.to_fields(now_ns())
     return ([kinds.CURSOR, name(index), fields] for index in indexes)

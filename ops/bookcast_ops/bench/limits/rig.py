@@ -29,7 +29,7 @@ from bookcast_relay.limits import Limits
 
 S = TypeVar("S", bound=Session)
 
-_PATIENCE_NS: Final = 90 * SECOND
+_TIMEOUT_NS: Final = 90 * SECOND
 _REPORT_EVERY_NS: Final = 50 * MS
 
 
@@ -74,7 +74,7 @@ class Rig:
         self._sources = [_Source(pipe.recv(), pipe, pid) for pipe, pid in children]
         upstreams = [each.address for each in self._sources] + [self._bystander.recv()]
         self.node = self.add_node(role, upstreams, f"--max-{limit.replace('_', '-')}", most, *options)
-        self._stack.callback(psutil.Process(bystander_pid).kill)  # before its node goes
+        self._stack.callback(psutil.Process(bystander_pid).kill)  # it must die first, or it would see its node go away
         self._bystander.send(str(self.node.address))
         self._ask_bystander({CALM, LOADED})
         return most
@@ -99,9 +99,11 @@ class Rig:
     def binary_session(self) -> Session:
         return self.session(WebSession if self.node.role == "gateway" else Session)
 
-    def reader(self, node: Node | None = None) -> Reader:
+    def reader(self, *patterns: str, node: Node | None = None) -> Reader:
         reader = Reader((node or self.node).address, self._sdk_turns)
         self.sinks.connect(reader)
+        if patterns:
+            reader.client.subscribe(*patterns)
         return reader
 
     def drop(self, *drivers: Driver) -> None:
@@ -110,13 +112,13 @@ class Rig:
             driver.close()
 
     def wait(self, done: Callable[[], object]) -> None:
-        """Every client reads meanwhile."""
-        self.sinks.run(now_ns() + _PATIENCE_NS, lambda: bool(done()))
+        """Waits until `done`, while every client goes on reading."""
+        self.sinks.run(now_ns() + _TIMEOUT_NS, lambda: bool(done()))
         if not done():
-            raise Failure(f"it did not finish within {_PATIENCE_NS // SECOND} s")
+            raise Failure(f"it did not finish within {_TIMEOUT_NS // SECOND} s")
 
     def wait_for(self, kind: str, count: int, *drivers: Driver) -> None:
-        """Until each has seen so many of a kind, or has so many books that are `live`."""
+        """Waits until each driver has seen `count` of this kind, or for the kind `live`, has that many live books."""
         waiting = list(drivers)
 
         def done() -> bool:
@@ -129,14 +131,14 @@ class Rig:
         self.wait(done)
 
     def wait_for_report(self, done: Callable[[dict[str, Any]], object], node: Node | None = None) -> None:
-        until_ns = now_ns() + _PATIENCE_NS
+        until_ns = now_ns() + _TIMEOUT_NS
         while not done(self.inspect(node or self.node)):
             if now_ns() > until_ns:
-                raise Failure(f"the node's report did not show it within {_PATIENCE_NS // SECOND} s")
+                raise Failure(f"the node's report did not show it within {_TIMEOUT_NS // SECOND} s")
             self.sinks.run(now_ns() + _REPORT_EVERY_NS)
 
     def wait_for_books(self, count: int, node: Node | None = None) -> None:
-        """Until the node has so many live books, beside the trading one."""
+        """Waits until the node has `count` live books besides the trading one."""
         self.wait_for_report(lambda report: _feed(report)["instruments"] - _feed(report)["stale"] > count, node)
 
     def publish(self, job: source.Job, *arguments: object) -> None:
@@ -144,7 +146,7 @@ class Rig:
             raise Failure(f"the publisher refused what is within the limit: {refusal}")
 
     def try_to_publish(self, job: source.Job, *arguments: object) -> str | None:
-        """The primary and the standby both do the job."""
+        """Runs the job on the primary and on any standby. Returns the refusal, if there was one."""
         for each in self._sources:
             each.pipe.send((job, arguments))
         self.wait(lambda: all(each.pipe.poll() for each in self._sources))
@@ -201,9 +203,9 @@ class Rig:
 
     @contextmanager
     def step(self, title: str, *, outage: bool = False, final: bool = False) -> Iterator[None]:
-        """Each ends with an operator's look at every node.
+        """Runs one step of a scenario, and then collects the bystander's harms and every node's report.
 
-        In an `outage` the loaded feed may rightly be stale, but must lose no trade. In a `final` step it ends.
+        In an `outage` the loaded feed may rightly be stale, but must lose no trade. In a `final` step the feed ends.
         """
         started_ns = now_ns()
         excused = ("stale", "lost trades") if final else ("stale",) if outage else ()
@@ -213,7 +215,7 @@ class Rig:
             harms = [harm for harm in harms if not (harm.instrument == LOADED and harm.kind in excused)]
             self.harms += [harm._replace(detail=f"{title}: {harm.detail}") for harm in harms]
             self.try_to_publish(id)
-            for node in self.nodes * 2:  # the second report has the cost of the first
+            for node in self.nodes * 2:  # asked twice, since only the second report includes the cost of the first
                 if node is not self._frozen:
                     self._note(node.role, self.inspect(node), node.process.process.pid)
         except (Failure, OSError) as failure:
@@ -224,7 +226,7 @@ class Rig:
         print(f"  {title}: {(now_ns() - started_ns) / SECOND:.1f} s. Worst turns so far: {worst}", file=sys.stderr)
 
     def inspect(self, node: Node) -> dict[str, Any]:
-        return probe.ask(node.control, Inspect(VERSION, tree.SESSIONS_SHOWN), ReportRecord, _PATIENCE_NS).report
+        return probe.ask(node.control, Inspect(VERSION, tree.SESSIONS_SHOWN), ReportRecord, _TIMEOUT_NS).report
 
     def _ask_bystander(self, instruments: set[str]) -> list[Harm]:
         self._bystander.send(instruments)

@@ -1,4 +1,4 @@
-"""Tables to CSV and Parquet, a batch at a time, with every decimal exact."""
+"""Writes tables as CSV or Parquet, a batch at a time, with every decimal exact."""
 
 import csv
 import tempfile
@@ -36,7 +36,7 @@ def _cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS):
-        return f"'{value}"  # or a spreadsheet would run it
+        return f"'{value}"  # without the quote, a spreadsheet would run it as a formula
     return value
 
 

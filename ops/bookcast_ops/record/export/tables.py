@@ -18,7 +18,7 @@ from bookcast_ops import Failure
 Row = tuple[Any, ...]
 Columns = dict[str, type]
 
-_SILENCE_NS_MAX: Final = 7 * 86_400 * SECOND  # a longer one comes of a wrong stamp, and is not sampled
+_SILENCE_NS_MAX: Final = 7 * 86_400 * SECOND  # a longer silence means a wrong stamp, and is not sampled
 
 
 class Selection(NamedTuple):
@@ -77,21 +77,12 @@ def levels(selection: Selection) -> Table:
                 for key, size in zip(record.keys, record.sizes):
                     yield *head, "set", "ask" if key & 1 else "bid", *book.scale.level(key, size)
 
-    columns = {
-        "instrument": str,
-        "epoch": str,
-        "seq": int,
-        "ts_event": int,
-        "ts_recv": int,
-        "state": str,
-        "action": str,
-        "side": str,
-    }
-    return Table(columns | {"price": Decimal, "size": Decimal}, rows())
+    columns = {"instrument": str, "epoch": str, "seq": int, "ts_event": int, "ts_recv": int, "state": str}
+    return Table(columns | {"action": str, "side": str, "price": Decimal, "size": Decimal}, rows())
 
 
 def books(selection: Selection, interval_ns: int, depth: int) -> Table:
-    """Each book as it stood at every multiple of the interval. A stale one is one row, with no levels."""
+    """Samples each book at every multiple of the interval. A stale book is one row, with no levels."""
 
     def rows() -> Iterator[Row]:
         chosen: dict[Track, None] = {}
@@ -108,7 +99,7 @@ def books(selection: Selection, interval_ns: int, depth: int) -> Table:
             tops = [(each.name, row) for each in chosen for row in _top(each, depth)]
             while due_ns and due_ns < now_ns:
                 yield from ((name, due_ns, *row) for name, row in tops)
-                # One sample says that all are stale; a weekend of them would say no more.
+                # Once every book is stale, sampling stops until the next record, so a weekend adds no rows.
                 due_ns = due_ns + interval_ns if any(row[0] != STALE for _, row in tops) else 0
 
     prices = dict.fromkeys(("bid_price", "bid_size", "ask_price", "ask_size"), Decimal)

@@ -64,10 +64,8 @@ class Iex(Dialect):
 
     def packet(self, first: int, offset: int, messages: list[bytes], ts: int) -> bytes:
         body = b"".join([framed(message, "little") for message in messages])
-        return (
-            struct.pack("<BBHIIHHqqq", 1, 0, 0x8004, 1, self.session, len(body), len(messages), offset, first, ts)
-            + body
-        )
+        header = struct.pack("<BBHIIHHqqq", 1, 0, 0x8004, 1, self.session, len(body), len(messages), offset, first, ts)
+        return header + body
 
     def wanted(self, request: bytes) -> range:
         if len(request) != 32 or request[:16] != struct.pack("<BBHIII", 1, 1, 0x8004, 1, self.session, 1):
@@ -86,11 +84,8 @@ class Iex(Dialect):
         for symbol, levels in self._market.levels.items():
             messages += [self._level(Order(symbol, 0, *level, 0), ts) for level in levels]
         frames = [b"d" + self.packet(last, 0, [message], ts) for message in messages]
-        return [
-            struct.pack("<cq", b"s", sum(map(len, frames)) + 2 * len(frames)),
-            *frames,
-            struct.pack("<cq", b"x", last),
-        ]
+        length = sum(map(len, frames)) + 2 * len(frames)
+        return [struct.pack("<cq", b"s", length), *frames, struct.pack("<cq", b"x", last)]
 
     def _level(self, order: Order, ts: int, *, ends: bool = True) -> bytes:
         size = self._market.levels[order.symbol].get((order.selling, order.price), 0)

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -17,8 +16,6 @@ from bookcast_ops.standin.multicast.exchange import Exchange
 
 _PORT_ATTEMPTS: Final = 20
 _REQUEST_SECONDS: Final = 15
-
-log = logging.getLogger("bookcast.venue")
 
 
 def line_sender(line: LineAddress) -> socket.socket:

@@ -65,7 +65,7 @@ class Dialect(ABC):
     def hear(self, peer: Peer, request: Any, products: Products, wall_ns: int) -> Response:
         """Handles one message from a client."""
 
-    def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
+    def snapshot(self, peer: Peer, product: Product) -> str | None:
         return None
 
     @abstractmethod

@@ -69,7 +69,7 @@ class Exchange:
         peer = Peer(path, now_ns)
         self.peers.append(peer)
         self.counts["connections"] += 1
-        self._grant(peer, *self.dialect.welcome(peer, query), now_ns)
+        self._grant(peer, *self.dialect.welcome(peer, query))
         return peer
 
     def close(self, peer: Peer, reason: str) -> None:
@@ -84,7 +84,7 @@ class Exchange:
                 self.counts["closed_for_flooding"] += 1
                 self.close(peer, "too many messages")
         try:
-            self._grant(peer, *self.dialect.hear(peer, msgspec.json.decode(text), self.products, now_ns), now_ns)
+            self._grant(peer, *self.dialect.hear(peer, msgspec.json.decode(text), self.products, now_ns))
         except _BAD_REQUEST as error:
             self.close(peer, f"a request makes no sense: {error!r}")
 
@@ -167,7 +167,7 @@ class Exchange:
             return True
         return any(peer.outbox_bytes > _BUSY_BYTES for peer in self.peers)
 
-    def _grant(self, peer: Peer, answers: list[str], requests: list[TopicRequest], now_ns: int) -> None:
+    def _grant(self, peer: Peer, answers: list[str], requests: list[TopicRequest]) -> None:
         for answer in answers:
             self._send(peer, answer)
         for request in requests:
@@ -180,12 +180,12 @@ class Exchange:
                     peer.depths[request.symbol] = request.depth
                     peer.views[request.symbol] = product.top(request.depth)
                 if self._began_ns is not None or not self._waits:  # otherwise the capture will send its own snapshot
-                    self._catch_up(peer, request.channel, product, now_ns)
+                    self._catch_up(peer, request.channel, product)
 
-    def _catch_up(self, peer: Peer, channel: Channel, product: Product, now_ns: int) -> None:
+    def _catch_up(self, peer: Peer, channel: Channel, product: Product) -> None:
         if channel == "book":
             product.recorded_snapshot = None
-            if snapshot := self.dialect.snapshot(peer, product, now_ns):
+            if snapshot := self.dialect.snapshot(peer, product):
                 self._send(peer, snapshot)
         elif self.dialect.resent_trades and product.trades:
             for frame in self.dialect.trades(peer, list(product.trades)[-self.dialect.resent_trades :], resent=True):
@@ -200,7 +200,7 @@ class Exchange:
                 frames.append(self.dialect.update(peer, product, self._in_view(peer, product, message)))
             elif isinstance(message, Snapshot):
                 peer.views[product.symbol] = product.top(peer.depths.get(product.symbol))
-                frames.append(self.dialect.snapshot(peer, product, product.ts_event))
+                frames.append(self.dialect.snapshot(peer, product))
         return [frame for frame in frames if frame]
 
     def _in_view(self, peer: Peer, product: Product, update: Update) -> Update:

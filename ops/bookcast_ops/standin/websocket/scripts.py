@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from bookcast_core.book.numbers import parse
 from bookcast_core.freshness import SECOND
@@ -23,13 +23,6 @@ class ScriptStep(NamedTuple):
     messages: Sequence[Snapshot | Update | Print]
     frame: str | None = None  # the recorded frame that held the messages, if any
     fetched: bool = False  # a snapshot that was not in the stream
-
-
-class Script(Protocol):
-    products: dict[str, Product]
-    waits: bool  # it begins only once someone has subscribed
-
-    def __iter__(self) -> Iterator[ScriptStep]: ...
 
 
 class Simulation:
@@ -52,7 +45,7 @@ class Simulation:
 class Recording:
     """The capture's book and trade frames, word for word. Its other channels are left out."""
 
-    waits = True
+    waits = True  # it begins only once someone has subscribed
 
     def __init__(self, path: Path, speed: float | None) -> None:
         self._path = path
@@ -87,9 +80,11 @@ class Recording:
             log.error("%s; the capture ends there", error)
 
 
+Script = Simulation | Recording
+
+
 def _checked(message: Snapshot | Update | Print) -> Snapshot | Update | Print:
-    for price, size in (
-        [(message.price, message.size)] if isinstance(message, Print) else (*message.bids, *message.asks)
-    ):
+    levels = [(message.price, message.size)] if isinstance(message, Print) else [*message.bids, *message.asks]
+    for price, size in levels:
         parse(price), parse(size)
     return message

@@ -35,7 +35,7 @@ class Bybit(Dialect):
             requests.append(TopicRequest(wanted, "book" if match[1] else "trades", match[2], topic, int(match[1] or 0)))
         return [dumps(head)], requests
 
-    def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
+    def snapshot(self, peer: Peer, product: Product) -> str | None:
         return _book("snapshot", peer, product, *product.top(peer.depths[product.symbol]))
 
     def update(self, peer: Peer, product: Product, update: Update) -> str | None:

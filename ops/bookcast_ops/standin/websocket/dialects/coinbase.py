@@ -30,7 +30,7 @@ class Coinbase(Dialect):
         answer = _frame("subscriptions", wall_ns, {"subscriptions": {name: symbols if wanted else []}})
         return [answer], [TopicRequest(wanted, _CHANNELS[name], symbol) for symbol in symbols]
 
-    def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
+    def snapshot(self, peer: Peer, product: Product) -> str | None:
         return _book("snapshot", product, product.top(None))
 
     def update(self, peer: Peer, product: Product, update: Update) -> str | None:

@@ -53,7 +53,7 @@ class Kraken(Dialect):
             answers.append(dumps(head | {"success": False, "error": error, "symbol": symbol}))
         return answers, requests
 
-    def snapshot(self, peer: Peer, product: Product, wall_ns: int) -> str | None:
+    def snapshot(self, peer: Peer, product: Product) -> str | None:
         return _book("snapshot", product, product.top(peer.depths[product.symbol]))
 
     def update(self, peer: Peer, product: Product, update: Update) -> str | None:
@@ -82,19 +82,8 @@ class Kraken(Dialect):
         elif path == "/0/public/Trades":
             since_ns = int(query.get("since", 0)) * SECOND
             trades = [trade for trade in products[query["pair"]].trades if trade.ts_event >= since_ns][:1000]
-            rows = [
-                [
-                    trade.price,
-                    trade.size,
-                    Raw(f"{Decimal(trade.ts_event) / SECOND:.6f}"),
-                    (trade.side or "b")[0],
-                    "l",
-                    "",
-                    trade.id,
-                ]
-                for trade in trades
-            ]
-            result = {query["pair"]: rows, "last": str(trades[-1].ts_event if trades else since_ns)}
+            last_ns = trades[-1].ts_event if trades else since_ns
+            result = {query["pair"]: [*map(_past_trade, trades)], "last": str(last_ns)}
         else:
             return None
         return dumps({"error": [], "result": result})
@@ -104,6 +93,11 @@ def _pair(product: Product) -> dict[str, object]:
     precisions = {"price_precision": product.price_decimals, "qty_precision": product.size_decimals}
     steps = {"price_increment": Raw(product.tick), "qty_increment": Raw(product.lot)}
     return {"symbol": product.symbol, **precisions, **steps}
+
+
+def _past_trade(trade: Print) -> object:
+    seconds = Raw(f"{Decimal(trade.ts_event) / SECOND:.6f}")
+    return [trade.price, trade.size, seconds, (trade.side or "b")[0], "l", "", trade.id]
 
 
 def _padded(product: Product, levels: Sequence[Level]) -> list[Level]:
