@@ -20,7 +20,7 @@ from bookcast_ops.bench import workload as workloads
 from bookcast_ops.bench import zmtp
 from bookcast_ops.bench.brokers import BROKERS, find_program
 from bookcast_ops.bench.peers import PeerSink, Script
-from bookcast_ops.bench.relay_check import RelayCheck
+from bookcast_ops.bench.relays import RelayCheck
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.workload import BURST_TICKS, STAMP_BASE_NS, TICK_NS, WARM_UP_TICKS, Workload, record_tape
 from bookcast_ops.commands.bench import command

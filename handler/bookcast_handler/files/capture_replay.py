@@ -157,6 +157,6 @@ class Replay:
         if self.market.clock.busy:
             return
         self.ended, self._publication.feed.ended_at = True, self._ts_recv
-        self._publication.close_market(self._ts_recv)
+        self._publication.bulk.order("phase", lambda each: each.phase("closed", each.book.ts_event, self._ts_recv))
         counters = self.market.counters
         log.info("the replay has ended after %d updates and %d trades", counters.updates, counters.trades)

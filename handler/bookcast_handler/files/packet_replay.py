@@ -11,7 +11,6 @@ from bookcast_core.transport.address import Address
 from bookcast_handler.files.capture import CaptureError
 from bookcast_handler.files.packets import UNNUMBERED, PacketFile, Recorded
 from bookcast_handler.multicast.channel import Channel
-from bookcast_handler.multicast.counters import ChannelCounters
 from bookcast_handler.multicast.directory import StockDirectory, check_symbols
 from bookcast_handler.multicast.lines import Line
 from bookcast_handler.multicast.services import RecoveryTimeouts, Services
@@ -55,7 +54,7 @@ class PacketReplay:
 
     def start(self, publication: Publication, now_ns: int) -> None:
         self._start_ns += now_ns
-        self.directory = StockDirectory(self.name, self._symbols, publication, ChannelCounters())
+        self.directory = StockDirectory(self.name, self._symbols, publication)
         self.channel = Channel(
             self._file.protocol, self.directory, Services(), self._timeouts, 2, beats=self._file.has_heartbeats
         )

@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Final
 
 from bookcast_core.book.replica import LIVE
@@ -20,13 +21,11 @@ _SCALE_LEVELS: Final = (("0", "0"), ("0.0001", "0"))
 _SUGGESTIONS_MAX: Final = 5
 
 
+@dataclass(slots=True, eq=False)
 class Listed:
-    __slots__ = ("_counters", "_last_trade_id", "writer")
-
-    def __init__(self, writer: Writer, counters: ChannelCounters) -> None:
-        self.writer = writer
-        self._counters = counters
-        self._last_trade_id: str | None = None
+    writer: Writer
+    _counters: ChannelCounters
+    _last_trade_id: str | None = None
 
     def show(self, sizes: dict[int, int], ts_event: int, ts_recv: int) -> None:
         self.writer.stage_snapshot(_SCALE_LEVELS, ())
@@ -61,9 +60,9 @@ def check_symbols(symbols: Sequence[str]) -> None:
 
 
 class StockDirectory:
-    def __init__(self, venue: str, symbols: Sequence[str], publication: Publication, counters: ChannelCounters) -> None:
+    def __init__(self, venue: str, symbols: Sequence[str], publication: Publication) -> None:
         """`symbols` are names or globs. With none, every symbol is published."""
-        self.counters = counters
+        self.counters = ChannelCounters()
         self.listed: dict[str, Listed] = {}
         self.missing: str | None = None  # why trades were lost, so that a symbol listed later gets a gap too
         self._venue = venue

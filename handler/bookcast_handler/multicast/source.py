@@ -6,7 +6,6 @@ from typing import Any, Final, NamedTuple, Protocol
 
 from bookcast_core.freshness import SECOND
 from bookcast_handler.multicast.channel import Channel
-from bookcast_handler.multicast.counters import ChannelCounters
 from bookcast_handler.multicast.directory import StockDirectory, check_symbols
 from bookcast_handler.multicast.lines import SILENCE_NS
 from bookcast_handler.multicast.protocol import FeedProtocol
@@ -54,7 +53,7 @@ class Multicast:
         self._alerts: list[str] = []
 
     def start(self, publication: Publication, now_ns: int) -> None:
-        directory, receiver = StockDirectory(self.name, self._symbols, publication, ChannelCounters()), self._receiver
+        directory, receiver = StockDirectory(self.name, self._symbols, publication), self._receiver
         self.channel = Channel(self._protocol, directory, receiver.services, self._timeouts, len(receiver.names))
         self._lines = [*self.channel.lines.all, None]
         self._started_ns = self._read_ns = self._review_ns = now_ns

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 from operator import itemgetter
@@ -93,17 +94,15 @@ class BarClock:
                 series.close(ts_recv, doubtful=end > heard_ns - lag_ns or series.owner.tape_in_doubt())
 
 
+@dataclass(slots=True, eq=False)
 class _Series:
     """One instrument's bars of one interval. Several are open while the oldest may still get trades."""
 
-    __slots__ = ("bars", "floor_ns", "interval_ns", "owner", "previous_end")
-
-    def __init__(self, owner: "Bars", interval_ns: int) -> None:
-        self.owner = owner
-        self.interval_ns = interval_ns
-        self.bars: list[list[Any]] = []  # oldest first
-        self.previous_end: int | None = None
-        self.floor_ns = 0  # No bar may end by this time. It is `previous_end`, unless that bar's stamps proved wrong.
+    owner: "Bars"
+    interval_ns: int
+    bars: list[list[Any]] = field(default_factory=list)  # oldest first
+    previous_end: int | None = None
+    floor_ns: int = 0  # No bar may end by this time. It is `previous_end`, unless that bar's stamps proved wrong.
 
     def add(self, price: Number, size: Number, ts_event: int, ts_recv: int) -> bool:
         """Adds a trade to its bar. Returns False if that bar has closed."""

@@ -87,9 +87,6 @@ class Publication:
             self.bulk.add(writer)
         return writer
 
-    def close_market(self, ts_recv: int) -> None:
-        self.bulk.order("phase", lambda writer: writer.phase("closed", writer.book.ts_event, ts_recv))
-
     def time_feed(self, channel: str, latency_ns: int) -> None:
         """Records `ts_recv - ts_event`. It is the only latency that depends on two clocks agreeing."""
         self.latencies[self._stages[channel]].add(latency_ns)

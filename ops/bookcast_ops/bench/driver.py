@@ -1,9 +1,10 @@
 """The interface of a server under test, and the division of cores between it and the load."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Final, Protocol, TypeVar
 
@@ -11,6 +12,7 @@ from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.transport.address import Address
 from bookcast_ops.bench.results import Tally
 from bookcast_ops.bench.sinks import Sink
+from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 LOOPBACK: Final = Address("127.0.0.1", 0)
 
@@ -51,10 +53,15 @@ class Driver(Protocol[S]):
 class Cores:
     """Reserves the first core for the server. A thread or child inherits the cores that are set when it starts."""
 
-    def __init__(self) -> None:
+    def __init__(self, stack: ExitStack) -> None:
+        """Sets this process up to generate load, until `stack` is closed."""
+        raise_descriptor_limit()
+        gc.disable()  # a collection over the tape would stall the sinks
+        stack.callback(gc.enable)
         self._all = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
         self.for_load = max(1, len(self._all) - 1)
         _pin(self._all[1:])
+        stack.callback(_pin, self._all)
 
     @contextmanager
     def of_server(self) -> Iterator[None]:
@@ -63,9 +70,6 @@ class Cores:
             yield
         finally:
             _pin(self._all[1:])
-
-    def close(self) -> None:
-        _pin(self._all)
 
 
 def _pin(cores: list[int]) -> None:

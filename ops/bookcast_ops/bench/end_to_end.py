@@ -100,10 +100,9 @@ def measure_latency(rate: float = 500, seconds: float = 4.0) -> dict[str, float]
             for event in client.poll(0.1):
                 if isinstance(event, Book | Trade) and event.ts_event >= start_ns:
                     latencies.add(time.time_ns() - event.ts_event, 1)
-    p50, p99, worst = map(latencies.percentile_ms, (0.5, 0.99, 1))
-    if p50 is None or p99 is None or worst is None:
+    if None in (figures := latencies.figures()).values():
         raise Failure("no update came from the stand-in venue")
-    return {"p50_ms": p50, "p99_ms": p99, "max_ms": worst}
+    return figures
 
 
 def _lines_per_second(seconds: float, *options: str) -> float:

@@ -1,6 +1,5 @@
 """One run of a gateway alone on one core, serving timed views to many WebSockets."""
 
-import gc
 import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -29,7 +28,6 @@ from bookcast_ops.bench.sinks import Sinks
 from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Ticks, Workload
 from bookcast_ops.monitor import probe
 from bookcast_ops.runtime.processes import NodeProcess, child
-from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 Form = Literal["msgpack", "json"]
 
@@ -116,12 +114,9 @@ def measure(
     """
     if not 0 <= stalled < sessions:
         raise ValueError("some session must be left reading")
-    raise_descriptor_limit()
     workload = Workload(rate, seconds, instruments)
     with ExitStack() as stack:
-        gc.disable()  # a collection would stall the sinks
-        stack.callback(gc.enable)
-        cores = stack.enter_context(closing(Cores()))
+        cores = Cores(stack)
         publisher, publisher_pid = stack.enter_context(child(play, workload, None, ListenConfig(LOOPBACK)))
         with cores.of_server():
             ticks = workload.prepare()  # done here while the server's core is still free
@@ -210,12 +205,6 @@ def _score(
                 if index < len(views) or not right:  # otherwise the change was undone before a view was due
                     arrived_ns = views[index].arrived_ns if index < len(views) else end_ns
                     staleness.add(arrived_ns - start_ns - tick * TICK_NS, 1)
-    p50_ms, p99_ms, max_ms = (staleness.percentile_ms(share) or 0.0 for share in (0.5, 0.99, 1))
-    return {
-        "p50_ms": p50_ms,
-        "p99_ms": p99_ms,
-        "max_ms": max_ms,
-        "p99_beyond_interval_ms": round(p99_ms - _INTERVAL_NS / MS, 2),
-        "wrong_books": wrong,
-        "stale_books": stale,
-    }
+    figures = {name: ms or 0.0 for name, ms in staleness.figures().items()}
+    beyond_ms = round(figures["p99_ms"] - _INTERVAL_NS / MS, 2)
+    return figures | {"p99_beyond_interval_ms": beyond_ms, "wrong_books": wrong, "stale_books": stale}

@@ -27,6 +27,10 @@ class Latencies:
                 return bucket * _BUCKET_NS / 1e6
         return None
 
+    def figures(self) -> dict[str, Any]:
+        """Each figure is None if nothing was timed."""
+        return {"p50_ms": self.percentile_ms(0.5), "p99_ms": self.percentile_ms(0.99), "max_ms": self.percentile_ms(1)}
+
 
 class Tally:
     """Counts what the measured sessions received after the warm-up. It scores every server's run."""
@@ -48,11 +52,7 @@ class Tally:
             self.delivered += count
 
     def figures(self) -> dict[str, Any]:
-        latencies = Latencies(*self._slots.values())
-        figures = {
-            "p50_ms": latencies.percentile_ms(0.5),
-            "p99_ms": latencies.percentile_ms(0.99),
-            "max_ms": latencies.percentile_ms(1),
+        figures = Latencies(*self._slots.values()).figures() | {
             "delivered_ratio": self.delivered / self.due if self.due else 1.0,
             "deliveries_per_second": round(self.delivered / self._workload.seconds),
         }

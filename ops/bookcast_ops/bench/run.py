@@ -1,6 +1,5 @@
 """One run: a server alone on one core, and the publisher and the sinks on the rest."""
 
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ from bookcast_ops.bench.terminals import watch
 from bookcast_ops.bench.workload import TICK_NS, WARM_UP_TICKS, Workload, record_tape
 from bookcast_ops.monitor.tree import survey
 from bookcast_ops.runtime.processes import child
-from bookcast_ops.runtime.runner import raise_descriptor_limit
 
 BOOKCAST: Final = Server()
 
@@ -61,11 +59,8 @@ def run(
     delivery_timeout_ns: int = 5 * SECOND,
 ) -> dict[str, Any]:
     """What has not arrived `delivery_timeout_ns` after the last tick counts as not delivered."""
-    raise_descriptor_limit()
     with ExitStack() as stack:
-        gc.disable()  # a collection over the tape would stall the sinks
-        stack.callback(gc.enable)
-        cores = stack.enter_context(closing(Cores()))
+        cores = Cores(stack)
         driver: Driver[Any]
         if server.name == "bookcast":
             driver = Relays(stack, cores, workload, server, crowd.total)

@@ -147,8 +147,7 @@ def record_tape(workload: Workload) -> Tape:
 
 class _Market:
     def __init__(self, workload: Workload) -> None:
-        feed: Feed[BookState] = Feed("bench", "sim", "", 0, 1 << 50)
-        self.publication = Publication(feed)
+        self.publication = Publication(Feed[BookState]("bench", "sim", "", 0, 1 << 50))
         workload.open_books(self.publication)
         self.publication.outbox.take()
         self.writers = list(self.publication.writers.values())

@@ -9,7 +9,7 @@ import click
 from bookcast_handler.sim import SYMBOLS
 from bookcast_ops import Failure
 from bookcast_ops.commands.options import Finite
-from bookcast_ops.rehearsal.audience import Audience, SessionPlan, audience_of, differences
+from bookcast_ops.rehearsal.audience import Audience, SessionPlan, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
 from bookcast_ops.runtime.processes import NodeProcess
 from bookcast_ops.runtime.runner import exit_on_sigterm
@@ -41,7 +41,7 @@ def command(duration: float, stay: bool | None) -> None:
         relays = [cluster.addresses[name] for name in RELAYS]
         gateway = stack.enter_context(NodeProcess("gateway", *(f"--upstream={relay}" for relay in relays)))
         sessions = stack.enter_context(ExitStack())
-        audiences = [sessions.enter_context(audience_of(relays, _PLANS)) for _ in range(2)]
+        audiences = [Audience(sessions, relays, _PLANS) for _ in range(2)]
         page = click.style(f"http://{gateway.address}/", bold=True)
         click.echo(f"{'gateway':<10} {gateway.address}\n\nThe live depth page is at {page}")
         _recovery(audiences, time.monotonic())

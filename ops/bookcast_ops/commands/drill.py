@@ -9,7 +9,7 @@ import psutil
 
 from bookcast_ops import Failure
 from bookcast_ops.commands.options import Finite
-from bookcast_ops.rehearsal.audience import Audience, SessionPlan, audience_of, differences
+from bookcast_ops.rehearsal.audience import Audience, SessionPlan, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
 from bookcast_ops.runtime.runner import exit_on_sigterm
 
@@ -94,7 +94,7 @@ def command(sessions: int, rate: float, soak: float) -> None:
     market = [*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", open_seconds, *logs]
     with ExitStack() as nodes, ExitStack() as clients:
         cluster = Cluster(nodes, market, logs)
-        audience = clients.enter_context(audience_of([cluster.addresses[name] for name in RELAYS], plans))
+        audience = Audience(clients, [cluster.addresses[name] for name in RELAYS], plans)
         audience.live_after(time.monotonic())
         drill = _Drill(cluster, audience)
         for fault, cause in drill.faults().items():

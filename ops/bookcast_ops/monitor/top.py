@@ -34,36 +34,25 @@ def render(reports: list[Report], rows: int, width: int) -> RenderableType:
         for node in up
         for each in node["recent_closes"]
     ]
+    node_rows = (row for report in reports for row in _node_rows(report))
+    session_rows = (
+        [each["name"], each["key"], node["name"], each["sdk"]]
+        + [f"{each[name]:,.0f}" for name in ("lag_ms", "queued_bytes", "conflated_updates", "resyncs")]
+        for each, node in sessions[:rows]
+    )
+    latency_rows = (
+        [f"{stage} (clock {node['clock']})" if stage.startswith("feed ") else stage, node["name"]]
+        + [f"{figures[name]:,.2f}" for name in ("p50_ms", "p99_ms", "p999_ms", "max_ms")]
+        for stage, figures, node in stages[:rows]
+    )
+    history.sort(key=lambda row: row[0])
+    left_out = ("<epoch", "<upstream") if width < _WIDE else ()
     return Group(
         *headline or [Text(f"All {len(reports)} nodes are well.", "green")],
-        _table(
-            "<node|<feed|<epoch|<upstream|lag ms|seqs|upd/s|stale|sess|queue|cpu|MB",
-            (row for report in reports for row in _node_rows(report)),
-            ("<epoch", "<upstream") if width < _WIDE else (),
-        ),
-        _table(
-            "<session|<key|<node|<sdk|lag ms|queued|conflated|resyncs",
-            (
-                [each["name"], each["key"], node["name"], each["sdk"]]
-                + [f"{each[name]:,.0f}" for name in ("lag_ms", "queued_bytes", "conflated_updates", "resyncs")]
-                for each, node in sessions[:rows]
-            ),
-        ),
-        _table(
-            "<latency, ms|<node|p50|p99|p99.9|max",
-            (
-                [f"{stage} (clock {node['clock']})" if stage.startswith("feed ") else stage, node["name"]]
-                + [f"{figures[name]:,.2f}" for name in ("p50_ms", "p99_ms", "p999_ms", "max_ms")]
-                for stage, figures, node in stages[:rows]
-            ),
-        ),
-        _table(
-            "ago|<node|<lately",
-            (
-                [f"{ago:.0f} s", node["name"], text]
-                for ago, node, text in sorted(history, key=lambda row: row[0])[:rows]
-            ),
-        ),
+        _table("<node|<feed|<epoch|<upstream|lag ms|seqs|upd/s|stale|sess|queue|cpu|MB", node_rows, left_out),
+        _table("<session|<key|<node|<sdk|lag ms|queued|conflated|resyncs", session_rows),
+        _table("<latency, ms|<node|p50|p99|p99.9|max", latency_rows),
+        _table("ago|<node|<lately", ([f"{ago:.0f} s", node["name"], text] for ago, node, text in history[:rows])),
     )
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cache
@@ -63,11 +64,8 @@ def describe(event: Event) -> str:
             return repr(event)
 
 
-class Output:
+class Output(AbstractContextManager["Output"]):
     """Plain lines."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         pass

@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Concatenate, Final, NamedTuple, ParamSpec, TypeVar, cast
@@ -134,18 +134,11 @@ def _run_sessions(relays: Sequence[str], plans: Sequence[SessionPlan], parent: C
                 parent.send(failure)
 
 
-@contextmanager
-def audience_of(relays: Sequence[str], plans: Sequence[SessionPlan]) -> Iterator["Audience"]:
-    with child(_run_sessions, relays, plans) as (pipe, pid):
-        yield Audience(pipe, pid)
-
-
 class Audience:
     """The parent's side. Each question runs the `_SessionHost` method of the same name in the child."""
 
-    def __init__(self, pipe: Connection, pid: int) -> None:
-        self.pid = pid
-        self._pipe = pipe
+    def __init__(self, stack: ExitStack, relays: Sequence[str], plans: Sequence[SessionPlan]) -> None:
+        self._pipe, self.pid = stack.enter_context(child(_run_sessions, relays, plans))
         self.live_after = self._remote(_SessionHost.live_after)
         self.stale_after = self._remote(_SessionHost.stale_after)
         self.counts = self._remote(_SessionHost.counts)

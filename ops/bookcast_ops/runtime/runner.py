@@ -224,8 +224,7 @@ def tune_process() -> None:
 class SocketThread:
     """Lets ZeroMQ's thread finish writing a turn's data, since newer data would only grow old behind it."""
 
-    def __init__(self) -> None:
-        self._check_ns = 0
+    _check_ns = 0
 
     def let_finish(self) -> None:
         os.sched_yield()

@@ -158,9 +158,8 @@ def requests(rig: Rig) -> None:
     asks: list[RawRecord] = [[kinds.TRADES, 0, f"x:{source.TRADING}", 10, None], [kinds.LIST, 0, "x:R1?-*", ""]]
     with rig.step("pile up"):
         rig.list_books(books)
-        within, past = paused = [rig.session(Session) for _ in range(2)]
+        within, past = paused = [rig.session(Session, acknowledging=False) for _ in range(2)]
         for session in paused:
-            session.acknowledging = False
             session.subscribe([f"x:{source.TRADING}"], SubscriptionSpec())
         rig.wait_for_report(lambda report: sum(each["paused"] for each in report["sessions"]) >= 2)
         for session in paused:
@@ -190,9 +189,8 @@ def window(rig: Rig) -> None:
     most, books = rig.start("relay", "window_bytes"), rig.scaled(200)
     with rig.step("fill"):
         rig.list_books(books, depth=rig.scaled(most // books // 12, 500))
-        whole, conflated = crowd = [rig.session(Session) for _ in range(2)]
+        whole, conflated = crowd = [rig.session(Session, acknowledging=False) for _ in range(2)]
         for session in crowd:
-            session.acknowledging = False
             session.subscribe([ALL], SubscriptionSpec(every_update=session is whole))
         rig.publish(source.update_books, books, rig.scaled(20_000), 10, 10_000)
     with rig.step("catch up"):
@@ -206,9 +204,8 @@ def silence(rig: Rig) -> None:
     rig.start("relay", "sessions", "--max-silence-seconds", 3)
     with rig.step("fall silent"):
         rig.list_books(_WATCHED)
-        crowd = [rig.session(Session, hello=False) for _ in range(rig.scaled(2000))]
+        crowd = [rig.session(Session, hello=False, acknowledging=False) for _ in range(rig.scaled(2000))]
         for session in crowd:
-            session.acknowledging = False
             session.hello(subscription(0, ALL, SubscriptionSpec()))
         rig.wait(lambda: all(each.ended for each in crowd))
         rig.closes(crowd[0], "silent")

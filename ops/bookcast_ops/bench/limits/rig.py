@@ -89,8 +89,9 @@ class Rig:
         self.nodes.append(Node(role, process, address, control))
         return self.nodes[-1]
 
-    def session(self, kind: type[S], *, hello: bool = True) -> S:
+    def session(self, kind: type[S], *, hello: bool = True, acknowledging: bool = True) -> S:
         session = kind(self.node.address)
+        session.acknowledging = acknowledging
         self.sinks.connect(session)
         if hello:
             session.hello()
