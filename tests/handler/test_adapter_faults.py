@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from bookcast_core.protocol.records import EventRecord
+from bookcast_core.protocol.replies import REPLIES
 from bookcast_core.protocol.wire import unpack_one
-from bookcast_core.tape import events
 from bookcast_handler.venue import Garbled, Interruption, Print, Update
 from bookcast_handler.websocket.venues.binance import BinanceSpot
 from bookcast_handler.websocket.venues.coinbase import Coinbase
@@ -36,7 +37,7 @@ def rig_with(spoil):
     for symbol in rig.symbols:
         assert rig.is_current(symbol) and unpack_one(rig.book(symbol).snapshot())
         for event in rig.events(symbol):
-            events.check(event)
+            assert isinstance(REPLIES.read(event), EventRecord)
     return rig
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from bookcast_core.freshness import MS, SECOND
 from bookcast_core.metering.meters import Histogram
 from bookcast_core.protocol import kinds
-from bookcast_handler.multicast.counters import ChannelCounters
+from bookcast_handler.counters import ChannelCounters
 from bookcast_handler.multicast.reorder import ReorderBuffer, Run
 from bookcast_ops.standin.multicast.exchange import LineFaults
 from support.multicast_rig import NOON, SYMBOLS, Rig

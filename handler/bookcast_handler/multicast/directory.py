@@ -8,7 +8,7 @@ from typing import Final
 
 from bookcast_core.book.replica import LIVE
 from bookcast_core.protocol.subscription import canonical, is_glob, suggest
-from bookcast_handler.multicast.counters import ChannelCounters
+from bookcast_handler.counters import ChannelCounters
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.publish.writer import Side, Writer
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Final, NamedTuple
 
 from bookcast_core.metering.meters import Histogram
-from bookcast_handler.multicast.counters import ChannelCounters
+from bookcast_handler.counters import ChannelCounters
 
 _REMEMBERED_GAPS: Final = 256
 _STOP: Final = attrgetter("stop")

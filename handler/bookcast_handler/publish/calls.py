@@ -40,9 +40,8 @@ class Calls:
 
     def step(self, now_ns: int) -> int:
         self._watch(now_ns)
-        self._publication.sign_of_life = (
-            None if self._closed else SignOfLife(self._heard_ns, self._heartbeat_ns, _SILENT)
-        )
+        sign = SignOfLife(self._heard_ns, self._heartbeat_ns, _SILENT)
+        self._publication.sign_of_life = None if self._closed else sign
         self._move_bars(now_ns)
         if self.market.clock.busy:
             return now_ns

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from bookcast_core.protocol.subscription import canonical
 from bookcast_handler import venue
+from bookcast_handler.counters import VenueCounters
 from bookcast_handler.publish.publication import Publication
 from bookcast_handler.publish.writer import Writer
 from bookcast_handler.venue import CHANNELS, Channel, Listing, Message, Print, Snapshot, Unreadable, Update
-from bookcast_handler.websocket.counters import VenueCounters
 from bookcast_handler.websocket.recovery import Recovery
 from bookcast_handler.websocket.tape import Tape
 

@@ -14,11 +14,11 @@ from typing import Final
 from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.book.numbers import Scale
 from bookcast_core.book.replica import LEVELS_MAX, LIVE, PARTIAL, STALE
+from bookcast_handler.counters import VenueCounters
 from bookcast_handler.publish.conversion import Draft
 from bookcast_handler.publish.writer import Writer, as_reason
 from bookcast_handler.venue import Alignment, Increment, Restart, Sequencing, Snapshot, Unit, Update
 from bookcast_handler.websocket.audit import Audit, Edges
-from bookcast_handler.websocket.counters import VenueCounters
 
 BUFFER_LEVELS: Final = 50_000
 SIDE_LEVELS_MAX: Final = 10_000  # or twice the snapshot's, if that is more

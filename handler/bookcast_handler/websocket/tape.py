@@ -5,9 +5,9 @@ from typing import Final
 
 from bookcast_core.book.numbers import Number, parse
 from bookcast_core.freshness import MS
+from bookcast_handler.counters import VenueCounters
 from bookcast_handler.publish.writer import Writer
 from bookcast_handler.venue import Print
-from bookcast_handler.websocket.counters import VenueCounters
 
 HELD_MAX: Final = 20_000
 

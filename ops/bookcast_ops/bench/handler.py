@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
 from typing import Final
@@ -69,10 +69,8 @@ def measure_relays(feed: str = "realistic", seconds: float = 5.0) -> dict[str, f
     with ExitStack() as stack:
         nodes = [stack.enter_context(NodeProcess("handler", "sim", *market)) for _ in range(2)]
         addresses = [Address.parse(node.address) for node in nodes]
-        followers = [
-            stack.enter_context(closing(_Follower(network, address, number)))
-            for number, address in enumerate([addresses[0], *[addresses[1]] * _RELAYS])
-        ]
+        followed = [addresses[0], *[addresses[1]] * _RELAYS]
+        followers = [_Follower(stack, network, address, number) for number, address in enumerate(followed)]
         _follow(followers, 1)
         before = [cpu_seconds(node.process.pid) for node in nodes]
         _follow(followers, seconds)
@@ -90,7 +88,7 @@ def cpu_seconds(pid: int) -> float:
 class _Follower:
     """Subscribes and polls as a relay does, and only counts what comes."""
 
-    def __init__(self, network: SocketNetwork, handler: Address, number: int) -> None:
+    def __init__(self, stack: ExitStack, network: SocketNetwork, handler: Address, number: int) -> None:
         self.answers = self.messages = 0
         status = probe.ask(handler, Poll(VERSION, 0, Introduction()), Status).node
         epoch = convert(status.feeds[0], Offer).epoch
@@ -98,15 +96,13 @@ class _Follower:
         self._introduction = {"node": new_id(), "name": address, "address": address, "following": {epoch: False}}
         self._requests = network.dial(handler)
         self._stream = network.follow(handler._replace(port=status.stream_port), pack(epoch))
+        stack.callback(self._requests.close)
+        stack.callback(self._stream.close)
 
     def turn(self) -> None:
         self.answers += len(self._requests.receive(16))
         self.messages += len(self._stream.receive(1 << 20))
         self._requests.send(pack([kinds.POLL, VERSION, now_ns(), self._introduction]))
-
-    def close(self) -> None:
-        self._requests.close()
-        self._stream.close()
 
 
 def _follow(followers: list[_Follower], seconds: float) -> None:

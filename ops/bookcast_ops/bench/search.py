@@ -65,9 +65,8 @@ class Search:
         limit = "not reached"
         if high is not None:
             limit = "load generator" if medians(self._by_step[high])["load_limited"] else "server"
-        return (
-            {"capacity": _rate(low), "limit": limit} | medians(self._by_step[low]) | {"runs": len(self._by_step[low])}
-        )
+        runs = self._by_step[low]
+        return {"capacity": _rate(low), "limit": limit} | medians(runs) | {"runs": len(runs)}
 
     def _votes(self, step: int) -> int:
         return sum(1 if keeps_up(run) else -1 for run in self._by_step[step])

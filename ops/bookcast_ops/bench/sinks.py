@@ -1,6 +1,7 @@
 """The benchmark's sessions: plain sockets that one loop drains into one buffer, the same for every server."""
 
 import heapq
+import itertools
 import os
 import selectors
 import socket
@@ -81,7 +82,7 @@ class Sinks:
         self._opened: set[Sink] = set()
         self._reading: dict[Sink, int] = {}  # with its descriptor
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
-        self._timer_count = 0
+        self._order = itertools.count()  # timers that are due together run in the order that they were set
 
     def connect(self, sink: Sink) -> None:
         descriptor = self._reading[sink] = sink.open()
@@ -98,8 +99,7 @@ class Sinks:
         self.connect(sink)
 
     def at(self, due_ns: int, action: Callable[[], None]) -> None:
-        self._timer_count += 1
-        heapq.heappush(self._timers, (due_ns, self._timer_count, action))
+        heapq.heappush(self._timers, (due_ns, next(self._order), action))
 
     def run(self, until_ns: int, done: Callable[[], bool] = lambda: False) -> None:
         period_ns = min(max(len(self._reading) * _ROUND_NS_PER_SINK, _ROUND_NS_MIN), _ROUND_NS_MAX)

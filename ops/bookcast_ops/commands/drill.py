@@ -3,6 +3,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import click
 import psutil
@@ -19,10 +20,9 @@ _ROUND_SECONDS = 45  # ample for one round of every fault
 _LOG_BYTES = 32 << 20  # small enough for a soak to fill
 
 
-class _Drill:
-    def __init__(self, cluster: Cluster, audience: Audience) -> None:
-        self._cluster = cluster
-        self._audience = audience
+class _Drill(NamedTuple):
+    cluster: Cluster
+    audience: Audience
 
     def faults(self) -> dict[str, Callable[[], str]]:
         return {
@@ -36,46 +36,43 @@ class _Drill:
 
     def soak_round(self, rng: random.Random) -> None:
         """One round of a soak. The first handler and relay are never restarted, so that any leak in them shows."""
-        cluster = self._cluster
         for name in rng.sample([*HANDLERS, *RELAYS], 4):
             restart = name in (HANDLERS[1], RELAYS[1]) and rng.random() < 0.5
-            cluster.send(name, signal.SIGKILL if restart else signal.SIGSTOP)
+            self.cluster.send(name, signal.SIGKILL if restart else signal.SIGSTOP)
             time.sleep(rng.uniform(0.2, 3))
-            cluster.start(name) if restart else cluster.send(name, signal.SIGCONT)
-            self._audience.live_after(time.monotonic())
+            self.cluster.start(name) if restart else self.cluster.send(name, signal.SIGCONT)
+            self.audience.live_after(time.monotonic())
             time.sleep(2)
 
     def _kill_relay(self) -> str:
-        cluster = self._cluster
-        cluster.drain(RELAYS[1])
-        cluster.start(RELAYS[1])
-        self._audience.live_after(time.monotonic())
-        seconds = self._audience.live_after(cluster.send(RELAYS[0], signal.SIGKILL))
-        cluster.start(RELAYS[0])
+        self.cluster.drain(RELAYS[1])
+        self.cluster.start(RELAYS[1])
+        self.audience.live_after(time.monotonic())
+        seconds = self.audience.live_after(self.cluster.send(RELAYS[0], signal.SIGKILL))
+        self.cluster.start(RELAYS[0])
         return f"live elsewhere in {seconds:.2f} s"
 
     def _lose_primary(self, number: signal.Signals) -> str:
-        cluster = self._cluster
-        primary = cluster.primary(max(RELAYS, key=lambda name: cluster.status(name)["session_count"]))
-        seconds = self._audience.live_after(cluster.send(primary, number))
-        cluster.start(primary) if number is signal.SIGKILL else cluster.send(primary, signal.SIGCONT)
+        primary = self.cluster.primary(max(RELAYS, key=lambda name: self.cluster.status(name)["session_count"]))
+        seconds = self.audience.live_after(self.cluster.send(primary, number))
+        self.cluster.start(primary) if number is signal.SIGKILL else self.cluster.send(primary, signal.SIGCONT)
         return f"live on the standby in {seconds:.2f} s"
 
     def _freeze(self, names: tuple[str, ...]) -> str:
         for name in names:
-            self._cluster.send(name, signal.SIGSTOP)
-        stale, reason = self._audience.stale_after(time.monotonic())
+            self.cluster.send(name, signal.SIGSTOP)
+        stale, reason = self.audience.stale_after(time.monotonic())
         for name in names:
-            self._cluster.send(name, signal.SIGCONT)
-        return f"stale in {stale:.2f} s ({reason}), live again in {self._audience.live_after(time.monotonic()):.2f} s"
+            self.cluster.send(name, signal.SIGCONT)
+        return f"stale in {stale:.2f} s ({reason}), live again in {self.audience.live_after(time.monotonic()):.2f} s"
 
     def _roll(self) -> str:
-        before = self._audience.counts()["stale"]
+        before = self.audience.counts()["stale"]
         for name in (*HANDLERS, *RELAYS):
-            self._cluster.drain(name)
-            self._cluster.start(name)
-            self._audience.live_after(time.monotonic())
-        return f"{self._audience.counts()['stale'] - before} books went stale"
+            self.cluster.drain(name)
+            self.cluster.start(name)
+            self.audience.live_after(time.monotonic())
+        return f"{self.audience.counts()['stale'] - before} books went stale"
 
 
 @click.command("drill")

@@ -42,9 +42,8 @@ def command(survey: Survey, once: bool, as_json: bool, sessions: int) -> None:
             if as_json:
                 click.echo(json.dumps(overview(reports)))
             elif live:
-                live.update(
-                    render(reports, max(2, (console.height - len(reports) - 13) // 4), console.width), refresh=True
-                )
+                rows = max(2, (console.height - len(reports) - 13) // 4)
+                live.update(render(reports, rows, console.width), refresh=True)
             else:
                 console.print(render(reports, 10, console.width))
             if once:

@@ -9,7 +9,7 @@ from typing import Final
 
 from bookcast_core.freshness import MS, SECOND
 from bookcast_handler.venue import Access, Adapter, Rate
-from bookcast_handler.websocket.journal import JournaledMarket, JournalWriter
+from bookcast_handler.websocket.journal import JournaledMarket
 from bookcast_handler.websocket.live.liveness import LeastDelay
 from bookcast_handler.websocket.live.ports import Input, Transport
 from bookcast_handler.websocket.market import Market
@@ -68,32 +68,26 @@ class Budget:
         return True
 
 
+@dataclass(eq=False)
 class Context:
-    def __init__(
-        self,
-        transport: Transport,
-        market: Market,
-        venue: type[Adapter],
-        access: Access,
-        jitter: random.Random,
-        notes: JournalWriter | None,
-    ) -> None:
-        self.transport = transport
-        self.market = market  # only read this; make changes through `journaled`, so that they are recorded
-        self.journaled = JournaledMarket(market, venue, notes)
-        self.adapter = venue()  # for work that is not tied to one connection
-        self.access = access
+    transport: Transport
+    market: Market  # only read this; make changes through `journaled`, so that they are recorded
+    journaled: JournaledMarket
+    adapter: Adapter  # for work that is not tied to one connection
+    access: Access
+    _jitter: random.Random
+
+    def __post_init__(self) -> None:
         self.counters = LiveCounters()
-        self.messages = Budget(access.messages, _MESSAGE_SHARE)
-        self.connections = Budget(access.connections, _SHARE)
+        self.messages = Budget(self.access.messages, _MESSAGE_SHARE)
+        self.connections = Budget(self.access.connections, _SHARE)
         self.least_delay = LeastDelay()
         self.receivers: dict[int, Callable[[Input], None]] = {}  # by the id of a socket or request
-        self.quiet_ns = access.quiet_ns(0)
+        self.quiet_ns = self.access.quiet_ns(0)
         self.now_ns = 0
         self.read_ns = 0  # input is processed up to this time; silence is measured to it, so a backlog is not silence
         self.wall_ns = 0
-        self.weight = Budget(access.weight, _SHARE)
-        self._jitter = jitter
+        self.weight = Budget(self.access.weight, _SHARE)
         self._ids = itertools.count(1)
 
     def expect(self, receiver: Callable[[Input], None]) -> int:

@@ -12,14 +12,13 @@ from bookcast_core.protocol.records import NAME_CHARACTERS_MAX
 from bookcast_core.protocol.subscription import canonical, suggest
 from bookcast_handler.publish.publication import JITTER_NS, Publication, SignOfLife
 from bookcast_handler.venue import Adapter, Listing
-from bookcast_handler.websocket.journal import JournalWriter
+from bookcast_handler.websocket.journal import JournaledMarket, JournalWriter
 from bookcast_handler.websocket.live.connection import Connection
 from bookcast_handler.websocket.live.context import Context
-from bookcast_handler.websocket.live.directory import Directory
 from bookcast_handler.websocket.live.followed import Followed, Task
 from bookcast_handler.websocket.live.liveness import SILENT
 from bookcast_handler.websocket.live.ports import Transport
-from bookcast_handler.websocket.live.rest import Rest
+from bookcast_handler.websocket.live.rest import Directory, Rest
 from bookcast_handler.websocket.live.scheduler import RequestScheduler
 from bookcast_handler.websocket.market import Market
 from bookcast_handler.websocket.tape import HELD_MAX
@@ -75,7 +74,8 @@ class Live:
 
     def start(self, publication: Publication, now_ns: int) -> None:
         self.market = Market(self.name, self._venue.sequencing, publication, open_ended=False)
-        self._context = Context(self._transport, self.market, self._venue, self._access, self._jitter, self.notes)
+        journaled = JournaledMarket(self.market, self._venue, self.notes)
+        self._context = Context(self._transport, self.market, journaled, self._venue(), self._access, self._jitter)
         self._rest = Rest(self._context)
         self._directory = Directory(self._context, self._rest)
         self._scheduler = RequestScheduler(self._context, self._rest)
