@@ -22,7 +22,7 @@ from bookcast_core.protocol.trunk import Status
 from bookcast_core.transport.address import Address
 from bookcast_ops.monitor import probe
 from bookcast_ops.monitor.watch import Screen
-from bookcast_ops.rehearsal.audience import Picture, differences
+from bookcast_ops.rehearsal.audience import SeenBook, differences
 from bookcast_ops.runtime.processes import NodeProcess
 from bookcast_relay.gateway.site import STATIC
 from support.applications import subscribed
@@ -161,7 +161,7 @@ def test_the_demo_would_notice_a_difference(world, venue):
     venue.trade("A")
     world.run(0.1)
     feed = world.hosts["r"].node.feeds.slots["x"].serving.feed
-    right = Picture("x:A", 1, "live", [(99, 5)], [(101, 7)], 2)
+    right = SeenBook("x:A", 1, "live", [(99, 5)], [(101, 7)], 2)
     assert differences([right], Counter(), feed) == []
     wrong = [right._replace(bids=[(99, Decimal("5.1"))]), right._replace(last_trade_id=1)]
     assert len(differences(wrong, Counter(lost=1), feed)) == 3
@@ -198,3 +198,9 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(tmp_path, source):
         finally:
             staying.terminate()
     assert staying.returncode == 0
+
+
+def test_help_lists_every_command_and_no_helper_module():
+    listed = re.findall(r"^  ([a-z-]+)  ", bookcast("--help").stdout.partition("Commands:")[2], re.MULTILINE)
+    assert {"handler", "relay", "check-map"} <= set(listed) and "options" not in listed
+    assert "No such command" in bookcast("options").stderr

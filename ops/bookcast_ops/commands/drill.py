@@ -2,13 +2,15 @@ import random
 import signal
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import click
 import psutil
 
 from bookcast_ops import Failure
 from bookcast_ops.commands.options import Finite
-from bookcast_ops.rehearsal.audience import Audience, SessionPlan, audience_of, differences
+from bookcast_ops.rehearsal.audience import Audience, SessionPlan, differences
 from bookcast_ops.rehearsal.cluster import HANDLERS, RELAYS, Cluster
 from bookcast_ops.runtime.runner import exit_on_sigterm
 
@@ -18,10 +20,9 @@ _ROUND_SECONDS = 45  # ample for one round of every fault
 _LOG_BYTES = 32 << 20  # small enough for a soak to fill
 
 
-class _Drill:
-    def __init__(self, cluster: Cluster, audience: Audience) -> None:
-        self._cluster = cluster
-        self._audience = audience
+class _Drill(NamedTuple):
+    cluster: Cluster
+    audience: Audience
 
     def faults(self) -> dict[str, Callable[[], str]]:
         return {
@@ -35,46 +36,43 @@ class _Drill:
 
     def soak_round(self, rng: random.Random) -> None:
         """One round of a soak. The first handler and relay are never restarted, so that any leak in them shows."""
-        cluster = self._cluster
         for name in rng.sample([*HANDLERS, *RELAYS], 4):
             restart = name in (HANDLERS[1], RELAYS[1]) and rng.random() < 0.5
-            cluster.send(name, signal.SIGKILL if restart else signal.SIGSTOP)
+            self.cluster.send(name, signal.SIGKILL if restart else signal.SIGSTOP)
             time.sleep(rng.uniform(0.2, 3))
-            cluster.start(name) if restart else cluster.send(name, signal.SIGCONT)
-            self._audience.live_after(time.monotonic())
+            self.cluster.start(name) if restart else self.cluster.send(name, signal.SIGCONT)
+            self.audience.live_after(time.monotonic())
             time.sleep(2)
 
     def _kill_relay(self) -> str:
-        cluster = self._cluster
-        cluster.drain(RELAYS[1])
-        cluster.start(RELAYS[1])
-        self._audience.live_after(time.monotonic())
-        seconds = self._audience.live_after(cluster.send(RELAYS[0], signal.SIGKILL))
-        cluster.start(RELAYS[0])
+        self.cluster.drain(RELAYS[1])
+        self.cluster.start(RELAYS[1])
+        self.audience.live_after(time.monotonic())
+        seconds = self.audience.live_after(self.cluster.send(RELAYS[0], signal.SIGKILL))
+        self.cluster.start(RELAYS[0])
         return f"live elsewhere in {seconds:.2f} s"
 
     def _lose_primary(self, number: signal.Signals) -> str:
-        cluster = self._cluster
-        primary = cluster.primary(max(RELAYS, key=lambda name: cluster.status(name)["session_count"]))
-        seconds = self._audience.live_after(cluster.send(primary, number))
-        cluster.start(primary) if number is signal.SIGKILL else cluster.send(primary, signal.SIGCONT)
+        primary = self.cluster.primary(max(RELAYS, key=lambda name: self.cluster.status(name)["session_count"]))
+        seconds = self.audience.live_after(self.cluster.send(primary, number))
+        self.cluster.start(primary) if number is signal.SIGKILL else self.cluster.send(primary, signal.SIGCONT)
         return f"live on the standby in {seconds:.2f} s"
 
     def _freeze(self, names: tuple[str, ...]) -> str:
         for name in names:
-            self._cluster.send(name, signal.SIGSTOP)
-        stale, reason = self._audience.stale_after(time.monotonic())
+            self.cluster.send(name, signal.SIGSTOP)
+        stale, reason = self.audience.stale_after(time.monotonic())
         for name in names:
-            self._cluster.send(name, signal.SIGCONT)
-        return f"stale in {stale:.2f} s ({reason}), live again in {self._audience.live_after(time.monotonic()):.2f} s"
+            self.cluster.send(name, signal.SIGCONT)
+        return f"stale in {stale:.2f} s ({reason}), live again in {self.audience.live_after(time.monotonic()):.2f} s"
 
     def _roll(self) -> str:
-        before = self._audience.counts()["stale"]
+        before = self.audience.counts()["stale"]
         for name in (*HANDLERS, *RELAYS):
-            self._cluster.drain(name)
-            self._cluster.start(name)
-            self._audience.live_after(time.monotonic())
-        return f"{self._audience.counts()['stale'] - before} books went stale"
+            self.cluster.drain(name)
+            self.cluster.start(name)
+            self.audience.live_after(time.monotonic())
+        return f"{self.audience.counts()['stale'] - before} books went stale"
 
 
 @click.command("drill")
@@ -90,10 +88,10 @@ def command(sessions: int, rate: float, soak: float) -> None:
     rng = random.Random(1)
     plans = [SessionPlan([f"sim:{symbol}" for symbol in rng.sample(_SYMBOLS, _WATCHED)]) for _ in range(sessions)]
     logs: list[object] = ["--max-log-bytes", _LOG_BYTES]
-    with (
-        Cluster([*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", open_seconds, *logs], logs) as cluster,
-        audience_of([cluster.addresses[name] for name in RELAYS], plans) as audience,
-    ):
+    market = [*_SYMBOLS, "--rate", rate, "--origin", origin, "--close-after", open_seconds, *logs]
+    with ExitStack() as nodes, ExitStack() as clients:
+        cluster = Cluster(nodes, market, logs)
+        audience = Audience(clients, [cluster.addresses[name] for name in RELAYS], plans)
         audience.live_after(time.monotonic())
         drill = _Drill(cluster, audience)
         for fault, cause in drill.faults().items():
@@ -105,9 +103,9 @@ def command(sessions: int, rate: float, soak: float) -> None:
             sessions_mb = psutil.Process(audience.pid).memory_info().rss / 1e6
             click.echo(f"{(time.time() - origin) / 60:5.1f} min, MB: {', '.join(memory)}, sessions {sessions_mb:.0f}")
         time.sleep(max(0.0, origin + open_seconds - time.time()))
-        pictures, counts = audience.final_pictures(), audience.counts()
-        if found := differences(pictures, counts, cluster.feed(HANDLERS[0])):
+        books, counts = audience.final_books(), audience.counts()
+        if found := differences(books, counts, cluster.feed(HANDLERS[0])):
             raise Failure("; ".join(dict.fromkeys(found)))
     click.echo(
-        f"All {len(pictures):,} books equal the handler's. Of {counts['trades']:,} trades, none was lost or doubled."
+        f"All {len(books):,} books equal the handler's. Of {counts['trades']:,} trades, none was lost or doubled."
     )

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cache
@@ -28,18 +29,7 @@ _FRAME_SECONDS: Final = 0.1
 _TAPE_ROWS: Final = 8
 _LADDER_WIDTH: Final = 58
 _STATE_STYLES: Final = {"live": "green", "partial": "yellow", "stale": "bold white on red"}
-_BOOK_FIELDS: Final = (
-    "instrument",
-    "state",
-    "reason",
-    "phase",
-    "epoch",
-    "seq",
-    "ts_event",
-    "ts_recv",
-    "last_price",
-    "volume",
-)
+_BOOK_FIELDS = ("instrument", "state", "reason", "phase", "epoch", "seq", "ts_event", "ts_recv", "last_price", "volume")
 
 
 @cache
@@ -74,11 +64,8 @@ def describe(event: Event) -> str:
             return repr(event)
 
 
-class Output:
+class Output(AbstractContextManager["Output"]):
     """Plain lines."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         pass
