@@ -21,20 +21,8 @@ from bookcast_core.book.replica import OutOfStep
 from bookcast_core.freshness import SECOND
 from bookcast_core.log import NEVER
 from bookcast_core.metering.garbage import collect_young
-from bookcast_core.protocol import kinds
+from bookcast_core.protocol import kinds, records
 from bookcast_core.protocol.patterns import NameIndex
-from bookcast_core.protocol.records import (
-    BarsClosed,
-    Delta,
-    Digest,
-    EventRecord,
-    InstrumentRecord,
-    Record,
-    Run,
-    StateRecord,
-    Sync,
-    Unreadable,
-)
 from bookcast_core.protocol.replies import Expired, FeedRecord, FromFeed, Open, Recent, TapeRecord
 from bookcast_core.protocol.subscription import SubscriptionSpec, canonical
 from bookcast_core.tape.cursor import TapeCursor
@@ -44,7 +32,7 @@ _OPENINGS_PER_COLLECTION: Final = 256
 _NOTHING: Final = SubscriptionSpec(books=False, trades=False)
 _CURES: Final = 4  # Instruments' bad records may cost this many new sessions in `_CURES_NS`.
 _CURES_NS: Final = 60 * SECOND
-_ABOUT_INSTRUMENT: Final = (InstrumentRecord, BarsClosed)
+_ABOUT_INSTRUMENT: Final = (records.InstrumentRecord, records.BarsClosed)
 _STATE_KINDS: Final = frozenset((*range(kinds.FIRST_EVENT), kinds.DIGEST, kinds.SYNC, kinds.EXPIRED))
 _TAPE_KINDS: Final = frozenset(
     (*range(kinds.FIRST_EVENT, kinds.FIRST_UNSEQUENCED), kinds.TAPE, kinds.CLOSED, kinds.RECENT)
@@ -57,7 +45,7 @@ class Receiver:
         mailbox: Mailbox,
         clock: Callable[[], int],
         asked_for: Callable[[str], SubscriptionSpec | None],
-        send: Callable[[Record], None],
+        send: Callable[[records.Record], None],
         repeats: Repeats | None = None,
     ) -> None:
         self.tracked: dict[str, Tracked] = {}  # By canonical name.
@@ -90,7 +78,7 @@ class Receiver:
         del self.tracked[key]
         self.names.give_back(names)
 
-    def apply(self, records: Iterable[Record], *, first: bool) -> list[Record]:
+    def apply(self, part: Iterable[records.Record], *, first: bool) -> list[records.Record]:
         """Takes the first or a later part of a message. Returns the records that are about no instrument or feed.
 
         Raises `BadMessage` if the connection should be given up, with the records before the bad one applied.
@@ -101,8 +89,8 @@ class Receiver:
         self._saved, self._applying = {}, None
         self._journal.clear()
         self._entries_before = len(self._mailbox.entries)
-        for record in records:
-            if type(record) is Run or type(record) is Delta:
+        for record in part:
+            if type(record) is records.Run or type(record) is records.Delta:
                 if not (stream and (tracked := stream.by_id.get(record.id))):
                     continue
                 if tracked.spec.every_update or tracked.book_epoch != stream.epoch:
@@ -127,7 +115,7 @@ class Receiver:
             elif isinstance(record, FeedRecord):
                 self.feeds.take(record)
                 stream = streams.get(0)
-            elif isinstance(record, Unreadable):
+            elif isinstance(record, records.Unreadable):
                 self._on_unreadable(record, stream)
             else:
                 others.append(record)
@@ -149,21 +137,23 @@ class Receiver:
             self._mailbox.book_is_due(tracked)
         self._entries_before = None
 
-    def _on_instrument(self, tracked: Tracked, record: InstrumentRecord | BarsClosed, stream: Stream) -> None:
+    def _on_instrument(
+        self, tracked: Tracked, record: records.InstrumentRecord | records.BarsClosed, stream: Stream
+    ) -> None:
         self._save(tracked)
         try:
-            if isinstance(record, EventRecord):
+            if isinstance(record, records.EventRecord):
                 self._tapes.take(tracked, record, stream.origin)
-            elif isinstance(record, StateRecord):
+            elif isinstance(record, records.StateRecord):
                 self._books.take_state(tracked, record, stream.epoch)
-            elif isinstance(record, Digest):
+            elif isinstance(record, records.Digest):
                 self._books.verify(tracked, record, stream.epoch)
-            elif isinstance(record, Sync):
+            elif isinstance(record, records.Sync):
                 relay = f"relay {self.feeds.relay}: " if self.feeds.relay else ""
                 self._books.sync(tracked, stream, None if record.reason is None else relay + record.reason)
             elif isinstance(record, TapeRecord):
                 self._tapes.post(tracked, 0, tracked.tape.place(record, stream.epoch))
-            elif isinstance(record, BarsClosed):
+            elif isinstance(record, records.BarsClosed):
                 self._tapes.post(tracked, tracked.replica.seq, tracked.tape.close_bars(record.closed))
             elif isinstance(record, Recent) and self.bars.start(tracked, record):
                 self._books.changed[tracked] = None
@@ -173,9 +163,9 @@ class Receiver:
         except OutOfStep as error:
             self._books.resync(tracked, error)
         except BadMessage as error:  # A run's steps are checked only when it is split.
-            self._on_unreadable(Unreadable(str(error), kinds.RUN, record.id), stream)
+            self._on_unreadable(records.Unreadable(str(error), kinds.RUN, record.id), stream)
 
-    def _on_unreadable(self, record: Unreadable, stream: Stream | None) -> None:
+    def _on_unreadable(self, record: records.Unreadable, stream: Stream | None) -> None:
         """A new session cures a passing fault, and loses nothing. One that keeps coming costs only its instrument."""
         kind = record.kind
         if kind is None or record.id is None or not (kind in _STATE_KINDS or kind in _TAPE_KINDS):

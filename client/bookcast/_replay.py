@@ -16,20 +16,9 @@ from bookcast._subscriptions import Intervals, Patterns, checked_spec
 from bookcast_core.archive.reader import Archive, Item, Track
 from bookcast_core.archive.records import Damage, Defined, FeedClosed, Ready
 from bookcast_core.freshness import FAR_FUTURE
+from bookcast_core.protocol import replies
 from bookcast_core.protocol.patterns import select
 from bookcast_core.protocol.records import BarsClosed, InstrumentRecord, SnapshotRecord, Sync
-from bookcast_core.protocol.replies import (
-    BarsAnswer,
-    BarsPage,
-    DataHeader,
-    FeedNews,
-    FeedRecord,
-    FromFeed,
-    ListedInstrument,
-    Open,
-    Recent,
-    TapeRecord,
-)
 from bookcast_core.protocol.subscription import SubscriptionSpec, canonical, check_pattern, suggest
 from bookcast_core.protocol.wire import convert
 from bookcast_core.tape.bars import HISTORY_BARS_MAX, Closed
@@ -102,7 +91,7 @@ class Replay:
         tracks = self._tracks()
         found = (tracks[key] for key in sorted(select(canonical(check_pattern(pattern)), tracks)))
         listings = (track.definition | {"feed": track.feed, "source": "replay"} for track in found)
-        return [Instrument.from_listing(convert(each, ListedInstrument)) for each in listings]
+        return [Instrument.from_listing(convert(each, replies.ListedInstrument)) for each in listings]
 
     def bars(self, instrument: str, interval: float, last: int = 100, *, timeout: float = 10.0) -> list[Bar]:
         """Final bars from before the present, as far back as the segment that holds the start."""
@@ -113,7 +102,10 @@ class Replay:
             raise KeyError(f"unknown instrument {instrument!r}; {suggest(instrument, names)}")
         page = track.bars.page(track.rules, interval_ns, track.event_seq, HISTORY_BARS_MAX)
         return final_bars(
-            self._receiver, BarsAnswer(**page, name=track.name, rules=track.rules, closed=Closed()), interval_ns, last
+            self._receiver,
+            replies.BarsAnswer(**page, name=track.name, rules=track.rules, closed=Closed()),
+            interval_ns,
+            last,
         )
 
     def close(self) -> None:
@@ -204,12 +196,14 @@ class Replay:
         if tracked := self._receiver.tracked.get(track.key):
             tracked.ask(asked)
         number = self._feeds.setdefault(track.feed, len(self._feeds))
-        self._receiver.apply([FeedRecord(number, FeedNews(track.feed, "replay", track.epoch))], first=True)
-        records: list[InstrumentRecord] = [Open(0, track.name, asked.as_served())]
-        records.append(TapeRecord(0, track.event_seq, None, None, None))
+        self._receiver.apply(
+            [replies.FeedRecord(number, replies.FeedNews(track.feed, "replay", track.epoch))], first=True
+        )
+        records: list[InstrumentRecord] = [replies.Open(0, track.name, asked.as_served())]
+        records.append(replies.TapeRecord(0, track.event_seq, None, None, None))
         for interval_ns in asked.bars:
             page = track.bars.page(track.rules, interval_ns, track.event_seq, None)
-            records.append(Recent(0, interval_ns, track.rules, BarsPage(**page)))
+            records.append(replies.Recent(0, interval_ns, track.rules, replies.BarsPage(**page)))
         if track.moving:
             self._moving.add(track)
         else:
@@ -220,8 +214,8 @@ class Replay:
         number, wire_id = self._feeds[track.feed], self._ids.setdefault(track, len(self._ids))
         for record in records:
             record.id = wire_id
-        self._receiver.apply([FromFeed(number), *records], first=True)
-        self._receiver.feeds.prove(DataHeader(0, 0, 0, [*[None] * number, 0]), 0)
+        self._receiver.apply([replies.FromFeed(number), *records], first=True)
+        self._receiver.feeds.prove(replies.DataHeader(0, 0, 0, [*[None] * number, 0]), 0)
 
     def _end(self) -> None:
         self._ended = True

@@ -148,13 +148,15 @@ def test_closed_clients_leave_no_descriptors_behind(relay):
     wait_for(lambda: psutil.Process().num_fds() <= before)
 
 
-def test_importing_the_sdk_loads_only_zmq_and_msgpack():
+def test_importing_the_sdk_loads_only_its_socket_and_encoding_libraries():
     code = "import sys; old = {*sys.modules}; import bookcast; print(*{m.split('.')[0] for m in {*sys.modules} - old})"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split()) - sys.stdlib_module_names
+    loaded.discard("typing_extensions")  # msgspec uses it if it is there
     assert {name for name in loaded if "cython" not in name and name[0] != "_"} == {
         "bookcast",
         "bookcast_core",
         "msgpack",
+        "msgspec",
         "zmq",
     }
 

@@ -48,7 +48,7 @@ def converse(requests):
     writer.digest()
     host.wake()
     world.run(0.01)
-    return [raw for message in link.receive(100) for record, raw in wire.split(message) if record[0] != kinds.DATA]
+    return [raw for message in link.receive(100) for raw in wire.frames(message) if raw[1] != kinds.DATA]
 
 
 def readable(data):

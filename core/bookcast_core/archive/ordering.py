@@ -13,42 +13,11 @@ from typing import Final
 
 import msgspec
 
-from bookcast_core.archive.records import (
-    MARK,
-    TIME,
-    Damage,
-    Defined,
-    FeedClosed,
-    Mark,
-    Moving,
-    Passed,
-    SegmentHeader,
-    TimeRecord,
-    header_of,
-    key_of,
-    read_archived,
-)
+from bookcast_core.archive import records as archived
 from bookcast_core.archive.segments import ArchiveError, Torn, read_blocks
 from bookcast_core.book.joiner import Joiner, Verdict
 from bookcast_core.freshness import FAR_FUTURE, SECOND
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.records import (
-    BarsClosed,
-    Define,
-    Digest,
-    EventRecord,
-    FieldsRecord,
-    GapRecord,
-    LevelsRecord,
-    Record,
-    Run,
-    SnapshotRecord,
-    StateRecord,
-    Sync,
-    TradeMark,
-    Unreadable,
-    open_bars,
-)
+from bookcast_core.protocol import kinds, records
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import Malformed
 from bookcast_core.tape.cursor import Origin, TapeCursor
@@ -59,14 +28,15 @@ ENDED: Final = "archive: the recording of this feed has ended"
 MALFORMED: Final = "archive: a record is malformed"
 
 _LAPSE_NS: Final = 2 * SECOND
-_TAPE_TYPES: Final = (EventRecord, Mark)
-_TAPE_KINDS: Final = frozenset((*range(kinds.FIRST_EVENT, kinds.FIRST_UNSEQUENCED), MARK))
-_STATE_KINDS: Final = frozenset((*range(kinds.FIRST_EVENT), kinds.DIGEST, kinds.SYNC, TIME))
+_TAPE_TYPES: Final = (records.EventRecord, archived.Mark)
+_TAPE_KINDS: Final = frozenset((*range(kinds.FIRST_EVENT, kinds.FIRST_UNSEQUENCED), archived.MARK))
+_STATE_KINDS: Final = frozenset((*range(kinds.FIRST_EVENT), kinds.DIGEST, kinds.SYNC, archived.TIME))
 
 # Its time, the canonical name of its instrument or "" for none, and the record. The time is the record's `ts_recv`,
 # unless the record could only be known later.
-Step = tuple[int, str, Record]
-_Placed = tuple[int, int, Record]  # a rank among its instrument's states and events, a time, and the record
+Step = tuple[int, str, records.Record]
+_ByPlace = dict["_Place", list[records.Record]]
+_Placed = tuple[int, int, records.Record]  # a rank among its instrument's states and events, a time, and the record
 
 
 class _Place:
@@ -77,7 +47,7 @@ class _Place:
         self.states: Joiner[None] = Joiner(0)
         self.tape = TapeCursor(key, HOLE)
         self.tape_is_placed = False  # Its place in this epoch's events is known.
-        self.definition: Defined | None = None
+        self.definition: archived.Defined | None = None
         self.next_ns = 0  # The time that the recorder gave its next state record, if it gave one.
         self.floor_ns = 0  # When the book last became known. No later update is shown earlier.
 
@@ -106,45 +76,48 @@ class FeedReader:
         for path in self._segments:
             self._by_id, self._damage, told = {}, None, False
             try:
-                for index, (records, size) in enumerate(read_blocks(path)):
+                for index, (block, size) in enumerate(read_blocks(path)):
                     self.on_read(size)
-                    for step in self._block(records, opening=index == 0):
+                    for step in self._block(block, opening=index == 0):
                         self._time_ns = max(self._time_ns, step[0])
                         yield step
                     if self._damage and not told:
                         told = True
-                        yield self._time_ns, "", Damage(f"{path} holds a malformed record: {self._damage}")
+                        yield self._time_ns, "", archived.Damage(f"{path} holds a malformed record: {self._damage}")
             except Torn as torn:
-                yield self._time_ns, "", Damage(str(torn))
+                yield self._time_ns, "", archived.Damage(str(torn))
             except Malformed as error:
-                yield self._time_ns, "", Damage(f"{path} has a malformed header, and cannot be read: {error!s:.200}")
+                yield (
+                    self._time_ns,
+                    "",
+                    archived.Damage(f"{path} has a malformed header, and cannot be read: {error!s:.200}"),
+                )
 
     def lapse(self) -> Iterator[Step]:
         """Marks its books stale once its recording has ended, while other feeds go on."""
         for key in self._places:
-            yield self._time_ns + _LAPSE_NS, key, Sync(0, ENDED)
+            yield self._time_ns + _LAPSE_NS, key, records.Sync(0, ENDED)
 
     def _block(self, values: list[object], *, opening: bool) -> Iterator[Step]:
-        states: dict[_Place, list[Record]] = {}
-        tapes: dict[_Place, list[Record]] = {}
+        states, tapes = _ByPlace(), _ByPlace()
         closed = passed = None
-        records = list(map(read_archived, values))
+        block = list(map(archived.read_archived, values))
         if opening:
-            yield from self._begin(header_of(values[0]), records)
-        for record in records:
-            if isinstance(record, StateRecord):
+            yield from self._begin(archived.header_of(values[0]), block)
+        for record in block:
+            if isinstance(record, records.StateRecord):
                 self._file_under(record.id, record, states)
             elif isinstance(record, _TAPE_TYPES):
                 self._file_under(record.id, record, tapes)
-            elif isinstance(record, Define):
+            elif isinstance(record, records.Define):
                 yield from self._define(record)
-            elif isinstance(record, BarsClosed):
-                closed = FeedClosed(self._feed, record.closed)
-            elif isinstance(record, TimeRecord) and record.id is None:
+            elif isinstance(record, records.BarsClosed):
+                closed = archived.FeedClosed(self._feed, record.closed)
+            elif isinstance(record, archived.TimeRecord) and record.id is None:
                 passed = record
-            elif isinstance(record, Digest | Sync | TimeRecord):
+            elif isinstance(record, records.Digest | records.Sync | archived.TimeRecord):
                 self._file_under(record.id, record, states)
-            elif isinstance(record, Unreadable):
+            elif isinstance(record, records.Unreadable):
                 self._note(record.problem)
                 if record.kind in _TAPE_KINDS or record.kind in _STATE_KINDS:
                     self._file_under(record.id, record, tapes if record.kind in _TAPE_KINDS else states)
@@ -154,9 +127,9 @@ class FeedReader:
             yield self._time_ns, "", closed
         if passed:
             self.whole_ns = passed.whole_ns
-            yield passed.time_ns, "", Passed()
+            yield passed.time_ns, "", archived.Passed()
 
-    def _file_under(self, instrument_id: int | None, record: Record, by_place: dict[_Place, list[Record]]) -> None:
+    def _file_under(self, instrument_id: int | None, record: records.Record, by_place: _ByPlace) -> None:
         if instrument_id in self._by_id:
             by_place.setdefault(self._by_id[instrument_id], []).append(record)
         else:
@@ -165,120 +138,121 @@ class FeedReader:
     def _note(self, problem: object) -> None:
         self._damage = self._damage or str(problem)
 
-    def _begin(self, header: SegmentHeader, records: list[Record]) -> Iterator[Step]:
+    def _begin(self, header: archived.SegmentHeader, block: list[records.Record]) -> Iterator[Step]:
         began_ns, origin = header.began, Origin(header.source, header.epoch)
         unbroken = began_ns is not None and header.continues and began_ns <= self._time_ns + _LAPSE_NS
         self.whole_ns = FAR_FUTURE if began_ns is None else min(self.whole_ns, self._time_ns)
         if (header.feed, origin) != (self._feed, self._origin):
             self._feed, self._origin = header.feed, origin
-            carried = _with_snapshots(records) if unbroken else set()
+            carried = _with_snapshots(block) if unbroken else set()
             for place in self._places.values():
                 moving, place.tape_is_placed = place.key in carried and place.states.seq is not None, False
                 place.states.restart()
-                yield self._time_ns, place.key, Moving() if moving else Sync(0, NEW_EPOCH)
+                yield self._time_ns, place.key, archived.Moving() if moving else records.Sync(0, NEW_EPOCH)
         elif began_ns is not None and not unbroken:
             for place in self._places.values():
                 if place.states.seq is not None:
                     place.states.restart()
-                    yield self._time_ns, place.key, Sync(0, HOLE)
+                    yield self._time_ns, place.key, records.Sync(0, HOLE)
 
-    def _define(self, record: Define) -> Iterator[Step]:
+    def _define(self, record: records.Define) -> Iterator[Step]:
         try:
-            key = key_of(record)
+            key = archived.key_of(record)
         except Malformed as error:
             self._note(error)
             return
         place = self._places[key] = self._by_id[record.id] = self._places.get(key) or _Place(key)
-        definition = Defined(record.fields, self._feed, *self._origin)
+        definition = archived.Defined(record.fields, self._feed, *self._origin)
         if definition != place.definition:
             place.definition = definition
             yield self._time_ns, key, definition
 
-    def _instrument(self, place: _Place, states: list[Record], tape: list[Record]) -> Iterator[Step]:
+    def _instrument(self, place: _Place, states: list[records.Record], tape: list[records.Record]) -> Iterator[Step]:
         """Each event goes after the state that it followed."""
         merged = heapq.merge(self._states(place, states), self._events(place, tape), key=itemgetter(0))
         return ((ts_recv, place.key, record) for _, ts_recv, record in merged)
 
-    def _states(self, place: _Place, records: list[Record]) -> Iterator[_Placed]:
+    def _states(self, place: _Place, block: list[records.Record]) -> Iterator[_Placed]:
         ts_recv, joiner = self._time_ns, place.states
-        for record in map(self._checked, records):
+        for record in map(self._checked, block):
             seq, given_ns, place.next_ns = joiner.seq, place.next_ns, 0
             if isinstance(record, list):
                 for update in record:
                     seq, verdict = joiner.seq, joiner.offer(update.seq - update.count, update.seq, None)
                     if verdict is Verdict.GAP:
-                        yield 2 * (seq or 0), ts_recv, Sync(0, HOLE)
-                    if joiner.seq is None and isinstance(update, SnapshotRecord):
+                        yield 2 * (seq or 0), ts_recv, records.Sync(0, HOLE)
+                    if joiner.seq is None and isinstance(update, records.SnapshotRecord):
                         joiner.resume_at(update.seq)
                     elif verdict is not Verdict.APPLY:
                         continue
                     place.floor_ns = given_ns or place.floor_ns
-                    ts_recv = max(update.ts_recv, place.floor_ns) if isinstance(update, LevelsRecord) else ts_recv
+                    if isinstance(update, records.LevelsRecord):
+                        ts_recv = max(update.ts_recv, place.floor_ns)
                     yield 2 * update.seq, ts_recv, update
-            elif isinstance(record, TimeRecord):
+            elif isinstance(record, archived.TimeRecord):
                 place.next_ns = record.time_ns
-            elif isinstance(record, Digest):
+            elif isinstance(record, records.Digest):
                 if record.seq == seq:
                     yield 2 * record.seq, ts_recv, record
             else:
                 joiner.restart()
-                reason = f"archive: {record.reason}" if isinstance(record, Sync) and record.reason else MALFORMED
-                ts_recv = given_ns or ts_recv
-                yield 2 * (seq or 0), ts_recv, Sync(0, reason)
+                reason, ts_recv = record.reason if isinstance(record, records.Sync) else None, given_ns or ts_recv
+                yield 2 * (seq or 0), ts_recv, records.Sync(0, f"archive: {reason}" if reason else MALFORMED)
 
-    def _checked(self, record: Record) -> Record | list[Run] | list[StateRecord]:
+    def _checked(self, record: records.Record) -> records.Record | list[records.Run] | list[records.StateRecord]:
         """A state record becomes its updates. The parts that its type leaves unread are checked here."""
         try:
-            if isinstance(record, FieldsRecord):
-                open_bars(record.fields)
-            if not isinstance(record, Run):
-                return [record] if isinstance(record, StateRecord) else record
+            if isinstance(record, records.FieldsRecord):
+                records.open_bars(record.fields)
+            if not isinstance(record, records.Run):
+                return [record] if isinstance(record, records.StateRecord) else record
             updates = record.updates()
             if any(abs(each.ts_event) >= FAR_FUTURE or abs(each.ts_recv) >= FAR_FUTURE for each in updates):
                 raise Malformed("a time is out of range")
         except Malformed as error:
             self._note(error)
-            return Unreadable(str(error))
+            return records.Unreadable(str(error))
         return updates
 
-    def _events(self, place: _Place, records: list[Record]) -> Iterator[_Placed]:
+    def _events(self, place: _Place, block: list[records.Record]) -> Iterator[_Placed]:
         tape, origin = place.tape, self._origin
-        for record in records:
-            if isinstance(record, EventRecord):
+        for record in block:
+            if isinstance(record, records.EventRecord):
                 if not place.tape_is_placed:
                     tape.move_to(origin.epoch, record.seq - record.count)
                 place.tape_is_placed = True
                 for told in tape.take(record, origin, None):
-                    if isinstance(told, GapRecord) and not told.ts_recv:  # It was found, and so has no time yet.
+                    if (
+                        isinstance(told, records.GapRecord) and not told.ts_recv
+                    ):  # It was found, and so has no time yet.
                         yield self._now(told)
-                    elif isinstance(told, EventRecord):
+                    elif isinstance(told, records.EventRecord):
                         yield 2 * record.state_seq + 1, record.ts_recv, told
-            elif not isinstance(record, Mark):
+            elif not isinstance(record, archived.Mark):
                 yield self._now(tape.gap(MALFORMED))
             elif not place.tape_is_placed or record.event_seq > tape.seq:
-                joins = not place.tape_is_placed and (not tape.trade or tape.trade.id == _id_of(record.trade))
+                last_id = record.trade.id if record.trade else None
+                joins = not place.tape_is_placed and (not tape.trade or tape.trade.id == last_id)
                 if record.gap or not joins:
                     yield self._now(tape.gap(record.gap or HOLE))
                 tape.move_to(origin.epoch, record.event_seq)
                 place.tape_is_placed = True
 
-    def _now(self, gap: GapRecord) -> _Placed:
+    def _now(self, gap: records.GapRecord) -> _Placed:
         return 0, self._time_ns, msgspec.structs.replace(gap, ts_recv=self._time_ns)
 
 
-def _id_of(trade: TradeMark | None) -> str | None:
-    return trade.id if trade else None
-
-
-def _with_snapshots(records: list[Record]) -> set[str]:
+def _with_snapshots(block: list[records.Record]) -> set[str]:
     """The canonical names of the instruments that a segment's first block has a book for."""
-    names = {record.id: record.fields["name"] for record in records if isinstance(record, Define)}
-    return {canonical(names[each.id]) for each in records if isinstance(each, SnapshotRecord) and each.id in names}
+    names = {record.id: record.fields["name"] for record in block if isinstance(record, records.Define)}
+    return {
+        canonical(names[each.id]) for each in block if isinstance(each, records.SnapshotRecord) and each.id in names
+    }
 
 
 def _opening_time(path: Path) -> int | None:
     with suppress(Torn, Malformed, ArchiveError):
         for values, _ in read_blocks(path):
-            header = header_of(values[0])
+            header = archived.header_of(values[0])
             return header.ts_recv if header.began is None else header.began
     return None

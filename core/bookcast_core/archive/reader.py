@@ -12,31 +12,20 @@ from bookcast_core.archive.ordering import ENDED, FeedReader, Step
 from bookcast_core.archive.records import Damage, Defined, FeedClosed, Passed, Ready, Tick
 from bookcast_core.archive.segments import ArchiveError
 from bookcast_core.archive.tracks import Track as Track
-from bookcast_core.protocol.records import (
-    BreakRecord,
-    Delta,
-    EventRecord,
-    GapRecord,
-    PhaseRecord,
-    Record,
-    StateRecord,
-    Sync,
-    TradeRecord,
-    open_bars,
-)
+from bookcast_core.protocol import records
 from bookcast_core.protocol.wire import SEQ_MAX
 from bookcast_core.tape.bars import Closed
 from bookcast_core.tape.repeats import Repeats
 from bookcast_core.times import NUMBER_NS_MIN, Time, format_time, read_time
 
-_BY_OWN_STAMP: Final = (TradeRecord, BreakRecord, GapRecord)
-_SEQUENCED: Final = (StateRecord, EventRecord)
+_BY_OWN_STAMP: Final = (records.TradeRecord, records.BreakRecord, records.GapRecord)
+_SEQUENCED: Final = (records.StateRecord, records.EventRecord)
 _NO_END: Final = 1 << 80
 
 # Its time, the instrument if it is about one, and a record. That is a state record of one update, a `Sync` with a
 # reason, an event, or one of the kinds of news in archive/records.py.
-Item = tuple[int, Track | None, Record]
-_Sourced = tuple[int, str, Record, FeedReader]
+Item = tuple[int, Track | None, records.Record]
+_Sourced = tuple[int, str, records.Record, FeedReader]
 
 
 class Archive:
@@ -136,7 +125,7 @@ class Archive:
         self._running -= 1
         yield from ((*step, feed) for step in feed.lapse())
 
-    def _arbitrate(self, ts_recv: int, key: str, record: Record, feed: FeedReader) -> Iterator[Step]:
+    def _arbitrate(self, ts_recv: int, key: str, record: records.Record, feed: FeedReader) -> Iterator[Step]:
         """A name belongs to the first feed that has data under it, until that feed ends."""
         owner = self._owners.get(key)
         if isinstance(record, Defined):
@@ -154,7 +143,7 @@ class Archive:
                 if self.tracks[key].feed != definition.feed:
                     yield ts_recv, key, definition
             yield ts_recv, key, record
-            if isinstance(record, Sync) and record.reason is ENDED:
+            if isinstance(record, records.Sync) and record.reason is ENDED:
                 self._owners.pop(key, None)
 
     def _apply(self, step: Step) -> Item | None:
@@ -168,7 +157,7 @@ class Archive:
     def _ending(self, now_ns: int) -> Iterator[Step]:
         """Closes the open bars and then the market, as the end of any replay does."""
         for key, track in self.tracks.items():
-            for bar in open_bars(track.book.fields):
+            for bar in records.open_bars(track.book.fields):
                 bar.state_seq, bar.ts_event, bar.ts_recv, bar.incomplete = track.book.seq, bar.end, now_ns, True
                 yield now_ns, key, bar
         for feed in dict.fromkeys(track.feed for track in self.tracks.values()):
@@ -176,8 +165,8 @@ class Archive:
         for key, track in self.tracks.items():
             book = track.book
             if book.fields.get("phase") != "closed":
-                yield now_ns, key, Delta(0, book.seq + 1, 1, book.ts_event, now_ns, [], [], {"phase": "closed"})
-                yield now_ns, key, PhaseRecord(0, SEQ_MAX, 1, book.seq, book.ts_event, now_ns, "closed")
+                yield now_ns, key, records.Delta(0, book.seq + 1, 1, book.ts_event, now_ns, [], [], {"phase": "closed"})
+                yield now_ns, key, records.PhaseRecord(0, SEQ_MAX, 1, book.seq, book.ts_event, now_ns, "closed")
 
 
 def _times(paths: list[Path]) -> Iterator[int]:

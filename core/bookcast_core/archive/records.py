@@ -4,16 +4,7 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
-from bookcast_core.protocol.records import (
-    FEED_TYPES,
-    Define,
-    InstrumentRecord,
-    Record,
-    RecordReader,
-    Seq,
-    Stamp,
-    TradeMark,
-)
+from bookcast_core.protocol import records
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import Malformed, convert
 from bookcast_core.tape.bars import Closed
@@ -29,8 +20,8 @@ class Bookmark(Struct, array_like=True):
 
     key: str
     epoch: str | None
-    event_seq: Seq
-    trade: TradeMark | None
+    event_seq: records.Seq
+    trade: records.TradeMark | None
 
 
 _Text = Annotated[str, Meta(min_length=1)]
@@ -40,40 +31,40 @@ class SegmentHeader(Struct):
     feed: _Text
     source: _Text
     epoch: _Text
-    ts_recv: Stamp = 0
+    ts_recv: records.Stamp = 0
     bookmarks: list[Any] = []  # Only a recorder reads these, so a bad one must not cost a reader the segment.
-    began: Stamp | None = None
+    began: records.Stamp | None = None
     continues: bool = False  # The same recorder wrote the segment before.
 
 
-class Segment(Record, tag=SEGMENT):
+class Segment(records.Record, tag=SEGMENT):
     header: SegmentHeader
 
 
-class Mark(InstrumentRecord, tag=MARK):
+class Mark(records.InstrumentRecord, tag=MARK):
     """The instrument's events go on after `event_seq`."""
 
-    event_seq: Seq
-    trade: TradeMark | None
+    event_seq: records.Seq
+    trade: records.TradeMark | None
     gap: str | None
 
 
-class TimeRecord(Record, tag=TIME):
+class TimeRecord(records.Record, tag=TIME):
     """With an id, it gives the time of that instrument's next state. With none, the recorder was running then."""
 
     id: int | None
-    time_ns: Stamp
-    whole_ns: Stamp = 0  # No trade from before this time is still to come.
+    time_ns: records.Stamp
+    whole_ns: records.Stamp = 0  # No trade from before this time is still to come.
 
 
-read_archived: Final = RecordReader(*FEED_TYPES, Segment, Mark, TimeRecord).read_leniently
+read_archived: Final = records.RecordReader(*records.FEED_TYPES, Segment, Mark, TimeRecord).read_leniently
 
 
 def header_of(first: object) -> SegmentHeader:
     return convert(first, Segment).header
 
 
-def key_of(record: Define) -> str:
+def key_of(record: records.Define) -> str:
     """The canonical name of the instrument that it defines."""
     name: str = record.fields["name"]
     if not (canonical(name) and name.isprintable()):
@@ -81,7 +72,7 @@ def key_of(record: Define) -> str:
     return canonical(name)
 
 
-class Defined(Record):
+class Defined(records.Record):
     """An instrument's definition, with the feed that it is in."""
 
     fields: dict[str, Any]
@@ -90,28 +81,28 @@ class Defined(Record):
     epoch: str
 
 
-class FeedClosed(Record):
+class FeedClosed(records.Record):
     feed: str
     closed: Closed
 
 
-class Damage(Record):
+class Damage(records.Record):
     """Some of the archive cannot be read."""
 
     message: str
 
 
-class Passed(Record):
+class Passed(records.Record):
     """The recorder was running at this time."""
 
 
-class Moving(Record):
+class Moving(records.Record):
     """The book goes on in a new epoch, whose snapshot follows at once."""
 
 
-class Tick(Record):
+class Tick(records.Record):
     """Time is about to pass a multiple of the interval that the reader asked for."""
 
 
-class Ready(Record):
+class Ready(records.Record):
     """The instruments are known, and nothing has happened to them yet."""

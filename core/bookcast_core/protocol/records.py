@@ -9,23 +9,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from bookcast_core.book.numbers import Number, Scale
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.wire import (
-    SEQ_MAX,
-    Malformed,
-    as_array,
-    as_record,
-    check_depth,
-    convert,
-    unpack,
-    unpack_one,
-)
+from bookcast_core.protocol import kinds, wire
 from bookcast_core.tape.bars import INTERVALS_MAX, BarInterval, Closed, Rules
 
 NAME_CHARACTERS_MAX: Final = 200
 TRADE_ID_CHARACTERS_MAX: Final = 1000  # The source enforces it.
 
-Seq = Annotated[int, Meta(ge=0, lt=SEQ_MAX)]
+Seq = Annotated[int, Meta(ge=0, lt=wire.SEQ_MAX)]
 Stamp = Annotated[int, Meta(gt=-(1 << 62), lt=1 << 62)]  # Nanoseconds since 1970.
 Time = Annotated[int, Meta(gt=-(1 << 60), lt=1 << 60)]  # A clock reading or a duration. Sums of a few fit 64 bits.
 
@@ -49,7 +39,7 @@ class StateRecord(InstrumentRecord):
     """It spans the state sequences from `seq - count + 1` to `seq`. One of an unknown kind only moves them on."""
 
     seq: Seq
-    count: Annotated[int, Meta(ge=1, lt=SEQ_MAX)]
+    count: Annotated[int, Meta(ge=1, lt=wire.SEQ_MAX)]
 
 
 class LevelsRecord(StateRecord):
@@ -67,21 +57,21 @@ class PlainRun(LevelsRecord, tag=kinds.RUN, forbid_unknown_fields=True):
     def read_steps(self) -> list[int]:
         """Three for each update. They are checked only here, because most readers never split a run."""
         steps = self.steps or b""
-        array = as_array(steps, min(3 * self.count, len(steps) + 1))
+        array = wire.as_array(steps, min(3 * self.count, len(steps) + 1))
         try:
             values = _decode_usual_steps(array)
         except msgspec.DecodeError:
-            values = convert(unpack_one(array), list[int])
+            values = wire.convert(wire.unpack_one(array), list[int])
         lengths = values[::3]
         if sum(lengths) != len(self.keys) or min(lengths) < 0:
-            raise Malformed("a run's steps do not match its keys")
+            raise wire.Malformed("a run's steps do not match its keys")
         return values
 
 
 class Run(PlainRun, tag=kinds.RUN, forbid_unknown_fields=False):
     def __post_init__(self) -> None:
         if len(self.keys) != len(self.sizes):
-            raise Malformed(_UNEVEN)
+            raise wire.Malformed(_UNEVEN)
 
     def updates(self) -> list["Run"]:
         """The same changes, as runs of one update each."""
@@ -113,12 +103,12 @@ class FieldsRecord(LevelsRecord):
 
     def __post_init__(self) -> None:
         if len(self.keys) != len(self.sizes):
-            raise Malformed(_UNEVEN)
-        convert(self.fields, _KnownFields)
+            raise wire.Malformed(_UNEVEN)
+        wire.convert(self.fields, _KnownFields)
         if type(self.fields.get("bars", b"")) is not bytes:
-            raise Malformed("a book's open bars must be a binary")
+            raise wire.Malformed("a book's open bars must be a binary")
         if not KNOWN_FIELDS.issuperset(self.fields):
-            check_depth(self.fields)
+            wire.check_depth(self.fields)
 
 
 class Delta(FieldsRecord, tag=kinds.DELTA):
@@ -131,7 +121,7 @@ class SnapshotRecord(FieldsRecord, tag=kinds.SNAPSHOT):
     def __post_init__(self) -> None:
         FieldsRecord.__post_init__(self)
         if "state" not in self.fields:
-            raise Malformed("a snapshot needs a state")
+            raise wire.Malformed("a snapshot needs a state")
 
 
 class ViewRecord(SnapshotRecord, tag=kinds.VIEW):
@@ -141,8 +131,8 @@ class ViewRecord(SnapshotRecord, tag=kinds.VIEW):
 class EventRecord(InstrumentRecord):
     """It spans the event sequences from `seq - count + 1` to `seq`. One of an unknown kind only moves them on."""
 
-    seq: Annotated[int, Meta(ge=1, lt=SEQ_MAX)]
-    count: Annotated[int, Meta(ge=1, lt=SEQ_MAX)]
+    seq: Annotated[int, Meta(ge=1, lt=wire.SEQ_MAX)]
+    count: Annotated[int, Meta(ge=1, lt=wire.SEQ_MAX)]
     state_seq: Seq
     ts_event: Stamp
     ts_recv: Stamp
@@ -241,8 +231,8 @@ class Define(InstrumentRecord, tag=kinds.DEFINE):
     fields: dict[str, Any]  # Those of a `Definition`, and any that a relay passes on without knowing them.
 
     def __post_init__(self) -> None:
-        convert(self.fields, Definition)
-        check_depth(self.fields)
+        wire.convert(self.fields, Definition)
+        wire.check_depth(self.fields)
 
 
 class Digest(InstrumentRecord, tag=kinds.DIGEST):
@@ -291,21 +281,21 @@ class RecordReader:
         self._sequenced = kinds.RUN in self._types
 
     def read(self, value: object, *, binaries: bool = False) -> Record:
-        raw = as_record(value)
+        raw = wire.as_record(value)
         if record_type := self._types.get(raw[0]):
             try:
-                return convert(raw, record_type, binaries=binaries)
-            except Malformed:
-                return convert(raw[: _SHORTEST.get(raw[0])], record_type, binaries=binaries)
+                return wire.convert(raw, record_type, binaries=binaries)
+            except wire.Malformed:
+                return wire.convert(raw[: _SHORTEST.get(raw[0])], record_type, binaries=binaries)
         if self._sequenced and raw[0] < kinds.FIRST_UNSEQUENCED:
-            return convert(raw[1:], StateRecord if raw[0] < kinds.FIRST_EVENT else EventRecord)
+            return wire.convert(raw[1:], StateRecord if raw[0] < kinds.FIRST_EVENT else EventRecord)
         return Record()
 
     def read_leniently(self, value: object) -> Record:
         """Gives `Unreadable` where `read` would raise."""
         try:
             return self.read(value)
-        except Malformed as error:
+        except wire.Malformed as error:
             head = [each if type(each) is int else None for each in value[:3]] if type(value) is list else []
             return Unreadable(str(error), *head)
 
@@ -319,7 +309,7 @@ _read_logged: Final = RecordReader(*FEED_TYPES).read
 
 def decode(data: bytes) -> Record:
     """One record of a node's own logs."""
-    return _read_logged(unpack_one(data))
+    return _read_logged(wire.unpack_one(data))
 
 
 def decode_event(data: bytes) -> EventRecord:
@@ -327,12 +317,12 @@ def decode_event(data: bytes) -> EventRecord:
 
 
 def decode_all(data: bytes) -> list[Record]:
-    return list(map(_read_logged, unpack(data)))
+    return list(map(_read_logged, wire.unpack(data)))
 
 
 def is_kind(data: bytes, kind: int) -> bool:
     """Tells a checked record's kind, nearly always without decoding it: in a short array, it is the second byte."""
-    return data[1] == kind if data[0] < 0xA0 and data[1] < 0x80 else bool(unpack_one(data)[0] == kind)
+    return data[1] == kind if data[0] < 0xA0 and data[1] < 0x80 else bool(wire.unpack_one(data)[0] == kind)
 
 
 def updates_of(record: StateRecord) -> list[Run] | list[StateRecord]:
@@ -351,7 +341,7 @@ def details_of(event: EventRecord) -> tuple[object, ...]:
 
 def open_bars(fields: dict[str, Any]) -> list[BarRecord]:
     """The bars that a book's fields hold. They are checked only here, because most readers never want them."""
-    tails = unpack_one(fields["bars"]) if fields.get("bars") else []
+    tails = wire.unpack_one(fields["bars"]) if fields.get("bars") else []
     if type(tails) is not list or len(tails) > _OPEN_BARS_MAX or not all(type(each) is list for each in tails):
-        raise Malformed("a book's open bars must be a short array of arrays")
-    return [convert([kinds.BAR, 0, 1, 1, 0, 0, 0, *tail], BarRecord) for tail in tails]
+        raise wire.Malformed("a book's open bars must be a short array of arrays")
+    return [wire.convert([kinds.BAR, 0, 1, 1, 0, 0, 0, *tail], BarRecord) for tail in tails]

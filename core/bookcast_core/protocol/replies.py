@@ -4,36 +4,18 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.records import (
-    EVENT_TYPES,
-    STATE_TYPES,
-    BarRecord,
-    BarsClosed,
-    CloseRecord,
-    Definition,
-    Digest,
-    InstrumentRecord,
-    Record,
-    RecordReader,
-    Seq,
-    Sync,
-    Time,
-    TradeMark,
-    TradeRecord,
-    ViewRecord,
-)
+from bookcast_core.protocol import kinds, records
 from bookcast_core.protocol.subscription import SubscriptionSpec
 from bookcast_core.protocol.wire import Malformed, convert, unpack_one
 from bookcast_core.tape.bars import Closed, Rules
 
 
-class DataHeader(Record, tag=kinds.DATA):
+class DataHeader(records.Record, tag=kinds.DATA):
     seq: int
     flags: int
-    sent_ns: Time
-    ages: list[Time | None]
-    quiet: list[Time | None] | None = None
+    sent_ns: records.Time
+    ages: list[records.Time | None]
+    quiet: list[records.Time | None] | None = None
 
     def proof(self, feed: int, sent_ns: int) -> tuple[int, int] | None:
         """When a feed was current, and for how long its venue had been quiet by then. None if it does not say."""
@@ -51,8 +33,8 @@ class FeedNews(Struct):
     unreached: str | None = None  # Why the relay may lack some other feed.
 
 
-class FeedRecord(Record, tag=kinds.FEED):
-    number: Seq | None  # If it is None, the relay has no feed, and `news.fault` says why.
+class FeedRecord(records.Record, tag=kinds.FEED):
+    number: records.Seq | None  # If it is None, the relay has no feed, and `news.fault` says why.
     news: FeedNews
 
     def __post_init__(self) -> None:
@@ -60,33 +42,33 @@ class FeedRecord(Record, tag=kinds.FEED):
             raise Malformed("a feed needs a name, a source and an epoch")
 
 
-class FromFeed(Record, tag=kinds.FROM):
+class FromFeed(records.Record, tag=kinds.FROM):
     number: int
 
 
-class Open(InstrumentRecord, tag=kinds.OPEN):
+class Open(records.InstrumentRecord, tag=kinds.OPEN):
     name: str
     spec: SubscriptionSpec
 
 
-class Subscribed(Record, tag=kinds.SUBSCRIBED):
+class Subscribed(records.Record, tag=kinds.SUBSCRIBED):
     number: int
     matches: int
     entitled: list[str] | None
 
 
-class Answer(Record, tag=kinds.ANSWER):
+class Answer(records.Record, tag=kinds.ANSWER):
     query: int
     fields: dict[str, Any] | None  # Their type depends on the question. None means that the relay is not ready.
 
 
-class Expired(InstrumentRecord, tag=kinds.EXPIRED):
+class Expired(records.InstrumentRecord, tag=kinds.EXPIRED):
     pass
 
 
-class TapeRecord(InstrumentRecord, tag=kinds.TAPE):
-    event_seq: Seq
-    trade: TradeMark | None
+class TapeRecord(records.InstrumentRecord, tag=kinds.TAPE):
+    event_seq: records.Seq
+    trade: records.TradeMark | None
     gap: str | None
     before_id: str | None
 
@@ -98,11 +80,11 @@ class BarsPage(Struct):
     def __post_init__(self) -> None:
         self.bars()
 
-    def bars(self) -> list[BarRecord]:
-        return [convert(unpack_one(data), BarRecord) for data in self.items]
+    def bars(self) -> list[records.BarRecord]:
+        return [convert(unpack_one(data), records.BarRecord) for data in self.items]
 
 
-class Recent(InstrumentRecord, tag=kinds.RECENT):
+class Recent(records.InstrumentRecord, tag=kinds.RECENT):
     interval_ns: int
     rules: Rules
     page: BarsPage
@@ -114,13 +96,13 @@ class BarsAnswer(BarsPage):
     closed: Closed
 
 
-class ListedInstrument(Definition, kw_only=True):
+class ListedInstrument(records.Definition, kw_only=True):
     feed: str
     source: str
 
 
-class ListAnswer(Struct):
-    items: list[ListedInstrument]
+class _PagedAnswer(Struct):
+    items: list[Any]
     more: bool
 
     def __post_init__(self) -> None:
@@ -128,22 +110,21 @@ class ListAnswer(Struct):
             raise Malformed("an empty page cannot have more after it")
 
 
-class TradesAnswer(Struct):
+class ListAnswer(_PagedAnswer):
+    items: list[ListedInstrument]
+
+
+class TradesAnswer(_PagedAnswer):
+    items: list[records.TradeRecord]
     name: str
     epoch: str
-    event_seq: Seq
-    trade: TradeMark | None
-    items: list[TradeRecord]
-    more: bool
-
-    def __post_init__(self) -> None:
-        if self.more and not self.items:
-            raise Malformed("an empty page cannot have more after it")
+    event_seq: records.Seq
+    trade: records.TradeMark | None
 
 
-REPLIES: Final = RecordReader(
-    *STATE_TYPES,
-    *EVENT_TYPES,
-    *(ViewRecord, Digest, Sync, BarsClosed, CloseRecord),
+REPLIES: Final = records.RecordReader(
+    *records.STATE_TYPES,
+    *records.EVENT_TYPES,
+    *(records.ViewRecord, records.Digest, records.Sync, records.BarsClosed, records.CloseRecord),
     *(DataHeader, FeedRecord, FromFeed, Open, Subscribed, Answer, Expired, TapeRecord, Recent),
 )

@@ -67,7 +67,9 @@ class CloseReason(StrEnum):
 def pack(value: object) -> bytes:
     try:
         return _encode(value)
-    except (OverflowError, TypeError):  # It holds an integer beyond 64 bits, or a subclass of a plain type.
+    except (OverflowError, TypeError) as error:  # It holds an integer beyond 64 bits, or a subclass of a plain type.
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise  # The encoder has no frame of its own, so this comes from a signal handler.
         packed: bytes = msgpack.packb(value, default=_pack_unusual)
         return packed
 

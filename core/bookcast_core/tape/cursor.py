@@ -9,15 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from bookcast_core.log import NEVER
-from bookcast_core.protocol.records import (
-    BarRecord,
-    EventRecord,
-    GapRecord,
-    PhaseMark,
-    PhaseRecord,
-    TradeMark,
-    TradeRecord,
-)
+from bookcast_core.protocol import records
 from bookcast_core.protocol.replies import Recent, TapeRecord
 from bookcast_core.tape.bars import Closed
 from bookcast_core.tape.repeats import REPEATED, Repeats
@@ -25,7 +17,7 @@ from bookcast_core.tape.series import Bar, Series
 
 _UNSUBSCRIBED: Final = "for a while, no subscription asked for trades"
 
-Told = EventRecord | Bar
+Told = records.EventRecord | Bar
 
 
 class Origin(NamedTuple):
@@ -38,7 +30,7 @@ class Origin(NamedTuple):
 class LastPhase(NamedTuple):
     epoch: str
     seq: int
-    mark: PhaseMark
+    mark: records.PhaseMark
 
 
 class TapeCursor(Struct, eq=False):
@@ -50,25 +42,25 @@ class TapeCursor(Struct, eq=False):
     has_trades: bool = False  # The reader has been told where its trades start.
     epoch: str | None = None
     seq: int = 0
-    trade: TradeMark | None = None
+    trade: records.TradeMark | None = None
     phase: LastPhase | None = None
     series: dict[int, Series] = {}  # By interval.
     _left_seq: int = 0  # The last event before the relay stopped sending this epoch's trades.
     _in_gap: bool = False  # The reader has been told of a gap since its last trade.
 
-    def take(self, event: EventRecord, origin: Origin, repeats: Repeats | None) -> list[Told]:
+    def take(self, event: records.EventRecord, origin: Origin, repeats: Repeats | None) -> list[Told]:
         if event.seq <= self.seq:
             return []
         has_hole, self.seq = event.seq - event.count > self.seq and self.wants_trades, event.seq
         if has_hole:
-            gap = self.gap(self.skipped, event.trade_id if isinstance(event, TradeRecord) else None)
+            gap = self.gap(self.skipped, event.trade_id if isinstance(event, records.TradeRecord) else None)
             return [gap, *self.admit(event, origin, repeats)]
         return self.admit(event, origin, repeats)
 
-    def admit(self, event: EventRecord, origin: Origin, repeats: Repeats | None) -> list[Told]:
+    def admit(self, event: records.EventRecord, origin: Origin, repeats: Repeats | None) -> list[Told]:
         """Takes an event that is known to come next. It is dropped if another epoch has already told of it."""
         is_repeat = repeats is not None and repeats.is_repeat(self.name, origin.source, origin.epoch, event)
-        if isinstance(event, TradeRecord):
+        if isinstance(event, records.TradeRecord):
             if is_repeat:
                 self._restamp(event.ts_event)
                 return [] if self._in_gap else [self.gap(REPEATED)]
@@ -77,26 +69,26 @@ class TapeCursor(Struct, eq=False):
                 series.expect(event.ts_event)
         elif is_repeat:
             return []
-        elif isinstance(event, BarRecord):
+        elif isinstance(event, records.BarRecord):
             return [event, *(told for series in self.series.values() for told in series.add(event))]
-        elif isinstance(event, GapRecord):
+        elif isinstance(event, records.GapRecord):
             after_id = self.gap(event.reason).after_id
             return [msgspec.structs.replace(event, after_id=event.after_id or after_id)]
-        elif isinstance(event, PhaseRecord):
+        elif isinstance(event, records.PhaseRecord):
             # Adding trades starts a tape from when they were asked for, which may be before a phase that has come.
             if self.phase and self.phase.epoch == origin.epoch and event.seq <= self.phase.seq:
                 return []
             self.phase = LastPhase(origin.epoch, event.seq, event.mark())
         return [event]
 
-    def gap(self, reason: str, before_id: str | None = None) -> GapRecord:
+    def gap(self, reason: str, before_id: str | None = None) -> records.GapRecord:
         """Notes that events are missing after the last trade."""
         for series in self.series.values():
             series.gap()
         self._in_gap = True
-        return GapRecord.found(self.trade.id if self.trade else None, before_id, reason)
+        return records.GapRecord.found(self.trade.id if self.trade else None, before_id, reason)
 
-    def move_to(self, epoch: str, seq: int, trade: TradeMark | None = None) -> None:
+    def move_to(self, epoch: str, seq: int, trade: records.TradeMark | None = None) -> None:
         """Events go on after `seq`, and `trade` is the last up to there, if it is known."""
         self.epoch, self.seq, self.trade, self.has_trades = epoch, seq, trade or self.trade, self.wants_trades
 
@@ -132,7 +124,7 @@ class TapeCursor(Struct, eq=False):
         self.has_trades, self._left_seq, self._in_gap = False, self.seq, False
         return [gap]
 
-    def start_bars(self, recent: Recent, had_until_ns: int | None) -> list[Bar | GapRecord]:
+    def start_bars(self, recent: Recent, had_until_ns: int | None) -> list[Bar | records.GapRecord]:
         """If the reader has had final bars by another way, they go on from `had_until_ns`, and otherwise from now."""
         interval_ns, rules, old = recent.interval_ns, recent.rules, self.series.get(recent.interval_ns)
         if old and (old.base_ns, old.rules.origin_ns) == (rules.base(interval_ns), rules.origin_ns):
@@ -152,10 +144,10 @@ class TapeCursor(Struct, eq=False):
     def keep_bars(self, intervals_ns: tuple[int, ...]) -> None:
         self.series = {interval_ns: each for interval_ns, each in self.series.items() if interval_ns in intervals_ns}
 
-    def close_bars(self, closed: Closed) -> list[Bar | GapRecord]:
+    def close_bars(self, closed: Closed) -> list[Bar | records.GapRecord]:
         return [told for series in self.series.values() for told in series.close(closed)]
 
-    def preview_bars(self, bars: list[BarRecord]) -> list[Bar]:
+    def preview_bars(self, bars: list[records.BarRecord]) -> list[Bar]:
         """The provisional bars that have changed, given the open ones in the book's fields."""
         return [bar for series in self.series.values() if (bar := series.preview(bars))]
 
@@ -164,7 +156,7 @@ class TapeCursor(Struct, eq=False):
             series.restamp(ts_event)
 
 
-def _may_stamp_differently(last: TradeMark, mark: TradeMark | None, *, new_epoch: bool) -> bool:
+def _may_stamp_differently(last: records.TradeMark, mark: records.TradeMark | None, *, new_epoch: bool) -> bool:
     """Whether two handlers may, given the last trade received and the one after which the tape carries on."""
     if mark and mark.id == last.id:
         return mark.ts_event != last.ts_event

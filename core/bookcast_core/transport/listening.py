@@ -17,19 +17,10 @@ import zmq
 from bookcast_core.auth.authenticator import Authenticator
 from bookcast_core.auth.credentials import PUBLIC_KEY_CHARACTERS, Credentials
 from bookcast_core.auth.grants import EVERYTHING, Grant
+from bookcast_core.transport import sockets
 from bookcast_core.transport.address import Address
 from bookcast_core.transport.disconnects import DisconnectCounter
 from bookcast_core.transport.queues import STREAM_SLOTS, UNCOUNTED_BYTES, ReplyQueues, StreamQueues
-from bookcast_core.transport.sockets import (
-    DONTWAIT,
-    GOODBYE_LINGER_MS,
-    Socket,
-    SocketNetwork,
-    is_readable,
-    now_ns,
-    open_socket,
-    process_context,
-)
 
 _MORE: Final = int(zmq.DONTWAIT | zmq.SNDMORE)
 _CACHE_BYTES: Final = 512 << 10
@@ -63,7 +54,7 @@ class ListenConfig:
 class SocketListener:
     """With keys, a peer is its routing id and its public key together, so no message can pass for another's."""
 
-    def __init__(self, network: SocketNetwork, config: ListenConfig, request_bytes_max: int) -> None:
+    def __init__(self, network: sockets.SocketNetwork, config: ListenConfig, request_bytes_max: int) -> None:
         """It gives `network` the node's credentials, for its own upstreams."""
         self.authenticator: Authenticator | None = None
         self.more_facts: Callable[[], dict[str, Any]] = dict
@@ -71,7 +62,7 @@ class SocketListener:
         if config.key and config.grants:
             network.credentials = Credentials.load(config.key)
             self.authenticator = Authenticator(network.credentials, config.grants)
-            self.authenticator.open(process_context(os.getpid()), _REQUESTS, _STREAM)
+            self.authenticator.open(sockets.process_context(os.getpid()), _REQUESTS, _STREAM)
         elif config.key or config.grants:
             raise ListenError("a node needs both a key and grants (--key and --grants), or neither")
         elif not (config.insecure or ipaddress.ip_address(self._bound.host).is_loopback):
@@ -131,20 +122,20 @@ class SocketListener:
     def receive(self, limit: int) -> list[tuple[bytes, bytes]]:
         """A request over the limit is cut to one byte more than it, for the node to refuse."""
         router, kept = self._router, self._request_bytes_max + 1
-        if self.authenticator and self.authenticator.refresh(now_ns()):
+        if self.authenticator and self.authenticator.refresh(sockets.now_ns()):
             self._cut_followers()
         received: list[tuple[bytes, bytes]] = []
         frames: list[zmq.Frame] = []
         room = _REQUEST_BYTES_PER_TURN
-        while len(received) < limit and room > 0 and is_readable(router):
-            peer, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, False)
+        while len(received) < limit and room > 0 and sockets.is_readable(router):
+            peer, frame = router.recv(sockets.DONTWAIT), router.recv(sockets.DONTWAIT, False)
             message = frame.bytes if len(frame) < kept else frame.buffer[:kept].tobytes()
             room -= len(frame)
             frames.append(frame)
             if self.authenticator:
                 peer += str(frame.get("User-Id")).encode()
             while frame.more:
-                frame = router.recv(DONTWAIT, False)
+                frame = router.recv(sockets.DONTWAIT, False)
                 message = b""  # A message of several frames is malformed, and an empty one is refused as such.
             received.append((peer, message))
         self._disconnects.note(frames)
@@ -159,7 +150,7 @@ class SocketListener:
             self._send(peer[self._routing_id], _MORE)
         except zmq.ZMQError:
             return False
-        self._send(frame, DONTWAIT)
+        self._send(frame, sockets.DONTWAIT)
         self._unwritten_bytes += len(message)
         if self._unwritten_bytes > _CACHE_BYTES:  # let ZeroMQ's thread write them while they are still in the cache
             self._unwritten_bytes = 0
@@ -171,13 +162,13 @@ class SocketListener:
 
     def close(self) -> None:
         self._disconnects.close()
-        self._router.close(GOODBYE_LINGER_MS)
-        self._stream.close(GOODBYE_LINGER_MS)
+        self._router.close(sockets.GOODBYE_LINGER_MS)
+        self._stream.close(sockets.GOODBYE_LINGER_MS)
         if self.authenticator:
             self.authenticator.close()
 
-    def _open(self, kind: int, domain: str, message_bytes_max: int, queued_max: int, stall_ms: int) -> Socket:
-        opened = open_socket(kind, self._bound)
+    def _open(self, kind: int, domain: str, message_bytes_max: int, queued_max: int, stall_ms: int) -> sockets.Socket:
+        opened = sockets.open_socket(kind, self._bound)
         opened.zap_domain = domain.encode()  # Without a domain, any bytes at all pass for an old ZeroMQ peer.
         opened.maxmsgsize, opened.sndhwm, opened.backlog = message_bytes_max, queued_max, 8192
         opened.tcp_maxrt = stall_ms
@@ -185,7 +176,7 @@ class SocketListener:
             opened.curve_secretkey, opened.curve_server = self.authenticator.secret_key, True
         return opened
 
-    def _open_stream(self) -> Socket:
+    def _open_stream(self) -> sockets.Socket:
         return self._open(zmq.PUB, _STREAM, 1024, STREAM_SLOTS, _STREAM_STALL_MS)
 
     def _cut_followers(self) -> None:
@@ -212,7 +203,7 @@ def resolve(address: Address) -> Address:
     return address._replace(host=str(host))
 
 
-def _bind(listening: Socket, address: Address, which: str) -> int:
+def _bind(listening: sockets.Socket, address: Address, which: str) -> int:
     """Returns the port."""
     try:
         listening.bind(f"tcp://{address}")

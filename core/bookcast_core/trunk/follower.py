@@ -240,7 +240,7 @@ class Follower:
         feed = self.feed
         as_of_ns = max(feed.as_of_ns, batch.as_of_ns)
         try:
-            yield from self.mirror.take(batch.records, as_of_ns, len(message))
+            yield from self.mirror.take(batch.encoded_records, as_of_ns, len(message))
         except Malformed as error:
             self._refuse(error)
             offer = self._offer()

@@ -8,16 +8,7 @@ from bookcast_core import __version__
 from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed
 from bookcast_core.log import NEVER
-from bookcast_core.protocol import kinds
-from bookcast_core.protocol.requests import (
-    Drain,
-    FetchRequest,
-    Inspect,
-    Introduction,
-    Poll,
-    ReplayRequest,
-    TrunkRequest,
-)
+from bookcast_core.protocol import kinds, requests
 from bookcast_core.protocol.trunk import Batch, Beat, Draining, HopStamp, ReportRecord
 from bookcast_core.protocol.wire import PAGE_BYTES, VERSION, CloseReason, Malformed, close_record, pack
 from bookcast_core.transport.ports import Listener
@@ -103,7 +94,7 @@ class TrunkServer:
         self._listener.send(peer, [close_record(CloseReason.UNAUTHORIZED, lacks)])
         return False
 
-    def serve(self, peer: bytes, request: TrunkRequest, now_ns: int) -> None:
+    def serve(self, peer: bytes, request: requests.TrunkRequest, now_ns: int) -> None:
         """Answers a request, or raises `Malformed`. The books must have all of the last batch.
 
         Requests with the same `now_ns` are one turn's, and share its allowance of work.
@@ -120,18 +111,18 @@ class TrunkServer:
             detail = f"it hit an internal error ({type(error).__name__}), and has logged it"
             self._listener.send(peer, [close_record(CloseReason.INTERNAL_ERROR, detail)])
 
-    def _answer(self, peer: bytes, request: TrunkRequest, now_ns: int) -> bytes | None:
+    def _answer(self, peer: bytes, request: requests.TrunkRequest, now_ns: int) -> bytes | None:
         match request:
-            case Drain():
+            case requests.Drain():
                 return pack(Draining(self.followers.request_drain(self.feeds, now_ns, force=request.force)))
-            case Inspect():
+            case requests.Inspect():
                 return self._inspect(min(max(request.sessions, 0), 1 << 20))
-            case Poll():
+            case requests.Poll():
                 self.followers.hear(request.introduction, now_ns)
                 return pack([kinds.STATUS, VERSION, request.asked_ns, self._status(now_ns)])
-            case ReplayRequest(epoch=epoch) if epoch in self.feeds:
+            case requests.ReplayRequest(epoch=epoch) if epoch in self.feeds:
                 reply, cost = pages.replay(self.feeds[epoch], request, self._room(peer, epoch, request.room))
-            case FetchRequest(epoch=epoch) if epoch in self.feeds:
+            case requests.FetchRequest(epoch=epoch) if epoch in self.feeds:
                 room = self._room(peer, epoch, request.room)
                 reply, cost = pages.fetch(self.feeds[epoch], request, room, self.counters)
             case _:
@@ -165,7 +156,7 @@ class TrunkServer:
         return min(max(asked, 1), turn.room)
 
 
-def _right_needed(request: TrunkRequest) -> Literal["follow", "admin"] | None:
-    if isinstance(request, Poll) and request.introduction == Introduction():
+def _right_needed(request: requests.TrunkRequest) -> Literal["follow", "admin"] | None:
+    if isinstance(request, requests.Poll) and request.introduction == requests.Introduction():
         return None  # Any client may ask which feeds are healthy.
-    return "admin" if isinstance(request, Drain | Inspect) else "follow"
+    return "admin" if isinstance(request, requests.Drain | requests.Inspect) else "follow"

@@ -4,6 +4,7 @@ import struct
 from typing import Final
 
 from bookcast_core.book.replica import LIVE
+from bookcast_core.freshness import FAR_FUTURE
 from bookcast_handler.multicast.builder import AUCTIONS, BookBuilder, Stock
 
 START: Final = struct.Struct("<BBq8s")  # type, flags, time, symbol
@@ -29,6 +30,8 @@ class DeepBuilder(BookBuilder):
                     self._other(kind, message, ts_recv)
                     continue
                 _, flags, ts_event, symbol, size, price = read_level(message)
+                if not 0 <= ts_event < FAR_FUTURE:
+                    raise struct.error
             except (struct.error, IndexError):
                 if message:  # an empty message is legal, and only uses up a sequence number
                     self._unreadable(message, message[10:18], ts_recv)
@@ -75,6 +78,9 @@ class DeepBuilder(BookBuilder):
         super().hide(reason, ts_recv)
 
     def _other(self, kind: int, message: bytes, ts_recv: int) -> None:
+        is_known = kind in _ABOUT_A_SYMBOL or kind == ord("S")
+        if is_known and not 0 <= SYSTEM.unpack_from(message)[2] < FAR_FUTURE:
+            raise struct.error  # Every later hop would refuse such a time, so the message counts as unreadable.
         if kind not in _ABOUT_A_SYMBOL:
             if kind == ord("S"):
                 _, code, ts_event = SYSTEM.unpack_from(message)
