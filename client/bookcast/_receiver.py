@@ -215,7 +215,8 @@ class Receiver:
             tracked = self.tracked[key] = Tracked(record.name, asked, asked, TapeCursor(record.name), self._clock)
             self.names.give_back(names)
         self._save(tracked)
-        self._mailbox.flush()  # If `every_update` ends here, later trades must not overtake those that wait.
+        if tracked.spec.every_update and not record.spec.every_update:
+            self._mailbox.flush()  # Later trades must not overtake those that wait to be interleaved.
         tracked.spec, tracked.wire_id = record.spec, record.id
         stream.by_id[record.id] = tracked
         if not record.spec.books:

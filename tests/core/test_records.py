@@ -47,7 +47,7 @@ def test_an_error_that_is_not_the_records_fault_is_not_blamed_on_it(monkeypatch)
     def interrupt(value):
         raise ValueError("from a signal handler")
 
-    monkeypatch.setattr("bookcast_core.protocol.records.check_depth", interrupt)
+    monkeypatch.setattr("bookcast_core.protocol.wire.check_depth", interrupt)
     with pytest.raises(ValueError, match="from a signal handler"):
         REPLIES.read_leniently([kinds.DELTA, 0, 1, 1, 0, 0, [], [], {"new": 1}])
 

@@ -4,7 +4,7 @@ The readers and the timer stay in place from one wait to the next: setting them 
 """
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Final
 
 from bookcast_core.freshness import SECOND
@@ -59,9 +59,7 @@ class Waits:
             del self._waiters[0]
 
     def wake_from_anywhere(self) -> None:
-        if loop := self._loop:
-            with suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(self.wake_all)
+        self._call_in_loop(self.wake_all)
 
     def look_again(self) -> None:
         if self._loop is asyncio._get_running_loop():
@@ -74,13 +72,20 @@ class Waits:
         loop, descriptors = self._loop, self._descriptors
         if loop and self._is_elsewhere():
             self._sockets, self._descriptors, self._timer_ns = None, [], None
-            with suppress(RuntimeError):
-                for descriptor in descriptors:
-                    loop.call_soon_threadsafe(loop.remove_reader, descriptor)
+            for descriptor in descriptors:
+                self._call_in_loop(loop.remove_reader, descriptor)
         else:
             self._stop_reading()
             self._stop_timers()
         self.wake_from_anywhere()
+
+    def _call_in_loop(self, function: Callable[..., object], *arguments: object) -> None:
+        if loop := self._loop:
+            try:
+                loop.call_soon_threadsafe(function, *arguments)
+            except RuntimeError:
+                if not loop.is_closed():
+                    raise
 
     def _is_elsewhere(self) -> bool:
         """The loop is running in another thread."""

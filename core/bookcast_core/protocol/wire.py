@@ -5,6 +5,7 @@ values that lie end to end, and it handles integers beyond 64 bits. Whatever can
 """
 
 import reprlib
+import traceback
 from collections.abc import Iterable, Iterator, Sized
 from enum import StrEnum
 from typing import Any, Final, TypeVar
@@ -68,8 +69,7 @@ def pack(value: object) -> bytes:
     try:
         return _encode(value)
     except (OverflowError, TypeError) as error:  # It holds an integer beyond 64 bits, or a subclass of a plain type.
-        if error.__traceback__ and error.__traceback__.tb_next:
-            raise  # The encoder has no frame of its own, so this comes from a signal handler.
+        _raise_if_foreign(error)
         packed: bytes = msgpack.packb(value, default=_pack_unusual)
         return packed
 
@@ -188,7 +188,15 @@ def _unpacker(data: bytes, items_max: int, **hooks: object) -> Any:
     return unpacker
 
 
+def _raise_if_foreign(error: Exception) -> None:
+    """A signal handler can raise anything in the middle of encoding or decoding, and the data is not to blame."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if not frame.f_globals.get("__name__", "").startswith((__name__, "msgpack")):
+        raise error
+
+
 def _undecodable(error: Exception) -> Malformed:
+    _raise_if_foreign(error)
     return Malformed(str(error) if isinstance(error, Malformed) else f"not msgpack ({type(error).__name__})")
 
 
