@@ -278,7 +278,6 @@ class RecordReader:
 
     def __init__(self, *types: type[Record]) -> None:
         self._types = {each.__struct_config__.tag: each for each in types}
-        self._sequenced = kinds.RUN in self._types
 
     def read(self, value: object, *, binaries: bool = False) -> Record:
         raw = wire.as_record(value)
@@ -287,7 +286,7 @@ class RecordReader:
                 return wire.convert(raw, record_type, binaries=binaries)
             except wire.Malformed:
                 return wire.convert(raw[: _SHORTEST.get(raw[0])], record_type, binaries=binaries)
-        if self._sequenced and raw[0] < kinds.FIRST_UNSEQUENCED:
+        if kinds.RUN in self._types and raw[0] < kinds.FIRST_UNSEQUENCED:
             return wire.convert(raw[1:], StateRecord if raw[0] < kinds.FIRST_EVENT else EventRecord)
         return Record()
 
@@ -329,14 +328,11 @@ def updates_of(record: StateRecord) -> list[Run] | list[StateRecord]:
     return record.updates() if isinstance(record, Run) else [record]
 
 
-def kind_of(record: Record) -> int:
-    return int(record.__struct_config__.tag or 0)
-
-
-def details_of(event: EventRecord) -> tuple[object, ...]:
-    """What follows an event's times on the wire. `late` is left out unless it is true."""
+def content_of(event: EventRecord) -> tuple[Any, ...]:
+    """An event's kind, times and details, without its numbers. `late` is left out unless it is true."""
     details = msgspec.structs.astuple(event)[len(EventRecord.__struct_fields__) :]
-    return details[:-1] if isinstance(event, TradeRecord) and not event.late else details
+    details = details[:-1] if isinstance(event, TradeRecord) and not event.late else details
+    return event.__struct_config__.tag, event.ts_event, event.ts_recv, *details
 
 
 def open_bars(fields: dict[str, Any]) -> list[BarRecord]:

@@ -8,7 +8,7 @@ from bookcast_core.book.numbers import Number, Scale
 from bookcast_core.book.replica import STALE, BookState, State
 from bookcast_core.feed import Instrument
 from bookcast_core.protocol import kinds
-from bookcast_core.protocol.records import EventRecord, FieldsRecord, Record, Run, SnapshotRecord, details_of, kind_of
+from bookcast_core.protocol.records import EventRecord, FieldsRecord, Record, Run, SnapshotRecord, content_of
 from bookcast_core.protocol.wire import pack, pack_flat
 from bookcast_handler.publish import conversion
 from bookcast_handler.publish.bars import BarClock, Bars
@@ -139,7 +139,7 @@ class Writer:
         """Publish one update or event of another epoch, under this one's numbers."""
         book = self.book
         if isinstance(record, EventRecord):
-            self._event(kind_of(record), record.ts_event, record.ts_recv, *details_of(record))
+            self._event(*content_of(record))
         elif isinstance(record, Run):
             self.stage_keys(record.keys, record.sizes)
             self.commit(record.ts_event, record.ts_recv, book.fields["state"], book.fields["reason"])

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any, Final
@@ -19,6 +19,7 @@ TRADING: Final = "TRADING"
 
 _TRADE_NS: Final = 20 * MS
 _UPDATES_PER_PAUSE: Final = 20
+_TRADES_PER_SECOND: Final = 20_000  # The limit under test is on how many are kept, so they come at a rate that is safe.
 
 Job = Callable[..., object]  # its first argument is the publisher
 
@@ -104,17 +105,21 @@ def list_books(publisher: Publisher, indexes: range, depth: int = 10) -> None:
         publisher.snapshot(symbol(index), bids, asks)
 
 
+def _paced(numbers: range, per_second: float) -> Iterator[int]:
+    started = time.monotonic()
+    for index, number in enumerate(numbers):
+        if index % _UPDATES_PER_PAUSE == 0:
+            time.sleep(max(0, started + index / per_second - time.monotonic()))
+        yield number
+
+
 def update_books(publisher: Publisher, books: int, updates: int, levels: int = 1, per_second: float = 2000) -> None:
     """Changes the best bids of each book in turn."""
-    started = time.monotonic()
-    for number in range(updates):
-        if number % _UPDATES_PER_PAUSE == 0:
-            time.sleep(max(0, started + number / per_second - time.monotonic()))
+    for number in _paced(range(updates), per_second):
         publisher.update(symbol(number % books), [(999_999 - step, 10**12 + number) for step in range(levels)])
 
 
 def print_trades(publisher: Publisher, numbers: range, first_ns: int) -> None:
     """Publishes trades on the first instrument, stamped a microsecond apart."""
-    traded = symbol(0)
-    for number in numbers:
-        publisher.trade(traded, number, 1_000_000, 1, "buy", ts_event=first_ns + 1000 * number)
+    for number in _paced(numbers, _TRADES_PER_SECOND):
+        publisher.trade(symbol(0), number, 1_000_000, 1, "buy", ts_event=first_ns + 1000 * number)
