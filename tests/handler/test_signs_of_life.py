@@ -176,3 +176,13 @@ def test_a_multicast_feed_ages_from_its_last_packet_and_so_does_its_capture(tmp_
         while replay.step(now_ns) <= now_ns:
             pass
         assert trunk.publication.sign_of_life.heard_ns == pytest.approx(heard_ns - seen[0][0], abs=2 * MS)
+
+
+def test_iexs_own_heartbeats_are_never_taken_for_silence(world, captures):
+    """IEX promises one each second, but sends it up to 1.25 s after the last packet."""
+    recording = PacketFile(captures / "iex/deep-2017.pcap.gz", None)
+    with closing(PacketReplay(recording, ("AAPL",), RecoveryTimeouts())) as replay:
+        application = watch(world, replay)
+        world.run(60)
+    assert application.is_live(1)
+    assert not [event for event in application.events if getattr(event, "kind", "") == "feed_fault"]

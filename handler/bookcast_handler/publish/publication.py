@@ -18,7 +18,7 @@ from bookcast_handler.publish.bars import BarClock
 from bookcast_handler.publish.bulk import BulkActions
 from bookcast_handler.publish.writer import Outbox, Writer
 
-JITTER_NS: Final = 200 * MS  # a sign of life that is only this late is no fault
+JITTER_NS: Final = 300 * MS  # A sign of life that is only this late is no fault. IEX is often 250 ms late.
 
 _DIGEST_ROUND_NS: Final = 2 * SECOND
 _DIGEST_STEP_NS_MIN: Final = MS // 10  # with over 20,000 instruments, this makes a round take longer
