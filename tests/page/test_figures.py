@@ -94,3 +94,11 @@ def test_on_a_phone_a_nodes_name_and_state_are_seen_together(market, visit):
         "all => all.map((each) => each.getBoundingClientRect().right)"
     )
     assert len(rights) == 6 and max(rights) <= 360
+
+
+def test_on_a_phone_each_feeds_card_names_its_node(handler, feed, visit):
+    with NodeProcess("gateway", "--upstream", handler.address, "--upstream", feed.address) as gateway:
+        for width, times_named in (360, 2), (1280, 1):
+            names = visit(gateway, "view=network", width=width).locator("#tree .node > span", has_text=gateway.address)
+            expect(names).to_have_count(2)
+            expect(names.filter(visible=True)).to_have_count(times_named)

@@ -138,7 +138,7 @@ function nodeRow(node, feed, [word, tone], guides, first, history) {
   ];
   const own = first && !node.down ? node : null;
   const made = row(
-    ["text", element("div", "node", ...lines, element("span", "", ...(first ? name : [])))],
+    ["text", element("div", "node", ...lines, element("span", first ? "" : "repeated", ...name))],
     ["text", element("span", `badge ${tone}`, word)],
     ["text", feed ? feed.name + (["live", feed.name].includes(feed.source) ? "" : ` (${feed.source})`) : ""],
     [tone === "buy" ? "" : tone, figure(feed?.lag_ms, 1)],
