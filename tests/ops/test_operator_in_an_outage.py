@@ -54,6 +54,21 @@ def test_every_book_below_a_frozen_core_relay_is_counted_as_stale(relay):
         assert verify.returncode == 1 and "nothing was compared: 2 of 2 books of sim are stale" in verify.stdout
 
 
+@pytest.mark.parametrize("victim", ["handler", "relay", "gateway"])
+def test_each_command_that_surveys_the_tree_names_a_dead_node(victim):
+    with (
+        NodeProcess("handler", "sim", "BTCUSD", "--rate", 20) as handler,
+        NodeProcess("relay", "--upstream", handler.address) as relay,
+        NodeProcess("gateway", "--upstream", relay.address) as gateway,
+    ):
+        wait_for(lambda: "all 3 nodes are well" in bookcast("check", relay.address, "--timeout", 30).stdout)
+        starts = [node["address"] for node in nodes(relay.address, "--timeout", 30)]
+        {"handler": handler, "relay": relay, "gateway": gateway}[victim].process.kill()
+        for command in ["verify"], ["check"], ["top", "--once"]:
+            result = bookcast(*command, *starts, "--timeout", 5)
+            assert "is unreachable" in result.stdout and not result.stderr
+
+
 def test_verify_and_check_map_compare_nothing_while_the_venue_is_frozen():
     with (
         NodeProcess("venue", "kraken", "BTC/USD") as venue,

@@ -13,7 +13,7 @@ from bookcast_ops.runtime.logs import printable
 def command(survey: Survey) -> None:
     """Compare every relay's books with its handler's, at equal sequences. Exits 1 unless all are live and equal."""
     reports = survey(0)
-    handlers = {each["node"]: each for each in reports if each["role"] == "handler"}
+    handlers = {each["node"]: each for each in reports if each["role"] == "handler" and not each["down"]}
     results = [(False, f"{each['name']} {each['down']}") for each in reports if each["down"]]
     for relay in (each for each in reports if each["role"] == "relay" and not each["down"]):
         results += [] if relay["feeds"] else [(False, f"relay {relay['address']} has no feed")]
