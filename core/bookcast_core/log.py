@@ -33,7 +33,6 @@ class LogPool:
 
     budget: int
     used: int = 0
-    evicted: int = 0
     count: int = 0  # How many logs share the pool.
     logs: dict["Log", None] = field(default_factory=dict)  # The logs that are not empty.
     next_mark: int = 0
@@ -129,7 +128,6 @@ class Log:
     def evict(self, horizon: int, keep_bytes: int) -> None:
         keep = len(self.items) * keep_bytes // self.size
         count = min(bisect_right(self.stamps, horizon), len(self.items) - keep)
-        self._pool.evicted += count
         self._drop(count)
 
     def _drop(self, count: int) -> None:

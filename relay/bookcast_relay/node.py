@@ -80,7 +80,7 @@ class Relay:
         self._has_directory = False
         self._tick_ns = self._drain_total = 0
 
-    def turn(self) -> int:
+    def turn(self, unread_since_ns: int | None = None) -> int:
         sessions, delivery, clock = self.sessions, self._delivery, self._network.now_ns
         started_ns = clock()
         busy = self._read_requests()
@@ -100,7 +100,7 @@ class Relay:
         busy |= self._use_spare_time(now_ns - started_ns)
         if (since_ns := self._trunk.followers.draining_since_ns) is not None:
             busy |= self._drain(since_ns, now_ns)
-        delivery.note_delay(clock() - (self._behind_since_ns or started_ns))
+        delivery.note_delay(clock() - min(self._behind_since_ns or started_ns, unread_since_ns or started_ns))
         if busy or self._is_ready() != sessions.service.ready:
             return now_ns
         return delivery.next_due_ns(now_ns, min(wake_ns, self._tick_ns))

@@ -73,3 +73,10 @@ def test_an_event_loop_is_handed_ready_sockets_a_share_at_a_time_and_none_that_h
         selector.unregister(gone := next(each for each in sockets if each not in first))
         rest = [key.fileobj for _ in range(2) for key, _ in selector.select(0)]
         assert len(first) == 4 and sorted([*first, *rest, gone], key=sockets.index) == sockets
+        behind_since_ns = selector.behind_since_ns
+        for _ in range(3):
+            selector.select(0)
+        assert selector.behind_since_ns == behind_since_ns is not None
+        for each in list(selector.get_map())[4:]:
+            selector.unregister(each)
+        assert len(selector.select(0)) == 4 and selector.behind_since_ns is None

@@ -1,5 +1,7 @@
 """Slow, sleeping and reconnecting sessions."""
 
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +14,7 @@ from bookcast_core.transport.address import Address
 from simulator.network import Host
 from simulator.world import World
 from support.applications import ids, relay_counters, subscribed
+from support.raw_client import RawClient
 
 
 @pytest.mark.parametrize("spec", [{}, {"depth": 1}, {"every_update": True}])
@@ -297,3 +300,40 @@ def test_a_turn_reads_an_acknowledgement_from_each_of_many_sessions(world, venue
     host.listener.inbox.extend((link.peer, pack([kinds.ACK, 1, 0, 0])) for link in links)
     host.node.turn()
     assert not host.listener.inbox
+
+
+@pytest.mark.parametrize("sockets_are_unread", [False, True])
+def test_a_reply_that_waits_in_the_nodes_own_sockets_is_not_held_against_the_session(world, venue, sockets_are_unread):
+    client = RawClient(world)
+    client.subscribe("x:A")
+    venue.keep_busy(200)
+    world.run(1)
+    if sockets_are_unread:
+        client.relay.turn = partial(client.relay.turn, world.hosts["r"].now_ns())
+    client.acknowledges = False
+    world.run(0.4)
+    assert client.session().paused != sockets_are_unread
+
+
+def test_the_session_that_resumed_last_does_not_wait_for_a_crowd_that_resumed_before_it(world, venue, monkeypatch):
+    clients = [RawClient(world, f"c{number}") for number in range(30)]
+    for client in clients:
+        client.subscribe("x:A")
+    venue.keep_busy(200)
+    world.run(1)
+    for client in clients:
+        client.acknowledges = False
+    world.run(0.4)
+    sessions, served = clients[0].relay.sessions, []
+    with monkeypatch.context() as too_busy:
+        too_busy.setattr(type(sessions.delivery), "has_spare_work", False)
+        for client in clients:
+            client.acknowledges = True
+            client.acknowledge()
+            world.run(0.01)
+    work = sessions.service.work
+    monkeypatch.setattr(
+        sessions.service, "work", lambda session, now_ns: served.append(session) or work(session, now_ns)
+    )
+    world.run(0.3)
+    assert clients[-1].session() in served[:2] and {client.session() for client in clients} == set(served)

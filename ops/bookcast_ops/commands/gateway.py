@@ -17,6 +17,7 @@ from bookcast_ops.monitor import tree
 from bookcast_ops.monitor.metrics import Exporter
 from bookcast_ops.monitor.problems import overview
 from bookcast_ops.runtime import runner
+from bookcast_ops.runtime.runner import TimedSelector
 from bookcast_relay.gateway.limits import GatewayLimits
 from bookcast_relay.gateway.origins import parse_origin
 from bookcast_relay.gateway.server import Gateway, WebConfig
@@ -58,17 +59,17 @@ def command(
         stack.callback(flush_and_close_all)
         gateway = Gateway(node.listen_config, web_config, addresses, runner.new_id(), GatewayLimits(**limits))
         stack.enter_context(closing(gateway.control))
-        turns = runner.report_vitals(gateway.control)
+        selector = TimedSelector(runner.report_vitals(gateway.control))
         exporter = stack.enter_context(closing(Exporter(node.metrics))) if node.metrics else None
-        with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(runner.TimedSelector(turns))) as loop:
-            loop.run(_serve(gateway, exporter, stop))
+        with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as loop:
+            loop.run(_serve(gateway, selector, exporter, stop))
     log.info("gateway stopped")
 
 
 command.params += limit_options(GatewayLimits)
 
 
-async def _serve(gateway: Gateway, exporter: Exporter | None, stop: runner.StopFlag) -> None:
+async def _serve(gateway: Gateway, sockets: TimedSelector, exporter: Exporter | None, stop: runner.StopFlag) -> None:
     relay, control = gateway.relay, gateway.control.bound
     itself = control._replace(host=_LOOPBACKS.get(control.host, control.host))
     surveyor = tree.Surveyor(SocketNetwork(gateway.network.credentials), [itself], round(tree.TIMEOUT_SECONDS * SECOND))
@@ -79,7 +80,7 @@ async def _serve(gateway: Gateway, exporter: Exporter | None, stop: runner.StopF
         while not relay.finished and stop.count < 2:  # a second signal cuts the drain short
             if stop.count:
                 relay.stop()
-            await gateway.turn()
+            await gateway.turn(sockets.behind_since_ns)
             if exporter:
                 exporter.refresh(relay)
 

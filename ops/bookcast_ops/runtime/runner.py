@@ -183,6 +183,7 @@ class TimedSelector(selectors.DefaultSelector):
         super().__init__()
         self._turns = turns
         self._ready: list[tuple[selectors.SelectorKey, int]] = []
+        self.behind_since_ns: int | None = None  # This is set while more sockets are ready than a turn can read.
         turns.start()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -192,6 +193,7 @@ class TimedSelector(selectors.DefaultSelector):
             if not self._ready:
                 ready = super().select(timeout)
                 self._ready = ready[_SOCKETS_PER_TURN:]
+                self.behind_since_ns = (self.behind_since_ns or now_ns()) if self._ready else None
                 return ready[:_SOCKETS_PER_TURN]
             share, self._ready = self._ready[:_SOCKETS_PER_TURN], self._ready[_SOCKETS_PER_TURN:]
             # Skip a socket whose registration has changed. The next `select` finds it if it is still ready.

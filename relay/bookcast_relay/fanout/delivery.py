@@ -198,6 +198,7 @@ class Delivery:
     def resume_if_drained(self, session: Session, now_ns: int) -> None:
         if session.paused and session.window.has_drained(now_ns):
             session.paused = False
+            self.resumed.pop(session, None)
             self.needy[session] = self.resumed[session] = None
 
     def join(self, attachment: Attachment, now_ns: int) -> None:

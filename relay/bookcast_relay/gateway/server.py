@@ -130,11 +130,11 @@ class Gateway:
         if self._tls and self._web.tls_cert and _load_tls(self._web):
             self._tls.load_cert_chain(self._web.tls_cert, self._web.tls_key)
 
-    async def turn(self) -> None:
+    async def turn(self, unread_since_ns: int | None = None) -> None:
         """The relay's turns and their writes, and then the wait for more to do.
 
         While it has work left it keeps the event loop for a spell, so that a round of views is out before the
-        acknowledgements of its first part are read.
+        acknowledgements of its first part are read. Those that wait in unread sockets are not held against sessions.
         """
         traffic, loop = self._listener.traffic, asyncio.get_running_loop()
         traffic.arrived.clear()
@@ -143,7 +143,7 @@ class Gateway:
         ended_ns = now_ns()
         until_ns = ended_ns + _SPELL_NS
         while True:
-            wake_ns = self.relay.turn()
+            wake_ns = self.relay.turn(unread_since_ns)
             await self._write()
             began_ns, ended_ns = ended_ns, now_ns()
             if self.relay.finished or wake_ns > ended_ns or ended_ns + (ended_ns - began_ns) > until_ns:

@@ -194,13 +194,14 @@ class Sessions:
         return _CLOSE_COST + delivery.start(session, self._free(session))
 
     def _next_needy(self) -> Session:
-        """Resumed sessions get every other step, so that one late acknowledgement does not put them behind a crowd."""
+        """Resumed sessions get every other step, so that one late acknowledgement does not put them behind a crowd.
+
+        The latest goes first, as its books can still be kept from going stale. The others keep their place in `needy`.
+        """
         needy, resumed = self.delivery.needy, self.delivery.resumed
         self._resumed_next = not self._resumed_next
-        if self._resumed_next and resumed:
-            del resumed[session := next(iter(resumed))]
-            if session in needy:
-                return session
+        if self._resumed_next and resumed and (session := resumed.popitem()[0]) in needy:
+            return session
         return next(iter(needy))
 
     def _free(self, session: Session) -> Chore:
