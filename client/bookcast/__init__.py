@@ -7,18 +7,18 @@ from bookcast._books.book import Book, Fill, Levels
 from bookcast._client import Client
 from bookcast._engine import Event, Subscription
 from bookcast._events import Bar, Instrument, Notice, Phase, Refused, Trade, TradeBreak, TradeGap
-from bookcast._replay import Replay, replay
 from bookcast_core import __version__
 from bookcast_core.protocol.wire import CloseReason
 
 if TYPE_CHECKING:
     from bookcast._aio import AsyncClient, AsyncSubscription
+    from bookcast._replay import Replay, replay
 else:
 
     def __getattr__(name: str) -> object:
-        """asyncio takes a third of the time to import, so only those who use it load it."""
-        if name in ("AsyncClient", "AsyncSubscription"):
-            return getattr(import_module("bookcast._aio"), name)
+        """asyncio and the archive's reader are slow to import, so only those who use them load them."""
+        if name in ("AsyncClient", "AsyncSubscription", "Replay", "replay"):
+            return getattr(import_module("bookcast._aio" if name.startswith("Async") else "bookcast._replay"), name)
         raise AttributeError(f"module 'bookcast' has no attribute {name!r}")
 
 

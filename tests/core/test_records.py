@@ -83,3 +83,17 @@ def test_no_source_file_is_in_an_import_circle():
     graph = grimp.build_graph(*packages, cache_dir=None)
     imports = ((module, each) for module in graph.modules for each in graph.find_modules_directly_imported_by(module))
     assert [(module, each) for module, each in imports if graph.chain_exists(each, module)] == []
+
+
+def test_a_message_reads_the_same_in_one_call_as_record_by_record():
+    rng = random.Random(16)
+    run = [kinds.RUN, 3, 9, 2, 100, 101, [5, -6], [7, 0], pack([1, 0, 0, 1, 1, 1])[1:]]
+    delta = [kinds.DELTA, 3, 10, 1, 100, 101, [5], [2**70], {"state": "live"}]
+    known = [run, TRADE, delta, [kinds.SYNC, 3, None]]
+    oddities = [None, True, 1.0, -1, 2**64, "", b"", [], {}, 15, 31, 99]
+    for _ in range(3000):
+        values = [list(each) for each in rng.choices(known, k=3)]
+        changed = rng.choice(values)
+        place = rng.randrange(len(changed) + 1)
+        changed[place : place + rng.randrange(2)] = rng.choices(oddities, k=rng.randrange(2))
+        assert repr(REPLIES.read_all(values)) == repr(list(map(REPLIES.read_leniently, values)))

@@ -34,7 +34,6 @@ _INCURABLE: Final = (
     CloseReason.LIMIT_EXCEEDED,
 )
 _DATA_TYPES: Final = (Run, StateRecord, EventRecord)
-_typed: Final = REPLIES.read_leniently
 _REASONS: Final = {reason.value: reason for reason in CloseReason}
 
 
@@ -188,7 +187,7 @@ class Connection:
 
     def _on_message(self, session: Session, message: bytes, away_ns: int) -> None:
         now_ns, values, expected = self._network.now_ns(), parsed(unpack, message), session.acks.seq + 1
-        header = _typed(values.pop(0) if values else None)
+        header = REPLIES.read_leniently(values.pop(0) if values else None)
         if isinstance(header, DataHeader) and header.seq == expected:
             if not self.established:
                 self._establish()
@@ -199,7 +198,7 @@ class Connection:
             if len(values) > RECORDS_PER_PART:
                 session.reading = self._read_in_parts(session, header, values, len(message))
             else:
-                self._owner.on_records(records := list(map(_typed, values)), first=True)
+                self._owner.on_records(records := REPLIES.read_all(values), first=True)
                 self._finish_message(session, header, records, len(message))
         elif isinstance(header, DataHeader) and header.seq > expected:
             cause = f"skipped session messages {expected} to {header.seq - 1}"
@@ -210,7 +209,7 @@ class Connection:
             raise BadMessage(f"a message has the wrong header: {header.problem}")
 
     def _read_in_parts(self, session: Session, header: DataHeader, values: list[object], size: int) -> Iterator[bool]:
-        for number, part in enumerate(parts_of(map(_typed, values))):
+        for number, part in enumerate(parts_of(values)):
             self._owner.on_records(part, first=not number)
             yield True
         self._finish_message(session, header, part, size)

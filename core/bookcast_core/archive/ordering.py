@@ -101,7 +101,7 @@ class FeedReader:
     def _block(self, values: list[object], *, opening: bool) -> Iterator[Step]:
         states, tapes = _ByPlace(), _ByPlace()
         closed = passed = None
-        block = list(map(archived.read_archived, values))
+        block = archived.read_archived(values)
         if opening:
             yield from self._begin(archived.header_of(values[0]), block)
         for record in block:

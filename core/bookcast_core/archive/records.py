@@ -57,7 +57,7 @@ class TimeRecord(records.Record, tag=TIME):
     whole_ns: records.Stamp = 0  # No trade from before this time is still to come.
 
 
-read_archived: Final = records.RecordReader(*records.FEED_TYPES, Segment, Mark, TimeRecord).read_leniently
+read_archived: Final = records.RecordReader(*records.FEED_TYPES, Segment, Mark, TimeRecord).read_all
 
 
 def header_of(first: object) -> SegmentHeader:

@@ -3,7 +3,7 @@
 A record is checked once, as it is given its type, so the code that uses it needs no further care.
 """
 
-from typing import Annotated, Any, Final, Literal, cast
+from typing import Annotated, Any, Final, Literal, Union, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -278,6 +278,8 @@ class RecordReader:
 
     def __init__(self, *types: type[Record]) -> None:
         self._types = {each.__struct_config__.tag: each for each in types}
+        # msgspec compiles a struct's types only once, but a bare union's for every call.
+        self._batch: Any = msgspec.defstruct("Batch", [("records", list[Union[types]])])  # type: ignore  # noqa: UP007
 
     def read(self, value: object, *, binaries: bool = False) -> Record:
         raw = wire.as_record(value)
@@ -297,6 +299,13 @@ class RecordReader:
         except wire.Malformed as error:
             head = [each if type(each) is int else None for each in value[:3]] if type(value) is list else []
             return Unreadable(str(error), *head)
+
+    def read_all(self, values: list[object]) -> list[Record]:
+        """As `read_leniently` for each, but in one call if all are well formed and of known kinds."""
+        try:
+            return list(wire.convert({"records": values}, self._batch).records)
+        except wire.Malformed:
+            return list(map(self.read_leniently, values))
 
 
 STATE_TYPES: Final = (Run, Delta, SnapshotRecord)

@@ -99,9 +99,9 @@ def command(sessions: int, rate: float, soak: float) -> None:
             click.echo(f"{fault:<40}{cause()}")
         while time.time() < origin + open_seconds - _ROUND_SECONDS / 2:
             drill.soak_round(rng)
-            memory = [f"{name} {cluster.memory_mb(name):.0f}" for name in (*HANDLERS, *RELAYS)]
-            sessions_mb = psutil.Process(audience.pid).memory_info().rss / 1e6
-            click.echo(f"{(time.time() - origin) / 60:5.1f} min, MB: {', '.join(memory)}, sessions {sessions_mb:.0f}")
+            pids = {name: cluster.nodes[name].process.pid for name in (*HANDLERS, *RELAYS)} | {"sessions": audience.pid}
+            memory = [f"{name} {psutil.Process(pid).memory_info().rss / 1e6:.0f}" for name, pid in pids.items()]
+            click.echo(f"{(time.time() - origin) / 60:5.1f} min, MB: {', '.join(memory)}")
         time.sleep(max(0.0, origin + open_seconds - time.time()))
         books, counts = audience.final_books(), audience.counts()
         if found := differences(books, counts, cluster.feed(HANDLERS[0])):

@@ -65,7 +65,7 @@ def bookmarks_in(blocks: Iterable[list[object]], found: dict[str, Bookmark]) -> 
     """Updates `found`, by canonical name, record by record, so that it is right even if the segment is torn."""
     keys: dict[int, str] = {}
     epoch = None
-    for record in map(read_archived, chain.from_iterable(blocks)):
+    for record in chain.from_iterable(map(read_archived, blocks)):
         if isinstance(record, Segment):
             epoch = record.header.epoch
             found |= {each.key: each for each in convert(record.header.bookmarks, list[Bookmark])}

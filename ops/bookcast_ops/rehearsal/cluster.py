@@ -5,8 +5,6 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-import psutil
-
 from bookcast_core.book.replica import Replica
 from bookcast_core.feed import Feed
 from bookcast_core.transport.address import Address
@@ -81,9 +79,6 @@ class Cluster:
 
     def feed(self, name: str) -> Feed[Replica]:
         return probe.load_feeds(self._address(name))["sim"]
-
-    def memory_mb(self, name: str) -> float:
-        return psutil.Process(self.nodes[name].process.pid).memory_info().rss / 1e6
 
     def _address(self, name: str) -> Address:
         return Address.parse(self.addresses[name])

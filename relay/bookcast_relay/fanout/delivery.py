@@ -58,10 +58,6 @@ class Delivery:
         self._reply_every_ns = min(_REPLY_EVERY_NS, silence_ns // 4)
 
     @property
-    def has_urgent(self) -> bool:
-        return bool(self.urgent)
-
-    @property
     def has_spare_work(self) -> bool:
         """Whether anything waits for the time that a turn has left after its sweep."""
         return bool(self.ending or self.upkeep or self.chores or self.needy or self.cadences.rounds or self.unhurried)

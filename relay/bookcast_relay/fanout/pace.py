@@ -53,11 +53,11 @@ class Pace:
             self._reading_turns = self._reading_ns = self._trunk_ns = 0
 
     def send(self, delivery: Delivery, turn_began_ns: int, *, storm: bool) -> None:
-        if self._sends_due and delivery.has_urgent:
+        if self._sends_due and delivery.urgent:
             length_ns = min(self._sending_ns, self._sending_ns_max, turn_began_ns + _TURN_NS - self._clock())
             self._sends_due = delivery.send_urgent(Budget(self._clock, length_ns), self._sends_due, storm=storm)
             self._sending_ns -= max(length_ns, MS)
-        if self._sending_ns <= 0 or not delivery.has_urgent:
+        if self._sending_ns <= 0 or not delivery.urgent:
             self._sends_due = 0
 
     def spare_time(self, taken_ns: int, *, storm: bool) -> Budget | None:

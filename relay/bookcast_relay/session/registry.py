@@ -194,12 +194,10 @@ class Sessions:
         return _CLOSE_COST + delivery.start(session, self._free(session))
 
     def _next_needy(self) -> Session:
-        """Resumed sessions get every other step, so that one late acknowledgement does not put them behind a crowd.
-
-        The latest goes first, as its books can still be kept from going stale. The others keep their place in `needy`.
-        """
+        """Resumed sessions get every other step, so that one late acknowledgement does not put them behind a crowd."""
         needy, resumed = self.delivery.needy, self.delivery.resumed
         self._resumed_next = not self._resumed_next
+        # The latest goes first, as its books can still be kept from going stale. The rest keep their place in `needy`.
         if self._resumed_next and resumed and (session := resumed.popitem()[0]) in needy:
             return session
         return next(iter(needy))

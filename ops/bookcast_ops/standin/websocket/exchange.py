@@ -128,8 +128,9 @@ class Exchange:
         messages = [message for message in messages if message.symbol in self.products]
         for message in messages:
             self.products[message.symbol].apply(message)
+        topics = [("trades" if isinstance(message, Print) else "book", message.symbol) for message in messages]
         for peer in list(self.peers):
-            wanted = [message for message in messages if (_channel(message), message.symbol) in peer.topics]
+            wanted = [message for message, topic in zip(messages, topics) if topic in peer.topics]
             for text in [frame] if frame and wanted else self._encode(peer, wanted):
                 self._send_data(peer, text)
 
@@ -255,7 +256,3 @@ class Exchange:
             return None
         seconds = -((now_ns - self._refusing_until_ns) // SECOND)
         return Reply(418 if now_ns < self._banned_until_ns else 429, dumps({"msg": "too many requests"}), seconds)
-
-
-def _channel(message: Snapshot | Update | Print) -> Channel:
-    return "trades" if isinstance(message, Print) else "book"
