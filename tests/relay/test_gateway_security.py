@@ -132,7 +132,9 @@ def test_tls_and_a_renewed_certificate(tmp_path):
         try:
             with connect(f"wss://{address}/stream", ssl=context, origin=f"https://{address}", proxy=None) as client:
                 client.send("{}")
-                return json.loads(client.recv(60))["seq"] == 1
+                first = json.loads(client.recv(60))
+                assert not client.socket.session.has_ticket  # One in a thousand cost this client its first request.
+                return first["seq"] == 1
         except ssl.SSLCertVerificationError:
             return False
 

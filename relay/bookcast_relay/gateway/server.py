@@ -253,6 +253,7 @@ def _load_tls(web_config: WebConfig) -> ssl.SSLContext | None:
     for path in files:
         read_text(path)  # OpenSSL would not say which file it cannot read.
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.num_tickets = 0  # A client that reads in one thread can lose the request that it writes as a ticket comes.
     try:
         context.load_cert_chain(web_config.tls_cert, web_config.tls_key, password="")
     except OSError:
