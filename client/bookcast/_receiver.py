@@ -25,6 +25,7 @@ from bookcast_core.protocol import kinds, records
 from bookcast_core.protocol.patterns import NameIndex
 from bookcast_core.protocol.replies import Expired, FeedRecord, FromFeed, Open, Recent, TapeRecord
 from bookcast_core.protocol.subscription import SubscriptionSpec, canonical
+from bookcast_core.protocol.wire import Malformed
 from bookcast_core.tape.cursor import TapeCursor
 from bookcast_core.tape.repeats import Repeats
 
@@ -162,7 +163,7 @@ class Receiver:
                 self._mailbox.notify("cursor_expired", message, tracked.name)
         except OutOfStep as error:
             self._books.resync(tracked, error)
-        except BadMessage as error:  # A run's steps are checked only when it is split.
+        except Malformed as error:  # A run's steps are checked only when it is split.
             self._on_unreadable(records.Unreadable(str(error), kinds.RUN, record.id), stream)
 
     def _on_unreadable(self, record: records.Unreadable, stream: Stream | None) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from bookcast._books.tracked import Stream, Tracked
-from bookcast._connection.errors import parsed
 from bookcast._mailbox import Mailbox
 from bookcast_core.book.replica import OutOfStep
 from bookcast_core.protocol.records import Digest, Record, SnapshotRecord, StateRecord, updates_of
@@ -22,7 +21,7 @@ class Books:
             if tracked.rebuild(record, epoch):
                 self._on_change(tracked)
         elif tracked.book_epoch == epoch:
-            for update in parsed(updates_of, record):
+            for update in updates_of(record):
                 if tracked.replica.apply(update):
                     self._on_change(tracked)
 
