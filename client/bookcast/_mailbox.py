@@ -122,7 +122,7 @@ class Mailbox:
                 tracked.queued = False
                 if tracked.has_updates_waiting():  # the newest book must not overtake them
                     self.book_is_due(tracked)
-                elif tracked.asked.books:
+                elif tracked.asked.books and not (tracked.updates_taken and tracked.is_shown_as_it_stands()):
                     journal.append((Tracked.unshow, tracked, tracked.shown, tracked.updates_taken))
                     event = tracked.show(tracked.book())
             elif isinstance(event, Book) and number <= tracked.updates_dropped:

@@ -196,9 +196,8 @@ class Replay:
         if tracked := self._receiver.tracked.get(track.key):
             tracked.ask(asked)
         number = self._feeds.setdefault(track.feed, len(self._feeds))
-        self._receiver.apply(
-            [replies.FeedRecord(number, replies.FeedNews(track.feed, "replay", track.epoch))], first=True
-        )
+        news = replies.FeedNews(track.feed, "replay", track.epoch)
+        self._receiver.apply([replies.FeedRecord(number, news)], first=True)
         records: list[InstrumentRecord] = [replies.Open(0, track.name, asked.as_served())]
         records.append(replies.TapeRecord(0, track.event_seq, None, None, None))
         for interval_ns in asked.bars:

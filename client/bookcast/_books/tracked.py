@@ -100,6 +100,9 @@ class Tracked:
     def has_updates_waiting(self) -> bool:
         return self.updates_taken < self.updates_posted > self.updates_dropped
 
+    def is_shown_as_it_stands(self) -> bool:
+        return self.shown is self._picture is not None and self.stream is not None and not self.stream.expired
+
     def save(self) -> Saved:
         """Only every_update pays to keep the book, as any other reader is content with a new snapshot."""
         replica, book = self.replica, None

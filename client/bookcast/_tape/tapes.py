@@ -36,9 +36,8 @@ class Tapes:
                 size = len(each.reason) + len(each.after_id or "") + len(each.before_id or "")
                 post(tracked, state_seq, TradeGap(name, each.after_id, each.before_id, each.reason), size)
             elif isinstance(each, BreakRecord):
-                post(
-                    tracked, state_seq, TradeBreak(name, each.trade_id, each.ts_event, each.ts_recv), len(each.trade_id)
-                )
+                size = len(each.trade_id)
+                post(tracked, state_seq, TradeBreak(name, each.trade_id, each.ts_event, each.ts_recv), size)
             elif isinstance(each, PhaseRecord):
                 if tracked.spec.books and not tracked.spec.every_update:
                     post(tracked, state_seq, None)  # The book as it stood when the phase began comes first.

@@ -11,7 +11,6 @@ from typing import Generic, TypeVar
 
 K = TypeVar("K")
 T = TypeVar("T")
-_item = itemgetter(1)
 
 
 class Interleaver(Generic[K, T]):
@@ -28,7 +27,7 @@ class Interleaver(Generic[K, T]):
     def flush(self, into: MutableSequence[T]) -> None:
         for instrument in self._updates | self._events if self._updates or self._events else ():
             updates, events = self._updates.pop(instrument, ()), self._events.pop(instrument, None)
-            into.extend(map(_item, heapq.merge(updates, events, key=itemgetter(0)) if events else updates))
+            into.extend(map(itemgetter(1), heapq.merge(updates, events, key=itemgetter(0)) if events else updates))
 
     def clear(self) -> None:
         self._updates.clear()

@@ -21,7 +21,7 @@ THREE_TIERS: Final = Server(tiers=3)
 
 _FAN_OUT: Final = Workload(0, 2, 500)
 _HINTS: Final = {
-    BOOKCAST: 470_000,
+    BOOKCAST: 340_000,
     REDIS: 42_000,
     NATS: 27_000,
     XPUB: 28_000,
@@ -57,7 +57,7 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         "Capacity with 500 sessions, encrypted",
         _FAN_OUT,
         500,
-        [Contender(CURVE, 80_000), Contender(REDIS_TLS, 27_000), Contender(NATS_TLS, 18_000)],
+        [Contender(CURVE, 68_000), Contender(REDIS_TLS, 27_000), Contender(NATS_TLS, 18_000)],
     ),
     # There is hardly anything to batch: an instrument seldom has two updates in a millisecond.
     "equal": Capacities(
@@ -65,7 +65,7 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         Workload(0, 1.5, 8000, weights="equal"),
         500,
         [
-            Contender(BOOKCAST, 155_000),
+            Contender(BOOKCAST, 134_000),
             Contender(REDIS, 950_000),
             Contender(NATS, 580_000, rough=True),
             Contender(XPUB, 250_000, rough=True),
@@ -75,22 +75,22 @@ PARTS: Final[dict[str, Capacities | Repeats]] = {
         "90% of the feed on one instrument",
         replace(_FAN_OUT, weights="hot"),
         500,
-        {BOOKCAST: 310_000, REDIS_BATCHED: 190_000},
+        {BOOKCAST: 270_000, REDIS_BATCHED: 190_000},
     ),
     "everything": _roughly(
         "100 sessions, each on all 500 instruments",
         replace(_FAN_OUT, everything=True),
         100,
-        {BOOKCAST: 670_000, REDIS_BATCHED: 120_000},
+        {BOOKCAST: 460_000, REDIS_BATCHED: 120_000},
     ),
     "binance": _roughly(
         "Updates of 30 to 600 levels, on 100 instruments",
         Workload(0, 2, 100, levels="binance"),
         500,
-        {BOOKCAST: 6500, REDIS_BATCHED: 6500},
+        {BOOKCAST: 4900, REDIS_BATCHED: 6500},
     ),
-    "sessions-10": _roughly("10 sessions", _FAN_OUT, 10, {BOOKCAST: 1_800_000, REDIS_BATCHED: RATE_MAX}),
-    "sessions-100": _roughly("100 sessions", _FAN_OUT, 100, {BOOKCAST: 1_000_000, REDIS_BATCHED: 2_500_000}),
+    "sessions-10": _roughly("10 sessions", _FAN_OUT, 10, {BOOKCAST: 1_000_000, REDIS_BATCHED: RATE_MAX}),
+    "sessions-100": _roughly("100 sessions", _FAN_OUT, 100, {BOOKCAST: 700_000, REDIS_BATCHED: 2_500_000}),
     "sessions-5000": _roughly("5,000 sessions", _FAN_OUT, 5000, {BOOKCAST: 1500, REDIS_BATCHED: 1500}),
     "latency-100": Repeats(
         "100 sessions at 20,000 updates/s", {str(server): _at(20_000, 100, server, 1) for server in _HINTS}, _LATENCY
