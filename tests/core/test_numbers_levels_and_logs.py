@@ -114,7 +114,7 @@ def test_a_log_reader_gets_items_nothing_yet_or_how_many_it_lost():
     assert log.read(100, 1000) is None
     assert log.read(97, 1000) == Page([b"98", b"99", b"100"], 100)
     assert log.read(97, 1) == Page([b"98"], 98)
-    assert log.read(0, 1000) == Lost(log.floor) and log.floor > 0
+    assert log.read(0, 1000) == Lost(log.floor) and log.floor == 100 - len(log.items) > 0
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3000)), max_size=200))

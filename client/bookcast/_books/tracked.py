@@ -100,7 +100,7 @@ class Tracked:
     def has_updates_waiting(self) -> bool:
         return self.updates_taken < self.updates_posted > self.updates_dropped
 
-    def is_shown_as_it_stands(self) -> bool:
+    def is_shown_as_it_stands(self) -> bool:  # It usually is, once the last every_update Book has been taken.
         return self.shown is self._picture is not None and self.stream is not None and not self.stream.expired
 
     def save(self) -> Saved:

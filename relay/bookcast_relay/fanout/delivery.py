@@ -44,7 +44,7 @@ class Delivery:
         self.resumed: dict[Session, None] = {}  # These are needy too, and their windows have just reopened.
         self.ending: dict[Session, Close] = {}  # These are closed, but have not yet been told why.
         self.broken: dict[SessionChannel, str] = {}  # A bug of ours has hit these, so they must be fetched again.
-        self.upkeep, self.chores = Chores(), Chores()  # The relay's own are apart, so sessions cannot crowd them out.
+        self.upkeep, self.chores = Chores(), Chores()  # Upkeep is apart so that sessions' chores cannot crowd it out.
         self.faults = Faults(counters)
         self.cadences = Cadences(self.upkeep, self.break_channel)
         self.swept: Proof = ()  # The feeds have been swept up to these times.
