@@ -52,6 +52,16 @@ def test_figures_of_any_length_are_whole(feed, gateway, visit, digits):
     expect(listed).to_have_text(page.text_content("#last") if digits == 4 else "too long")
 
 
+def test_the_candles_legend_stays_in_its_box_wherever_it_wraps(feed, gateway, visit):
+    feed.trade("GOLD", 1, "2400.3", 100, "buy")
+    page = visit(gateway)
+    legend = page.locator("#candle-legend")
+    expect(legend).to_contain_text("2,400.30")
+    for width in range(120, 260, 2):
+        legend.evaluate("(legend, width) => (legend.style.width = `${width}px`)", width)
+        assert clipped(page) == [], width
+
+
 def test_a_panel_widens_as_soon_as_a_longer_figure_comes(feed, gateway, visit):
     page = visit(gateway)
     wait_for(lambda: ladder(page))
