@@ -88,6 +88,48 @@ def test_phases_that_recur_are_told_apart_by_the_venues_stamps(seed, trades):
     assert phases(client) == truth
 
 
+@pytest.mark.parametrize("dies", ["h", "r"])
+@pytest.mark.parametrize("trades", ["none", "unused", "now and then"])
+@pytest.mark.parametrize("seed", range(12))
+def test_phases_that_recur_with_no_venues_stamp_are_never_repeated_nor_lost_in_silence(seed, trades, dies):
+    world, rng = World(seed), random.Random(seed)
+    venue = world.venue("A")
+    delays_s = dict(zip(("h", "standby"), rng.sample([0, rng.uniform(0, 30)], 2)))
+    world.handler("h", venue, lag_ns=round(delays_s["h"] * SECOND))
+    world.relay("r", "h", "standby")
+    world.run(0.5)
+    world.handler("standby", venue, lag_ns=round(delays_s["standby"] * SECOND))
+    world.run(31)
+    application = world.application("c", "r", "other", checked=False)
+    application.subscribe("x:A", trades=trades != "none")
+    world.run(3)
+    world.relay("other", "standby")
+    truth, number_by_stamp = (["halted", "open"] * 4)[: rng.randint(3, 8)], {}
+    world.at(world.now + round((delays_s["h"] + rng.uniform(1, 2 * len(truth))) * SECOND), world.hosts[dies].kill)
+    for number, phase in enumerate(truth):
+
+        def stamp(happened, heard, number=number):
+            number_by_stamp[heard] = number
+            return heard
+
+        for handler, delay_s in delays_s.items():
+            publish(world, handler, phase, delay_s, stamp)
+        world.run(rng.uniform(0.5, 3))
+        if trades == "now and then" and rng.random() < 0.3:
+            venue.trade("A")
+            world.run(0.1)
+    world.run(95)
+    last, warned = -1, False
+    for event in application.of((Phase, TradeGap)):
+        if isinstance(event, Phase):
+            number = number_by_stamp[event.ts_event]
+            assert number == last + 1 or (warned and number > last)
+            last = number
+        warned = isinstance(event, TradeGap)
+    assert last == len(truth) - 1 or warned
+    assert truth[last] == truth[-1]
+
+
 def test_a_standby_that_is_ahead_gives_the_first_phase_of_all(world):
     two_handlers(world)
     client = follow(world, trades=False)

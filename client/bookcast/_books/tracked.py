@@ -181,7 +181,7 @@ class Tracked:
         proved_ns = self.stream.proof.proved_ns if self.stream else self._clock()
         tape = self.tape
         event_seq, mark = tape.seq if tape.epoch == epoch else None, tape.trade and tape.trade.bounded()
-        phase = tape.phase.mark if tape.phase else PhaseMark.of(replica.fields.get("phase"))
+        phase = tape.phase.mark if tape.phase else PhaseMark(replica.fields.get("phase")).bounded()
         return Cursor(epoch, state_seq, whole, event_seq, tape.has_trades, mark, proved_ns, phase)
 
     def picture(self) -> Book:

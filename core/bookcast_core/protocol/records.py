@@ -158,10 +158,10 @@ class PhaseMark(Struct, array_like=True, frozen=True, gc=False):
     phase: str | None
     ts_event: int | None = None
     ts_recv: int | None = None
+    recurs: bool | None = None
 
-    @classmethod
-    def of(cls, phase: str | None, ts_event: int | None = None, ts_recv: int | None = None) -> "PhaseMark":
-        return cls(phase and phase[:_PHASE_CHARACTERS_COMPARED], ts_event, ts_recv)
+    def bounded(self) -> "PhaseMark":
+        return msgspec.structs.replace(self, phase=self.phase and self.phase[:_PHASE_CHARACTERS_COMPARED])
 
 
 class TradeRecord(EventRecord, tag=kinds.TRADE):
@@ -188,9 +188,10 @@ class GapRecord(EventRecord, tag=kinds.GAP):
 
 class PhaseRecord(EventRecord, tag=kinds.PHASE):
     phase: str
+    recurs: bool | None = None  # It was stamped on arrival, too soon after its namesake to be told from it by time.
 
     def mark(self) -> PhaseMark:
-        return PhaseMark.of(self.phase, self.ts_event, self.ts_recv)
+        return PhaseMark(self.phase, self.ts_event, self.ts_recv, self.recurs).bounded()
 
 
 class BreakRecord(EventRecord, tag=kinds.BREAK):
@@ -338,9 +339,9 @@ def updates_of(record: StateRecord) -> list[Run] | list[StateRecord]:
 
 
 def content_of(event: EventRecord) -> tuple[Any, ...]:
-    """An event's kind, times and details, without its numbers. `late` is left out unless it is true."""
+    """An event's kind, times and details, without its numbers. `late` and `recurs` are left out unless true."""
     details = msgspec.structs.astuple(event)[len(EventRecord.__struct_fields__) :]
-    details = details[:-1] if isinstance(event, TradeRecord) and not event.late else details
+    details = details[:-1] if isinstance(event, TradeRecord | PhaseRecord) and not details[-1] else details
     return event.__struct_config__.tag, event.ts_event, event.ts_recv, *details
 
 

@@ -1,7 +1,8 @@
 """Finds where a reader's phases go on in another epoch, from the last phase that it had.
 
 The place is sure if the new epoch has that phase at about that time. Otherwise they go on from the first that is shown
-to be later. Until there is one the reader waits, because a standby may be far behind.
+to be later. Until there is one the reader waits, because a standby may be far behind. A phase that recurs with no stamp
+of the venue's gives no sure place, so the reader is told of a gap.
 """
 
 from collections.abc import Sequence
@@ -9,21 +10,8 @@ from collections.abc import Sequence
 from bookcast_core.book.replica import BookState
 from bookcast_core.feed import Feed
 from bookcast_core.protocol.records import PhaseMark
-from bookcast_core.tape.events import LoggedPhase
+from bookcast_core.tape.events import PHASES_LOST, LoggedPhase
 from bookcast_core.tape.splice import DELAY_NS, SKEW_NS, UNEQUAL_NS
-
-
-def _find_phase(mark: PhaseMark, phases: Sequence[LoggedPhase]) -> LoggedPhase | None:
-    """The reader's last phase as this epoch has it. Of several that it could be, the nearest in time."""
-    if (ts_event := mark.ts_event) is None:
-        return None
-    alike = [
-        each
-        for each in reversed(phases)
-        if each.mark.phase == mark.phase
-        and abs(each.record.ts_event - ts_event) <= (UNEQUAL_NS if _have_venue_stamps(mark, each) else DELAY_NS)
-    ]
-    return min(alike, key=lambda each: (each.mark != mark, abs(each.record.ts_event - ts_event)), default=None)
 
 
 class PhaseSplicer:
@@ -35,11 +23,13 @@ class PhaseSplicer:
         self._mark = mark
         self._had_until_ns = proved_ns - DELAY_NS  # The new epoch may be this far ahead of the old.
         self._wait_until_ns = now_ns + DELAY_NS
+        self._warned = False
 
     def place(self, phases: Sequence[LoggedPhase], head: int, now_ns: int) -> int | None:
         """The event after which the reader goes on, or None while it must wait."""
-        mark = self._mark
-        if (same := _find_phase(mark, phases)) and (_have_venue_stamps(mark, same) or not self._is_later(same)):
+        mark, alike = self._mark, [] if self.is_unsure(phases) else self._alike(phases)
+        same = min(alike, key=lambda each: (each.mark != mark, self._distance_ns(each)), default=None)
+        if same and (_have_venue_stamps(mark, same) or not self._is_later(same)):
             return same.seq
         in_force = sum(self._arrived_ns(each) <= self._had_until_ns for each in phases[1:])
         news = next((each for each in phases[in_force:] if self._is_later(each)), None)
@@ -51,7 +41,37 @@ class PhaseSplicer:
 
     def waits_for_time(self, phases: Sequence[LoggedPhase]) -> bool:
         """Whether the outcome can change with no new phase."""
-        return bool(phases) and phases[-1].mark.phase != self._mark.phase
+        return bool(phases) and (phases[-1].mark.phase != self._mark.phase or self.is_unsure(phases))
+
+    def is_unsure(self, phases: Sequence[LoggedPhase]) -> bool:
+        """Whether another occurrence of the reader's last phase could be taken for it."""
+        guessed = sum(not _have_venue_stamps(self._mark, each) for each in self._alike(phases))
+        return (self._mark.recurs or guessed > 1) and all(each.mark != self._mark for each in phases)
+
+    def warning(self, phases: Sequence[LoggedPhase]) -> str | None:
+        """The gap to announce, only once, before phases are passed over."""
+        if self._warned or not self.is_unsure(phases):
+            return None
+        self._warned = True
+        return PHASES_LOST
+
+    def has_had_before_trade(self, phases: Sequence[LoggedPhase], seq: int, trade_seq: int) -> bool:
+        """Whether to pass over a phase in doubt. The last before a new trade is new, unless it is the reader's own."""
+        last = next(each for each in reversed(phases) if each.seq < trade_seq)
+        return self.is_unsure(phases) and (last.seq != seq or last.mark.phase == self._mark.phase)
+
+    def _alike(self, phases: Sequence[LoggedPhase]) -> list[LoggedPhase]:
+        """Those that could be the reader's last phase, newest first."""
+        return [
+            each
+            for each in reversed(phases)
+            if each.mark.phase == self._mark.phase
+            and self._mark.ts_event is not None
+            and self._distance_ns(each) <= (UNEQUAL_NS if _have_venue_stamps(self._mark, each) else DELAY_NS)
+        ]
+
+    def _distance_ns(self, logged: LoggedPhase) -> int:
+        return abs(logged.record.ts_event - (self._mark.ts_event or 0))
 
     def _arrived_ns(self, logged: LoggedPhase) -> int:
         return logged.stamp + self._feed.clock_offset_ns

@@ -30,8 +30,7 @@ class Cursor(NamedTuple):
 
     @classmethod
     def restated(cls, sent: CursorFields, now_ns: int) -> "Cursor":
-        trade = sent.trade and sent.trade.bounded()
-        phase = sent.phase and PhaseMark.of(sent.phase.phase, sent.phase.ts_event, sent.phase.ts_recv)
+        trade, phase = sent.trade and sent.trade.bounded(), sent.phase and sent.phase.bounded()
         proved_ns = now_ns - sent.age_ns
         return cls(sent.epoch, sent.state_seq, sent.whole, sent.event_seq, sent.trades, trade, proved_ns, phase)
 

@@ -10,6 +10,7 @@ from bookcast_core.feed import Instrument
 from bookcast_core.protocol import kinds
 from bookcast_core.protocol.records import EventRecord, FieldsRecord, Record, Run, SnapshotRecord, content_of
 from bookcast_core.protocol.wire import pack, pack_flat
+from bookcast_core.tape.splice import DELAY_NS
 from bookcast_handler.publish import conversion
 from bookcast_handler.publish.bars import BarClock, Bars
 from bookcast_handler.publish.conversion import Converter, Draft, NeedsFinerScale, TextLevels
@@ -50,6 +51,7 @@ class Writer:
         self._run_count = 0
         self._run_length = 0
         self._run_steps: list[int] = []
+        self._recurs_until_ns: dict[str, int] = {}  # By phase. A standby may be ahead or behind, so twice the delay.
         definition = instrument.definition
         self._set_scale(Scale(definition.get("tick", (0, 0))[1], definition.get("lot", (0, 0))[1]))
 
@@ -133,7 +135,9 @@ class Writer:
 
     def phase(self, phase: str, ts_event: int, ts_recv: int) -> None:
         self._commit_fields(ts_event, ts_recv, {"phase": phase})
-        self._event(kinds.PHASE, ts_event, ts_recv, phase)
+        recurs = (True,) if ts_event == ts_recv < self._recurs_until_ns.get(phase, 0) else ()
+        self._event(kinds.PHASE, ts_event, ts_recv, phase, *recurs)
+        self._recurs_until_ns[phase] = ts_recv + 2 * DELAY_NS
 
     def repeat(self, record: Record) -> None:
         """Publish one update or event of another epoch, under this one's numbers."""

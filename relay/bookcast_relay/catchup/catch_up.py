@@ -54,7 +54,8 @@ def _last_phase(attachment: Attachment, event_seq: int) -> PhaseMark:
     had = [each for each in instrument.phases if each.seq <= event_seq]
     if floor and (attachment.phase_splicer or event_seq > instrument.events.head or not had):
         return floor
-    return had[-1].mark if had else PhaseMark.of(None if instrument.phases else instrument.book.fields.get("phase"))
+    shown = None if instrument.phases else instrument.book.fields.get("phase")
+    return had[-1].mark if had else PhaseMark(shown).bounded()
 
 
 class CatchUp:
@@ -125,7 +126,9 @@ class CatchUp:
             self._resume_phases(cursor, now_ns)
         elif not cursor.trades:
             event_seq = self._since_subscribed()
-            if (had := self._place_among_phases(cursor, now_ns)) is not None:
+            had = self._place_among_phases(cursor, now_ns)
+            self._warn_of_phases(event_seq if had is None else had)
+            if had is not None:
                 self._send_phases(had, event_seq)
             attachment.phase_splicer = None
             self._expect_repeated_phases(cursor, now_ns)
@@ -153,6 +156,7 @@ class CatchUp:
             had = instrument.phases_floor - 1  # Its last phase is no longer kept, so later ones may be lost too.
         # The client's last phase may be long ago, and the trades since then need not be read.
         event_seq = max(had, instrument.events.cursor_since(cursor.proved_ns - feed.clock_offset_ns - SECOND))
+        self._warn_of_phases(had)
         attachment.phase_splicer = None
         self._send_phases(had, max(event_seq, instrument.events.floor))
         self._start_tape(event_seq, None)
@@ -167,6 +171,10 @@ class CatchUp:
         splicer = attachment.phase_splicer or PhaseSplicer(feed, cursor.phase, cursor.proved_ns, now_ns)
         attachment.phase_splicer = splicer
         return splicer.place(instrument.phases, instrument.events.head, now_ns)
+
+    def _warn_of_phases(self, event_seq: int) -> None:
+        if (splicer := self._attachment.phase_splicer) and (gap := splicer.warning(self._instrument.phases)):
+            self._tell_place(event_seq, gap, None)
 
     def _send_phases(self, after: int, through: int) -> None:
         """Sends the phases among events that are being skipped, or that the log no longer has."""
@@ -196,8 +204,9 @@ class CatchUp:
             return seq <= had
         if not splicer.waits_for_time(phases):
             return True
-        if next_trade(log, seq):
-            return False
+        if trade := next_trade(log, seq):
+            may_be_old = self._attachment.splicer is not None and splicer.is_unsure(phases)
+            return None if may_be_old else splicer.has_had_before_trade(phases, seq, trade.seq)
         self._look_again(now_ns)
         return None
 
@@ -286,6 +295,7 @@ class CatchUp:
                     if not had:
                         attachment.phase_splicer = None
                 if had:
+                    self._warn_of_phases(record.seq)
                     self._tell_place(record.seq, None, None)
                 elif attachment.spec.trades or is_phase:
                     self.records.append(data)

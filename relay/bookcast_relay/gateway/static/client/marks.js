@@ -22,11 +22,12 @@ export function writeMark({ id, tsEvent, tsRecv, price, size }) {
   return [fits ? id : "", wireInteger(tsEvent), tsRecv === null ? null : wireInteger(tsRecv), ...numbers];
 }
 
-/** @param {Phase | null} last @param {string | null} shown by the book, for when no phase has come */
+/** @param {{event: Phase, recurs: boolean} | null} last @param {string | null} shown by the book, for when no phase has come */
 export function writePhaseMark(last, shown) {
-  const phase = last ? last.phase : shown;
+  const phase = last ? last.event.phase : shown;
   const name = phase && [...phase].slice(0, PHASE_CHARACTERS_MAX).join("");
-  return last ? [name, wireInteger(last.tsEvent), wireInteger(last.tsRecv)] : [name, null, null];
+  if (!last) return [name, null, null, null];
+  return [name, wireInteger(last.event.tsEvent), wireInteger(last.event.tsRecv), last.recurs || null];
 }
 
 /** Whether two handlers may stamp trades differently, given our last trade and the one that the tape resumes after.

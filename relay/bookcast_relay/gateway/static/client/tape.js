@@ -60,7 +60,7 @@ export class Tape {
       if (event.type === "phase") {
         // Adding trades starts a tape from when they were asked for, which may be before a phase that has come.
         if (tracked.phase?.epoch === stream.epoch && seq <= tracked.phase.seq) return;
-        tracked.phase = { epoch: stream.epoch, seq, event };
+        tracked.phase = { epoch: stream.epoch, seq, event, recurs: record[8] === true };
       }
       // The application gets the book as it stood when the phase began, and then the phase.
       if (event.type === "phase" && tracked.spec.books && !tracked.spec.everyUpdate) this.#mailbox.post({ tracked });

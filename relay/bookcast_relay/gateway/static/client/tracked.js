@@ -66,7 +66,7 @@ export class Tracked {
   trade = null;
   /** A gap has been posted since the last trade. */
   inGap = false;
-  /** The last phase that was posted. @type {{epoch: string, seq: bigint, event: Phase} | null} */
+  /** The last phase that was posted. @type {{epoch: string, seq: bigint, event: Phase, recurs: boolean} | null} */
   phase = null;
   /** By interval. @type {Map<bigint, Series>} */
   series = new Map();
@@ -142,7 +142,7 @@ export class Tracked {
       event_seq: this.eventEpoch === epoch ? this.eventSeq : null,
       trades: this.tapeHasTrades,
       trade: this.trade && writeMark(this.trade),
-      phase: writePhaseMark(this.phase?.event ?? null, this.replica.fields.phase ?? null),
+      phase: writePhaseMark(this.phase, this.replica.fields.phase ?? null),
       age_ns: wireTime(nowNs - (this.stream?.proof.provedNs ?? nowNs)),
     };
     return [Kind.CURSOR, this.name, fields];
