@@ -12,26 +12,8 @@ from bookcast_core.protocol.requests import CursorFields
 from bookcast_core.tape.events import PHASES_LOST
 from bookcast_core.tape.resume import Cursor
 from simulator.world import World
+from support.phases import DAY, STAMPS, check_recurring, publish
 from support.raw_client import RawClient
-
-STAMPS = {
-    "equal": lambda happened, heard: happened,
-    "earlier": lambda happened, heard: happened - 700 * MS,
-    "later": lambda happened, heard: happened + 700 * MS,
-    "on arrival": lambda happened, heard: heard,
-}
-DAY = ["pre-market", "opening-auction", "open", "halted", "auction", "paused", "closing-auction", "closed"]
-
-
-def publish(world, handler, phase, delay_s=0, stamp=STAMPS["equal"]):
-    happened = world.now
-
-    def hear():
-        host = world.hosts[handler]
-        host.node.publication.writers["x:a"].phase(phase, stamp(happened, world.now), world.now)
-        host.wake()
-
-    world.at(happened + round(delay_s * SECOND) + 2 * MS, hear)
 
 
 def two_handlers(world):
@@ -94,40 +76,37 @@ def test_phases_that_recur_are_told_apart_by_the_venues_stamps(seed, trades):
 def test_phases_that_recur_with_no_venues_stamp_are_never_repeated_nor_lost_in_silence(seed, trades, dies):
     world, rng = World(seed), random.Random(seed)
     venue = world.venue("A")
-    delays_s = dict(zip(("h", "standby"), rng.sample([0, rng.uniform(0, 30)], 2)))
-    world.handler("h", venue, lag_ns=round(delays_s["h"] * SECOND))
+    delays_s = rng.sample([0, rng.uniform(0, 30)], 2)
+    world.handler("h", venue, lag_ns=round(delays_s[0] * SECOND))
     world.relay("r", "h", "standby")
     world.run(0.5)
-    world.handler("standby", venue, lag_ns=round(delays_s["standby"] * SECOND))
+    world.handler("standby", venue, lag_ns=round(delays_s[1] * SECOND))
     world.run(31)
     application = world.application("c", "r", "other", checked=False)
     application.subscribe("x:A", trades=trades != "none")
     world.run(3)
     world.relay("other", "standby")
-    truth, number_by_stamp = (["halted", "open"] * 4)[: rng.randint(3, 8)], {}
-    world.at(world.now + round((delays_s["h"] + rng.uniform(1, 2 * len(truth))) * SECOND), world.hosts[dies].kill)
-    for number, phase in enumerate(truth):
+    trade_chance = 0.3 * (trades == "now and then")
+    check_recurring(world, venue, rng, delays_s, dies, trade_chance, lambda: application.of((Phase, TradeGap)))
 
-        def stamp(happened, heard, number=number):
-            number_by_stamp[heard] = number
-            return heard
 
-        for handler, delay_s in delays_s.items():
-            publish(world, handler, phase, delay_s, stamp)
-        world.run(rng.uniform(0.5, 3))
-        if trades == "now and then" and rng.random() < 0.3:
-            venue.trade("A")
-            world.run(0.1)
-    world.run(95)
-    last, warned = -1, False
-    for event in application.of((Phase, TradeGap)):
-        if isinstance(event, Phase):
-            number = number_by_stamp[event.ts_event]
-            assert number == last + 1 or (warned and number > last)
-            last = number
-        warned = isinstance(event, TradeGap)
-    assert last == len(truth) - 1 or warned
-    assert truth[last] == truth[-1]
+@pytest.mark.parametrize("stamps", STAMPS)
+def test_a_phase_before_a_lagging_standbys_first_trade_is_not_taken_for_new(world, venue, stamps):
+    world.handler("h", venue)
+    world.relay("r", "h", "standby")
+    world.run(0.5)
+    world.handler("standby", venue, lag_ns=20 * SECOND)
+    world.run(21)
+    client = follow(world, trades=True)
+    world.at(world.now + 11 * SECOND, world.hosts["h"].kill)
+    for phase in DAY:
+        publish(world, "h", phase, 0, STAMPS[stamps if stamps == "on arrival" else "equal"])
+        publish(world, "standby", phase, 20, STAMPS[stamps])
+        world.run(1)
+        venue.trade("A")
+        world.run(2)
+    world.run(22)
+    assert phases(client) == DAY
 
 
 def test_a_standby_that_is_ahead_gives_the_first_phase_of_all(world):

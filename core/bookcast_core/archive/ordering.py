@@ -230,9 +230,10 @@ class FeedReader:
                         yield 2 * record.state_seq + 1, record.ts_recv, told
             elif not isinstance(record, archived.Mark):
                 yield self._now(tape.gap(MALFORMED))
-            elif not place.tape_is_placed or record.event_seq > tape.seq:
+            elif not place.tape_is_placed or record.event_seq >= tape.seq:
                 last_id = record.trade.id if record.trade else None
-                joins = not place.tape_is_placed and (not tape.trade or tape.trade.id == last_id)
+                follows = not place.tape_is_placed or record.event_seq - record.repeats == tape.seq
+                joins = follows and (not tape.trade or tape.trade.id == last_id)
                 if record.gap or not joins:
                     yield self._now(tape.gap(record.gap or HOLE))
                 tape.move_to(origin.epoch, record.event_seq)

@@ -22,6 +22,7 @@ class Bookmark(Struct, array_like=True):
     epoch: str | None
     event_seq: records.Seq
     trade: records.TradeMark | None
+    phase: records.PhaseMark | None = None
 
 
 _Text = Annotated[str, Meta(min_length=1)]
@@ -47,6 +48,7 @@ class Mark(records.InstrumentRecord, tag=MARK):
     event_seq: records.Seq
     trade: records.TradeMark | None
     gap: str | None
+    repeats: int = 0  # How many events up to there are left out, because an earlier epoch gave them.
 
 
 class TimeRecord(records.Record, tag=TIME):

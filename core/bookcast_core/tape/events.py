@@ -7,7 +7,7 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.records import PhaseMark, PhaseRecord, TradeMark, TradeRecord
 from bookcast_core.protocol.wire import convert, unpack_one
 
-PHASES_LOST: Final = "the relay no longer has some phases"  # This is the one gap that concerns a reader without trades.
+PHASES_LOST: Final = "some phases may be missing"  # This is the one gap that concerns a reader without trades.
 
 
 class LoggedPhase(NamedTuple):

@@ -8,9 +8,9 @@ of the venue's gives no sure place, so the reader is told of a gap.
 from collections.abc import Sequence
 
 from bookcast_core.book.replica import BookState
-from bookcast_core.feed import Feed
+from bookcast_core.feed import Feed, Instrument
 from bookcast_core.protocol.records import PhaseMark
-from bookcast_core.tape.events import PHASES_LOST, LoggedPhase
+from bookcast_core.tape.events import PHASES_LOST, LoggedPhase, next_trade
 from bookcast_core.tape.splice import DELAY_NS, SKEW_NS, UNEQUAL_NS
 
 
@@ -55,9 +55,19 @@ class PhaseSplicer:
         self._warned = True
         return PHASES_LOST
 
-    def has_had_before_trade(self, phases: Sequence[LoggedPhase], seq: int, trade_seq: int) -> bool:
-        """Whether to pass over a phase in doubt. The last before a new trade is new, unless it is the reader's own."""
-        last = next(each for each in reversed(phases) if each.seq < trade_seq)
+    def has_had(self, instrument: Instrument[BookState], seq: int, now_ns: int, *, trades_are_new: bool) -> bool | None:
+        """Whether a reader of trades has had the phase at `seq`. None means that its tape must wait to be told."""
+        phases, log = instrument.phases, instrument.events
+        if seq < phases[0].seq:
+            return False
+        if (had := self.place(phases, log.head, now_ns)) is not None:
+            return seq <= had
+        if not self.waits_for_time(phases):
+            return True
+        if not (trades_are_new and (trade := next_trade(log, seq))):
+            return None
+        # A phase in doubt holds up no new trade. The last one before that trade is new, unless it is the reader's own.
+        last = next(each for each in reversed(phases) if each.seq < trade.seq)
         return self.is_unsure(phases) and (last.seq != seq or last.mark.phase == self._mark.phase)
 
     def _alike(self, phases: Sequence[LoggedPhase]) -> list[LoggedPhase]:

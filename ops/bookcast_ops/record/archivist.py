@@ -12,13 +12,11 @@ from bookcast_core.book.replica import BookState, Replica
 from bookcast_core.feed import Feed, Instrument
 from bookcast_core.freshness import FAR_FUTURE, MS, SECOND
 from bookcast_core.log import NEVER, Page
-from bookcast_core.protocol.records import BarsClosed, Define, EventRecord, Sync, TradeRecord, Unreadable
+from bookcast_core.protocol.records import BarsClosed, Define, EventRecord, PhaseRecord, Sync, TradeRecord, Unreadable
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import Malformed, convert, pack
-from bookcast_core.tape.events import last_trade
-from bookcast_core.tape.resume import Resumption, TapeStart
+from bookcast_ops.record.tape_writer import TapeWriter
 
-_GONE: Final = "archive: the recorder was away for longer than its upstream keeps events"
 _FAULT: Final = "the recorder hit an internal error"
 _SECONDS_REMEMBERED: Final = 16
 _IN_FLIGHT_NS: Final = 300 * MS  # an update that takes longer than this to come is played when it came
@@ -72,11 +70,15 @@ def bookmarks_in(blocks: Iterable[list[object]], found: dict[str, Bookmark]) -> 
         elif isinstance(record, Define):
             keys[record.id] = key_of(record)
         elif isinstance(record, Mark) and (key := keys.get(record.id)):
-            found[key] = Bookmark(key, epoch, record.event_seq, record.trade)
+            found[key] = Bookmark(
+                key, epoch, record.event_seq, record.trade, found[key].phase if key in found else None
+            )
         elif isinstance(record, EventRecord) and (bookmark := found.get(keys.get(record.id, ""))):
             bookmark.event_seq = record.seq
             if isinstance(record, TradeRecord):
                 bookmark.trade = record.mark()
+            elif isinstance(record, PhaseRecord):
+                bookmark.phase = record.mark()
         elif isinstance(record, Unreadable):
             raise Malformed(record.problem)
 
@@ -105,7 +107,7 @@ class Archivist:
         self._proved_ns = NEVER  # when the previous epoch was last known to be current
         self._written: dict[Instrument[Replica], _Written] = {}
         self._met = set(bookmarks)  # the canonical names of instruments that have been archived before
-        self._resumptions: dict[Instrument[Replica], Resumption] = {}
+        self._tapes: dict[Instrument[Replica], TapeWriter] = {}
         self._closed: object = None
         self._lapse_ns = 0  # when the lapse began, on the feed's clock
 
@@ -119,7 +121,7 @@ class Archivist:
         continues = self.feed is not None  # this recorder wrote the segment before
         if feed is not self.feed:
             self._proved_ns = self.feed.proved_ns if self.feed else NEVER
-            self.feed, self._resumptions = feed, {}
+            self.feed, self._tapes = feed, {}
         self._written, self._closed = {}, None
         self.set_lapse(self.lapse, now_ns)
         self.due = dict.fromkeys(feed.instruments)  # this also drops the instruments of an earlier epoch
@@ -196,36 +198,12 @@ class Archivist:
     def _events(
         self, feed: Feed[Replica], instrument: Instrument[Replica], written: _Written, now_ns: int
     ) -> list[bytes]:
-        key, log, gap = canonical(instrument.name), instrument.events, None
-        bookmark = self._bookmarks.get(key)
-        if bookmark is None or bookmark.epoch != feed.epoch:
-            place = self._find_place(feed, instrument, bookmark, now_ns)
-            if place is None:
-                self.due[instrument] = None
-                return []
-            gap, trade = place.gap and f"archive: {place.gap}", bookmark.trade if bookmark else None
-            bookmark = self._bookmarks[key] = Bookmark(key, feed.epoch, place.event_seq, trade)
-        if bookmark.event_seq < log.floor:
-            bookmark.event_seq, gap = log.floor, gap or _GONE
-        records = []
-        if gap or not written.marked:
-            written.marked = True
-            self.holes += gap is not None
-            records.append(pack(Mark(instrument.id, bookmark.event_seq, bookmark.trade, gap)))
-        if isinstance(page := log.read(bookmark.event_seq, FAR_FUTURE), Page):
-            records += page.items
-            bookmark.event_seq, bookmark.trade = page.seq, last_trade(log, page.seq) or bookmark.trade
+        if (tape := self._tapes.get(instrument)) is None:
+            tape = TapeWriter(feed, instrument, self._bookmarks, self._started_ns, self._proved_ns, now_ns)
+            self._tapes[instrument] = tape
+        holes, records = tape.holes, tape.collect(now_ns, must_mark=not written.marked)
+        written.marked |= bool(records)
+        self.holes += tape.holes - holes
+        if tape.is_waiting:
+            self.due[instrument] = None
         return records
-
-    def _find_place(
-        self, feed: Feed[Replica], instrument: Instrument[Replica], old: Bookmark | None, now_ns: int
-    ) -> TapeStart | None:
-        log = instrument.events
-        since = 0 if instrument.states.floor == 0 else log.cursor_since(self._started_ns - feed.clock_offset_ns)
-        if old is None:
-            return TapeStart(since, None)
-        if instrument not in self._resumptions:
-            self._resumptions[instrument] = Resumption(feed, log, old.trade, self._proved_ns, since, now_ns)
-        # An epoch with no trade has nothing to repeat yet, and the archive's reader drops any repeat that comes later.
-        start = self._resumptions[instrument].step(now_ns, can_search_on=False)
-        return start if start is None or start.final else start._replace(event_seq=log.floor)

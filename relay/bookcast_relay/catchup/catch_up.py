@@ -195,21 +195,6 @@ class CatchUp:
             feed = self._attachment.channel.feed
             self._attachment.phase_splicer = PhaseSplicer(feed, cursor.phase, cursor.proved_ns, now_ns)
 
-    def _has_had_phase(self, splicer: PhaseSplicer, seq: int, now_ns: int) -> bool | None:
-        """Whether the client has had this phase. None means that the tape must wait until that can be told."""
-        phases, log = self._instrument.phases, self._instrument.events
-        if seq < phases[0].seq:
-            return False
-        if (had := splicer.place(phases, log.head, now_ns)) is not None:
-            return seq <= had
-        if not splicer.waits_for_time(phases):
-            return True
-        if trade := next_trade(log, seq):
-            may_be_old = self._attachment.splicer is not None and splicer.is_unsure(phases)
-            return None if may_be_old else splicer.has_had_before_trade(phases, seq, trade.seq)
-        self._look_again(now_ns)
-        return None
-
     def _resume(self, cursor: Cursor, now_ns: int) -> None:
         attachment, log = self._attachment, self._instrument.events
         feed = attachment.channel.feed
@@ -287,10 +272,12 @@ class CatchUp:
                     self.done = False
                     return False
                 had: bool | None = False
-                if attachment.phase_splicer and (is_phase or is_trade):
+                if (splicer := attachment.phase_splicer) and (is_phase or is_trade):
                     # The client can have had no phase that follows a trade which is new to it.
-                    had = is_phase and self._has_had_phase(attachment.phase_splicer, record.seq, now_ns)
+                    are_new = not attachment.splicer
+                    had = is_phase and splicer.has_had(self._instrument, record.seq, now_ns, trades_are_new=are_new)
                     if had is None:
+                        self._look_again(now_ns)
                         return False
                     if not had:
                         attachment.phase_splicer = None

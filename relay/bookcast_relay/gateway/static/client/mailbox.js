@@ -3,7 +3,7 @@
 import { tradeGap } from "./events.js";
 import { checkInterval } from "./series.js";
 
-const PHASES_LOST = "the relay no longer has some phases";
+const PHASES_LOST = "some phases may be missing";
 
 /** @import { Bar, Event } from "./events.js" */
 /** @import { Tracked } from "./tracked.js" */
