@@ -72,7 +72,8 @@ def test_phases_that_recur_with_no_venues_stamp_are_never_repeated_nor_lost_in_s
     check_recurring(world, venue, rng, delays_s, "h", trade_chance, lambda: played(world, tmp_path))
 
 
-def test_a_trade_that_a_quiet_standby_missed_is_a_gap(world, tmp_path):
+@pytest.mark.parametrize("recorder_restarts", [False, True])
+def test_a_trade_that_a_quiet_standby_missed_is_a_gap(world, tmp_path, recorder_restarts):
     venue = record_two_handlers(world, tmp_path, (0, 0))
     standby = world.hosts["standby"]
     standby.source.connected = False
@@ -82,6 +83,10 @@ def test_a_trade_that_a_quiet_standby_missed_is_a_gap(world, tmp_path):
     venue.trade("A")
     publish(world, "standby", "open")
     world.run(5)
+    if recorder_restarts:
+        stop_recorder(world)
+        start_recorder(world, tmp_path, "standby")
+        world.run(2)
     standby.source.reconnect()
     venue.trade("A")
     world.run(10)

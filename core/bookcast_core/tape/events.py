@@ -36,3 +36,8 @@ def last_trade(log: Log, cursor: int) -> TradeMark | None:
 def next_trade(log: Log, cursor: int) -> TradeRecord | None:
     index = find_trade(log, range(log.index_after(cursor), len(log.items)))
     return None if index is None else trade_at(log, index)
+
+
+def is_before_trades(log: Log, cursor: int) -> bool:
+    """A place before an epoch's first trade says nothing of which trades a reader has had from another epoch."""
+    return not log.floor and cursor <= log.head and last_trade(log, cursor) is None

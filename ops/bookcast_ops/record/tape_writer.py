@@ -8,7 +8,7 @@ from bookcast_core.feed import Feed, Instrument
 from bookcast_core.protocol.records import PhaseRecord, TradeRecord, decode_event
 from bookcast_core.protocol.subscription import canonical
 from bookcast_core.protocol.wire import pack
-from bookcast_core.tape.events import last_trade, next_trade
+from bookcast_core.tape.events import is_before_trades, last_trade, next_trade
 from bookcast_core.tape.phases import PhaseSplicer
 from bookcast_core.tape.resume import Resumption
 
@@ -36,9 +36,10 @@ class TapeWriter:
         log, key = instrument.events, canonical(instrument.name)
         since = 0 if instrument.states.floor == 0 else log.cursor_since(started_ns - feed.clock_offset_ns)
         self._bookmark = old = bookmarks.setdefault(key, Bookmark(key, feed.epoch, since, None))
-        is_placed = old.epoch == feed.epoch
+        same_epoch = old.epoch == feed.epoch
+        is_placed = same_epoch and not (old.trade and is_before_trades(log, old.event_seq))
         self._resumption = None if is_placed else Resumption(feed, log, old.trade, proved_ns, since, now_ns)
-        is_past_phase = is_placed and any(each.mark == old.phase for each in instrument.phases)
+        is_past_phase = same_epoch and any(each.mark == old.phase for each in instrument.phases)
         self._phases = PhaseSplicer(feed, old.phase, proved_ns, now_ns) if old.phase and not is_past_phase else None
 
     def collect(self, now_ns: int, *, must_mark: bool) -> list[bytes]:

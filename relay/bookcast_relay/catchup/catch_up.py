@@ -11,7 +11,7 @@ from bookcast_core.protocol import kinds
 from bookcast_core.protocol.records import PhaseMark, PhaseRecord, Sync, TradeMark, TradeRecord, decode_event, is_kind
 from bookcast_core.protocol.replies import Expired, TapeRecord
 from bookcast_core.protocol.wire import CloseReason, pack
-from bookcast_core.tape.events import PHASES_LOST, last_trade, next_trade
+from bookcast_core.tape.events import PHASES_LOST, is_before_trades, last_trade, next_trade
 from bookcast_core.tape.phases import PhaseSplicer
 from bookcast_core.tape.resume import Cursor, Resumption
 from bookcast_relay.counters import RelayCounters
@@ -199,9 +199,7 @@ class CatchUp:
         attachment, log = self._attachment, self._instrument.events
         feed = attachment.channel.feed
         event_seq = cursor.event_seq if cursor.epoch == feed.epoch else None
-        # A place before this epoch's first trade says nothing of which trades the client has had from another.
-        before_trades = event_seq is not None and not log.floor and event_seq <= log.head
-        if event_seq is not None and not (cursor.trade and before_trades and last_trade(log, event_seq) is None):
+        if event_seq is not None and not (cursor.trade and is_before_trades(log, event_seq)):
             self._start_tape(event_seq, None)
         else:
             attachment.splicer = Resumption(feed, log, cursor.trade, cursor.proved_ns, self._since_subscribed(), now_ns)
