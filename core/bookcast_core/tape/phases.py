@@ -27,7 +27,7 @@ class PhaseSplicer:
 
     def place(self, phases: Sequence[LoggedPhase], head: int, now_ns: int) -> int | None:
         """The event after which the reader goes on, or None while it must wait."""
-        mark, alike = self._mark, [] if self.is_unsure(phases) else self._alike(phases)
+        mark, alike = self._mark, [] if self._is_unsure(phases) else self._alike(phases)
         same = min(alike, key=lambda each: (each.mark != mark, self._distance_ns(each)), default=None)
         if same and (_have_venue_stamps(mark, same) or not self._is_later(same)):
             return same.seq
@@ -41,16 +41,11 @@ class PhaseSplicer:
 
     def waits_for_time(self, phases: Sequence[LoggedPhase]) -> bool:
         """Whether the outcome can change with no new phase."""
-        return bool(phases) and (phases[-1].mark.phase != self._mark.phase or self.is_unsure(phases))
-
-    def is_unsure(self, phases: Sequence[LoggedPhase]) -> bool:
-        """Whether another occurrence of the reader's last phase could be taken for it."""
-        guessed = sum(not _have_venue_stamps(self._mark, each) for each in self._alike(phases))
-        return (self._mark.recurs or guessed > 1) and all(each.mark != self._mark for each in phases)
+        return bool(phases) and (phases[-1].mark.phase != self._mark.phase or self._is_unsure(phases))
 
     def warning(self, phases: Sequence[LoggedPhase]) -> str | None:
         """The gap to announce, only once, before phases are passed over."""
-        if self._warned or not self.is_unsure(phases):
+        if self._warned or not self._is_unsure(phases):
             return None
         self._warned = True
         return PHASES_LOST
@@ -68,7 +63,12 @@ class PhaseSplicer:
             return None
         # A phase in doubt holds up no new trade. The last one before that trade is new, unless it is the reader's own.
         last = next(each for each in reversed(phases) if each.seq < trade.seq)
-        return self.is_unsure(phases) and (last.seq != seq or last.mark.phase == self._mark.phase)
+        return self._is_unsure(phases) and (last.seq != seq or last.mark.phase == self._mark.phase)
+
+    def _is_unsure(self, phases: Sequence[LoggedPhase]) -> bool:
+        """Whether another occurrence of the reader's last phase could be taken for it."""
+        guessed = sum(not _have_venue_stamps(self._mark, each) for each in self._alike(phases))
+        return (self._mark.recurs or guessed > 1) and all(each.mark != self._mark for each in phases)
 
     def _alike(self, phases: Sequence[LoggedPhase]) -> list[LoggedPhase]:
         """Those that could be the reader's last phase, newest first."""

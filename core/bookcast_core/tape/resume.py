@@ -65,8 +65,8 @@ class Resumption:
         self._warning_ns = now_ns + _WARNING_NS if self._restarted else None
         self._warned = False
 
-    def step(self, now_ns: int, *, can_search_on: bool = True) -> TapeStart | None:
-        """None while the reader must wait. Unless it `can_search_on`, it also waits whenever the log has a trade."""
+    def step(self, now_ns: int) -> TapeStart | None:
+        """None while the reader must wait."""
         log = self._log
         if self._splicer is None:
             return TapeStart(self._since_seq, UNJOINED if self._restarted else None, last_trade(log, self._since_seq))
@@ -75,8 +75,6 @@ class Resumption:
             return None
         if found := self._splicer.place(now_ns):
             return TapeStart(found.cursor, None if found.whole or self._warned else UNJOINED, found.mark)
-        if not can_search_on and next_trade(log, 0):
-            return None
         if self._warning_ns is not None and now_ns >= self._warning_ns:
             self._warning_ns, self._warned = None, True  # A loss is so likely by now that the reader should hear.
             return TapeStart(0, UNJOINED, final=False)

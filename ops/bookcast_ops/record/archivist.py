@@ -70,9 +70,8 @@ def bookmarks_in(blocks: Iterable[list[object]], found: dict[str, Bookmark]) -> 
         elif isinstance(record, Define):
             keys[record.id] = key_of(record)
         elif isinstance(record, Mark) and (key := keys.get(record.id)):
-            found[key] = Bookmark(
-                key, epoch, record.event_seq, record.trade, found[key].phase if key in found else None
-            )
+            phase = found[key].phase if key in found else None
+            found[key] = Bookmark(key, epoch, record.event_seq, record.trade, phase)
         elif isinstance(record, EventRecord) and (bookmark := found.get(keys.get(record.id, ""))):
             bookmark.event_seq = record.seq
             if isinstance(record, TradeRecord):
@@ -204,6 +203,6 @@ class Archivist:
         holes, records = tape.holes, tape.collect(now_ns, must_mark=not written.marked)
         written.marked |= bool(records)
         self.holes += tape.holes - holes
-        if tape.is_waiting:
+        if tape.is_waiting():
             self.due[instrument] = None
         return records

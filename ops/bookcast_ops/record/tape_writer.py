@@ -29,7 +29,6 @@ class TapeWriter:
     ) -> None:
         """The recorder began at `started_ns`, and had every event of the epoch before up to `proved_ns`."""
         self.holes = 0
-        self.is_waiting = False  # Some events are held back until it can be told whether they are new.
         self._epoch = feed.epoch
         self._instrument = instrument
         self._records: list[bytes] = []
@@ -54,8 +53,11 @@ class TapeWriter:
             if bookmark.event_seq < log.floor:
                 self._mark(log.floor, _GONE)
             self._take_events(now_ns)
-        self.is_waiting = bookmark.epoch != self._epoch or bookmark.event_seq < log.head
         return self._records
+
+    def is_waiting(self) -> bool:
+        """Whether events are held back until it can be told if they are new."""
+        return self._bookmark.epoch != self._epoch or self._bookmark.event_seq < self._instrument.events.head
 
     def _find_place(self, resumption: Resumption, now_ns: int) -> None:
         bookmark, start = self._bookmark, resumption.step(now_ns)
